@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test lint bench soak
+
+run: .venv/has-postgres
+	@$(BIN)/webcron init
+	@exec $(BIN)/webcron serve --port $(or $(PORT),8000) --ping 5s
+
+# Most tests wait on other processes, so more workers than cores pay off.
+test: .venv/has-test
+	$(BIN)/pytest -n 4 --dist worksteal
+
+lint: .venv/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/has-test .venv/has-bench
+	$(BIN)/python -m tests.bench
+
+soak: .venv/has-test
+	SOAK_KILLS=1000 $(BIN)/pytest -s tests/test_soak.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/has-%: pyproject.toml requirements.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -r requirements.txt -e '.[$*]'
+	@touch $@

@@ -1,0 +1,144 @@
+import random
+
+import pytest
+
+from tests.rules.world import World, at, read
+from webcron.core import changes, health, rules
+from webcron.core.records import State
+
+
+@pytest.mark.parametrize(
+    ("keys", "hits"),
+    [
+        ({"daily": "02:40"}, {"01:00": None, "02:39:59": None, "09:00": "02:40", "09:01": None}),
+        ({"daily": "00:30"}, {"01:00": None, "2027-03-05 00:00": "2027-03-04 00:30"}),
+        (
+            {"every": "10m"},
+            {"01:00": "01:00", "01:09:29": None, "01:09:30": "01:10", "01:10": None},
+        ),
+        ({"every": "10m"}, {"01:00": "01:00", "01:47": "01:40", "01:50": "01:50"}),
+        ({"every": "10s"}, {"01:00": "01:00", "01:00:08": None, "01:00:09": "01:00:10"}),
+        ({"every": "1h", "start": "2020-01-01 0:15"}, {"01:00": "00:15", "01:15": "01:15"}),
+        ({"every": "1h", "start": "2027-03-01 5:00"}, {"04:00": None, "05:00": "05:00"}),
+        ({"once": "2020-01-01"}, {"01:00": "2020-01-01 00:00", "02:00": None}),
+        ({"once": "2027-03-01 3:00"}, {"02:59:59": None, "04:00": "03:00", "05:00": None}),
+        ({"every": 600, "min_gap": 600}, {"01:05": "01:00", "01:14:59": None, "01:15": "01:10"}),
+        (
+            {"cron": "@hourly", "max_late": "5m"},
+            {"02:06": "skipped", "02:07": None, "09:04": "09:00"},
+        ),
+        ({"every": "10m", "max_late": "1m"}, {"01:00": "01:00", "01:19:50": "01:20"}),
+        ({"every": "1m", "enabled": False}, {"01:00": None, "09:00": None}),
+        ({"cron": "* * * * *"}, {"2037-03-01 00:00:30": "2037-03-01 00:00"}),
+        # A clock set back a little, and one that is corrected.
+        (
+            {"cron": "@hourly"},
+            {"05:00": "05:00", "04:00": None, "05:00:01": None, "06:00": "06:00"},
+        ),
+        (
+            {"cron": "@hourly"},
+            {"2030-01-01 00:00": "2030-01-01 00:00", "04:30": None, "05:00": "05:00"},
+        ),
+        (
+            {"every": "1h"},
+            {"2030-01-01 00:00": "2030-01-01 00:00", "04:30": None, "05:30": "05:30"},
+        ),
+    ],
+)
+def test_which_slot_each_hit_runs_for_a_task_first_seen_at_one(keys, hits):
+    world = World("01:00", **keys)
+    for now, slot in hits.items():
+        assert world.hit(now) == (slot if slot in (None, "skipped") else at(slot)), now
+
+
+@pytest.mark.parametrize("phase", [0, 2, 150, 269, 270, 271, 285, 298])
+def test_a_jittery_pinger_with_the_same_period_misses_no_slot(phase):
+    world, jitter = World(every="5m", start="2027-03-01"), random.Random(phase)
+    hits = [at("00:00") + 300 * n + phase + jitter.uniform(-4, 4) for n in range(500)]
+    slots = [slot for now in hits if (slot := world.hit(now))]
+    assert len(slots) >= 499 and slots == [slots[0] + 300 * n for n in range(len(slots))]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "due"),
+    [
+        (
+            {"every": "1d"},
+            {"every": "24h", "timeout": 5, "timezone": "Asia/Tokyo"},
+            "2027-03-02 00:00",
+        ),
+        ({"daily": "2:40"}, {"cron": "40 2 * * *"}, "2027-03-02 02:40"),
+        ({"daily": "5:00"}, {"daily": "5:00 am", "retries": 1}, "05:00"),
+        ({"daily": "5:00"}, {"daily": "5:00", "timezone": "Europe/Madrid"}, "2027-03-02 04:00"),
+        ({"every": "1d"}, {"every": "4h"}, "07:00"),
+        ({"every": "1d"}, {"every": "1h"}, "04:00"),
+        ({"every": "1d"}, {"once": "2020-01-01"}, "2020-01-01 00:00"),
+        ({"daily": "2:40"}, {"once": "2027-03-01 2:40"}, None),
+        ({"daily": "2:40"}, {"every": "1d", "start": "2020-01-01 2:40"}, "2027-03-02 02:40"),
+    ],
+)
+def test_edit_at_six_after_a_hit_at_three(before, after, due):
+    world = World(**before)
+    world.hit("03:00")
+    world.define("06:00", **after)
+    assert world.next_due == (due and at(due))
+
+
+def test_undoing_an_edit_brings_back_no_slot():
+    world = World(once="2020-01-01")
+    assert world.hit("01:00")
+    world.define("02:00", once="2019-01-01")
+    assert world.hit("02:00")
+    world.define("03:00", once="2020-01-01")
+    assert world.hit("03:00") is None
+
+
+@pytest.mark.parametrize("how", ["paused", "disabled", "removed"])
+def test_a_task_that_was_away_is_healthy_and_does_not_catch_up(how):
+    world = World(every="1h")
+    world.hit("00:00", "failed")
+    {
+        "paused": lambda: world.pause("00:10"),
+        "disabled": lambda: world.define("00:10", every="1h", enabled=False),
+        "removed": lambda: world.load("00:10", read()),
+    }[how]()
+    assert world.verdict("09:00") == [] and world.hit("09:00") is None
+    world.pause("09:30", False)
+    world.define("09:30", every="1h")
+    assert world.next_due == at("10:00")
+
+
+@pytest.mark.parametrize("mistake", [{"name": "job", "evry": "1h"}, {"nmae": "job"}])
+def test_a_broken_task_catches_up_once_mended(mistake):
+    world = World(daily="02:40")
+    world.load("01:00", read(mistake))
+    assert world.hit("03:00") is None
+    world.define("04:00", daily="02:40")
+    assert world.hit("04:00") == at("02:40")
+
+
+def test_a_removed_task_is_kept_for_thirty_days():
+    world = World(daily="02:40")
+    world.load("01:00", read())
+    assert changes.tidy(world.state, at("2027-03-31 00:59")) == []
+    assert changes.tidy(world.state, at("2027-03-31 01:01")) == ["job"]
+    assert world.state.records == {}
+
+
+def test_longest_overdue_first_then_file_order():
+    times = {"c": "03:00", "b": "02:00", "a": "03:00", "later": "09:00"}
+    state = State()
+    changes.apply(
+        state,
+        read(*({"name": n, "daily": t, "command": "x"} for n, t in times.items())),
+        at("00:00"),
+    )
+    assert rules.due_tasks(state, at("04:00")) == ["b", "c", "a"]
+    assert health.work_from(state, [], at("00:00")) == at("02:00")
+
+
+def test_overdue_counts_from_the_first_missed_slot():
+    world = World(cron="*/10 * * * *")
+    assert world.verdict("01:10") == []
+    assert "overdue since 2027-03-01 00:10:00 UTC" in world.verdict("01:11")[0]
+    assert World(once="2020-01-01").verdict("00:30") == []

@@ -1,0 +1,1 @@
+"""The rules. Nothing here reads a clock, a file or the environment: time is an argument."""

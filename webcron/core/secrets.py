@@ -1,0 +1,87 @@
+"""${NAME}: putting its value in, and keeping that value out of what is stored or shown."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+from urllib.parse import quote, quote_plus, unquote
+
+SHORTEST_MASKED = 8
+MASK = "***"
+OWN_SECRETS = ("WEBCRON_TOKEN", "WEBCRON_PASSWORD", "WEBCRON_STORE")
+
+_REFERENCE = re.compile(r"\$\$\{|\$\{(\w+)\}", re.ASCII)
+
+
+class UnsetVariable(Exception):
+    def __init__(self, name: str) -> None:
+        super().__init__(f"${{{name}}} is not set: add {name} to the environment or to .env")
+
+
+def _substitute(value: Any, lookup: Callable[[str], str]) -> Any:
+    if isinstance(value, str):
+        return _REFERENCE.sub(lambda found: lookup(found[1]) if found[1] else "${", value)
+    if isinstance(value, list):
+        return [_substitute(item, lookup) for item in value]
+    if isinstance(value, dict):
+        return {key: _substitute(item, lookup) for key, item in value.items()}
+    return value
+
+
+def expand(value: Any, environment: Mapping[str, str]) -> Any:
+    try:
+        return _substitute(value, environment.__getitem__)
+    except KeyError as error:
+        raise UnsetVariable(error.args[0]) from None
+
+
+def variables(value: Any) -> list[str]:
+    names: dict[str, str] = {}
+    _substitute(value, lambda name: names.setdefault(name, ""))
+    return list(names)
+
+
+def literal(text: str) -> str:
+    """Text that `expand` gives back as it is."""
+    return text.replace("${", "$${")
+
+
+def passwords_in(url: str) -> list[str]:
+    found = re.findall(r"://[^:/@]*:(.+)@|[?&]password=([^&]+)", url)
+    return [form for pair in found for text in pair if text for form in (text, unquote(text))]
+
+
+class Masker:
+    def __init__(self, secrets: Iterable[str]) -> None:
+        self._secrets = {secret for secret in secrets if len(secret) >= SHORTEST_MASKED}
+        self._secrets |= {repr(secret)[1:-1] for secret in self._secrets}
+        self._compiled: re.Pattern[str] | None = None
+        # URL-encoding can turn each byte into three.
+        self.reach = 3 * max((len(_utf8(secret)) for secret in self._secrets), default=0)
+
+    def __call__(self, text: str, keep_from: int = 0) -> str:
+        """Mask `text[keep_from:]`, also the rest of a secret that begins before it."""
+        pieces = []
+        for found in self._pattern().finditer(text) if text and self._secrets else ():
+            if found.end() > keep_from:
+                pieces += [text[keep_from : found.start()], MASK]
+                keep_from = found.end()
+        return "".join([*pieces, text[keep_from:]])
+
+    def _pattern(self) -> re.Pattern[str]:
+        if self._compiled is None:
+            forms = {form for secret in self._secrets for form in _spellings(secret)}
+            longest_first = sorted(forms, key=len, reverse=True)
+            self._compiled = re.compile("|".join(map(re.escape, longest_first)))
+        return self._compiled
+
+
+def _utf8(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
+
+
+def _spellings(secret: str) -> list[str]:
+    raw = _utf8(secret)
+    as_requests_sends_it = quote(raw, safe="!#$%&'()*+,/:;=?@[]~")
+    encoded = [quote(raw), quote(raw, safe=""), quote_plus(raw), as_requests_sends_it]
+    lower = [re.sub("%..", lambda found: found[0].lower(), form) for form in encoded]
+    return [raw.decode(errors="replace"), *encoded, *lower]

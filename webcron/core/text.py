@@ -1,0 +1,56 @@
+"""Times and users' text, as people and programs are shown them."""
+
+import re
+from datetime import datetime
+from zoneinfo import ZoneInfo
+
+_UNITS = (("day", 86400), ("hour", 3600), ("minute", 60), ("second", 1))
+_CONTROLS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+
+
+def local(moment: float, zone: str) -> datetime:
+    return datetime.fromtimestamp(round(moment, 3), ZoneInfo(zone))
+
+
+def iso(moment: float, zone: str = "UTC") -> str:
+    there = local(moment, zone)
+    return there.isoformat(timespec="milliseconds" if there.microsecond else "seconds")
+
+
+def clock(moment: float, zone: str = "UTC") -> str:
+    return local(moment, zone).strftime("%Y-%m-%d %H:%M:%S %Z")
+
+
+def plural(count: float, noun: str) -> str:
+    return f"{count:g} {noun}{'' if count == 1 else 's'}"
+
+
+def span(seconds: float, units: int = 4) -> str:
+    """A duration in words, cut to its largest `units`."""
+    words = []
+    for unit, size in _UNITS:
+        count, seconds = divmod(seconds, size) if size > 1 else (round(seconds, 3), 0)
+        if count:
+            words.append(plural(count, unit))
+    return " ".join(words[:units]) or "0 seconds"
+
+
+def distance(moment: float, now: float) -> str:
+    seconds = round(abs(moment - now))
+    if not seconds:
+        return "now"
+    words = span(seconds - seconds % 60 if seconds >= 60 else seconds, units=2)
+    return f"in {words}" if moment > now else f"{words} ago"
+
+
+def one_line(text: str) -> str:
+    """Text that can neither forge a log line nor steer a terminal."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def shorten(text: str, length: int) -> str:
+    return text if len(text) <= length else text[: length - 3] + "..."
+
+
+def quoted(value: object) -> str:
+    return f'"{one_line(shorten(str(value), 100))}"'
