@@ -1,0 +1,148 @@
+"""One pass: the due tasks, one at a time, each saved before it begins and when it has ended."""
+
+import gc
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from webcron.core import alerts, changes, rules
+from webcron.core.records import MANUAL, Alert, Claim, Ending, Entry, Record, State
+from webcron.core.schedule import truncated
+from webcron.core.text import iso, one_line, span
+from webcron.runner.attempt import Attempt, Setting
+from webcron.runner.messages import Job, Progress, Ran
+from webcron.runner.process import GRACE, Supervisor
+from webcron.store import Store
+from webcron.store.ledger import Ledger
+from webcron.store.tasksfile import TasksFile
+
+UNSEEN_END = Ending("interrupted", "nobody saw its end: the machine or webcron's runner stopped")
+ALERT_SECONDS, ALERT_SECONDS_WHILE_A_HIT_WAITS = 20, 8
+
+
+class Pass:
+    def __init__(
+        self, job: Job, store: Store, supervisor: Supervisor, report: Callable[[Progress], None]
+    ) -> None:
+        self._job, self._store, self._supervisor, self._report = job, store, supervisor, report
+        self._began = time.monotonic()
+        self._attempts = 0
+        self.ledger = Ledger.read(store)
+        self.alert_seconds = ALERT_SECONDS if job.background else ALERT_SECONDS_WHILE_A_HIT_WAITS
+
+    def run(self) -> list[Alert]:
+        """Returns the alerts to deliver once the lock is free."""
+        self._store.forget(self.ledger.change(partial(self._catch_up, TasksFile(self._tasks))))
+        state = self.ledger.state
+        for name, record in state.records.items():
+            # We hold the lock, so whoever made this claim is gone.
+            if record.running:
+                self._finish(name, record.running, UNSEEN_END, None)
+        self._setting = Setting(self._tasks.parent, state.options)
+        gc.freeze()  # Or a collection in a task would copy all pages that it shares with us.
+        if self._job.manual:
+            self._take(self._job.manual)
+        elif not state.unusable:
+            self._take_due()
+        return self.ledger.change(self._wrap_up)
+
+    @property
+    def _tasks(self) -> Path:
+        return Path(self._job.tasks)
+
+    def _catch_up(self, file: TasksFile, state: State) -> list[str]:
+        expired = changes.tidy(state, time.time())
+        file.apply_to(state, self._job.hit_at)
+        return expired
+
+    def _wrap_up(self, state: State) -> list[Alert]:
+        now = state.meta.last_pass = time.time()
+        if self._job.manual:
+            return []
+        alerts.about_problems(state, state.meta.problems + self._job.host_problems, now)
+        delivery = len(state.options.notify) * (self.alert_seconds + GRACE)
+        return alerts.take_due(state, now, delivery)
+
+    def _take_due(self) -> None:
+        considered: set[str] = set()
+        pending = 0
+        # Hits that came meanwhile were told "busy", so what fell due meanwhile is ours too.
+        while queue := [
+            n for n in rules.due_tasks(self.ledger.state, _now()) if n not in considered
+        ]:
+            considered.update(queue)
+            pending += len(queue)
+            self._report(Progress(pending=pending))
+            for name in queue:
+                if self._has_room_for(self.ledger.state.records.get(name)):
+                    pending -= 1
+                    self._report(Progress(pending=pending))
+                    self._take(name)
+
+    def _has_room_for(self, record: Record | None) -> bool:
+        if record is None or self._supervisor.stopping:
+            return False
+        if not self._attempts:
+            return True
+        left = self.ledger.state.options.budget - (time.monotonic() - self._began)
+        needed = 0 if self._job.background else record.task.timeout
+        return needed < left and not self._job.one_task
+
+    def _take(self, name: str) -> None:
+        started = self.ledger.change(partial(self._claim, name))
+        if isinstance(started, Entry):
+            self._publish(started)
+        elif started:
+            self._attempts += 1
+            attempt = Attempt(self.ledger.state, name, started, self._setting)
+            ending = attempt.run(self._supervisor, lambda: self.ledger.change(attempt.keep))
+            self._finish(name, started, ending, attempt)
+
+    def _claim(self, name: str, state: State) -> Claim | Entry | None:
+        """The claim of an attempt, the entry of a skipped slot, or neither if it was paused."""
+        record, now, source = state.records.get(name), _now(), self._job.source
+        if record is None or record.broken or record.removed is not None:
+            return None
+        if source != MANUAL:
+            if not rules.is_due(record, now):
+                return None
+            if rules.too_late(record, slot := rules.slot_to_run(record, now), now):
+                state.records[name] = rules.skip(record, slot, now)
+                why = f"{span(round(now - slot), 2)} late, which is more than max_late"
+                return Entry(name, slot, 1, now, 0, "skipped", why, "", source)
+        timeout = record.task.timeout
+        timeout = timeout if self._job.background else min(timeout, state.options.budget)
+        record = state.records[name] = rules.start(record, now, timeout, source)
+        return record.running
+
+    def _finish(self, name: str, claim: Claim, ending: Ending, attempt: Attempt | None) -> None:
+        def edit(state: State) -> None:
+            if attempt:
+                attempt.keep(state)
+            if (record := state.records.get(name)) and record.running == claim:
+                now = _now()
+                record = rules.finish(record, claim, ending, now)
+                state.records[name] = alerts.about_attempt(state, record, claim, ending, now)
+
+        self.ledger.change(edit)
+        start = (name, claim.slot, claim.attempt, claim.started, ending.seconds)
+        self._publish(Entry(*start, ending.outcome, ending.message, ending.output, claim.source))
+
+    def _publish(self, entry: Entry) -> None:
+        self._store.record(entry)
+        line = one_line(
+            f"[{iso(entry.started // 1)}] {entry.task}: {entry.outcome} in {entry.seconds:.2f}s "
+            f"(slot {iso(entry.slot)}, attempt {entry.attempt}) {entry.message}".rstrip()
+        )
+        self._store.log(line)
+        if self._job.server_log:
+            with suppress(OSError):
+                os.write(self._job.server_log, f"{line}\n".encode())
+        self._report(Progress(ran=Ran(entry.task, entry.outcome, entry.seconds)))
+
+
+def _now() -> float:
+    return truncated(time.time())

@@ -1,0 +1,25 @@
+"""Where state and history live: a folder, or PostgreSQL."""
+
+from pathlib import Path
+
+from webcron.store.base import Store, StoreError
+from webcron.store.folder import FolderStore
+
+__all__ = ["Store", "StoreError", "is_database", "open_store"]
+
+
+def is_database(location: str) -> bool:
+    return location.startswith(("postgres://", "postgresql://"))
+
+
+def open_store(location: str) -> Store:
+    """Touches nothing yet: a store connects, and makes itself, when it is first needed."""
+    if not is_database(location):
+        return FolderStore(Path(location))
+    try:
+        from webcron.store.postgres import PostgresStore
+    except ImportError:
+        raise StoreError(
+            "A PostgreSQL store needs psycopg: install requirements.txt, or the postgres extra."
+        ) from None
+    return PostgresStore(location)

@@ -1,0 +1,44 @@
+"""The tasks file on disk, and keeping the state in step with it."""
+
+import hashlib
+from pathlib import Path
+
+import webcron
+from webcron.core import changes
+from webcron.core.changes import Reading
+from webcron.core.records import State
+
+LARGEST = 1024 * 1024
+
+
+class TasksFile:
+    """One look at the file. It is parsed only if the state hasn't seen these bytes yet."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.raw, self.problem, self.missing = b"", "", False
+        try:
+            with path.open("rb") as file:
+                self.raw = file.read(LARGEST + 1)
+        except FileNotFoundError:
+            self.missing = True
+            self.problem = f"{path} is missing: run `webcron init`, or set WEBCRON_TASKS."
+        except OSError as error:
+            self.problem = f"{path} can't be read: {error.strerror}."
+        if len(self.raw) > LARGEST:
+            self.problem = f"{path.name} is over the limit of 1 MB: move long text into files."
+        # Another release may read the same bytes differently.
+        salt = f"{webcron.__version__} {self.missing} {bool(self.problem)}".encode()
+        self.digest = hashlib.sha256(salt + self.raw).hexdigest()[:32]
+
+    def read(self) -> Reading:
+        if self.problem:
+            return Reading(problems=[self.problem], missing=self.missing)
+        from webcron.core.reading.tasks import read_file
+
+        return read_file(self.raw, self.path.name)
+
+    def apply_to(self, state: State, now: float) -> None:
+        if state.meta.file_digest != self.digest:
+            changes.apply(state, self.read(), now)
+            state.meta.file_digest = self.digest
