@@ -1,0 +1,1 @@
+web: gunicorn --config python:webcron.web.gunicorn_config wsgi:app

@@ -1,0 +1,65 @@
+import os
+import threading
+from http.server import ThreadingHTTPServer
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.harness import Site
+from tests.peers import Handler, Postgres
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=int(os.environ.get("EXAMPLES", 150)),
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+# The developer's own settings must not reach the sites under test.
+for name in [name for name in os.environ if name.startswith("WEBCRON_")]:
+    del os.environ[name]
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+os.environ["no_proxy"] = "127.0.0.1,localhost"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("NO_SKIPS"):
+        report.outcome = "failed"
+    return report
+
+
+@pytest.fixture
+def site(tmp_path):
+    with Site(tmp_path / "site") as site:
+        yield site
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(params=["folder", "postgres"])
+def any_site(request, site):
+    if request.param == "postgres":
+        site.set(WEBCRON_STORE=request.getfixturevalue("postgres").new_database())
+    return site
+
+
+@pytest.fixture
+def web():
+    """An HTTP server for `url` tasks and webhooks."""
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.requests, server.refuse, server.closing = [], False, threading.Event()
+    server.url = f"http://127.0.0.1:{server.server_port}"
+    threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+    yield server
+    server.closing.set()
+    server.shutdown()
+    server.server_close()

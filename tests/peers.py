@@ -1,0 +1,129 @@
+"""The servers that webcron talks to, on loopback."""
+
+import os
+import pwd
+import shutil
+import signal
+import subprocess
+import tempfile
+from contextlib import suppress
+from glob import glob
+from http.server import BaseHTTPRequestHandler
+from pathlib import Path
+from types import SimpleNamespace
+from urllib.parse import parse_qs, urlsplit
+
+import psycopg
+
+from tests.harness import children_of, free_port, listens, program, wait_until
+
+DATABASE_PASSWORD = "database-secret-99"
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        url, server = urlsplit(self.path), self.server
+        query = {key: values[0] for key, values in parse_qs(url.query).items()}
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        code = 500 if server.refuse else int(query.get("code", 200))
+        if hops := int(query.get("hops", 0)):
+            query["to"] = f"/?hops={hops - 1}"
+        seen = {"method": self.command, "path": self.path, "headers": self.headers}
+        server.requests.append(SimpleNamespace(**seen, body=body, code=code))
+        if url.path == "/hang":
+            server.closing.wait()
+        with suppress(OSError):
+            self.send_response(302 if "to" in query else code)
+            self.send_header("Location", query.get("to", ""))
+            self.end_headers()
+            self.wfile.write(f"you asked for {self.path}".encode())
+            while url.path == "/trickle" and not server.closing.wait(0.05):
+                self.wfile.write(b".")
+
+    do_POST = do_PUT = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+def unprivileged(folder):
+    """Options for Popen: these servers refuse to run as root."""
+    if os.geteuid():
+        return {}
+    nobody = pwd.getpwnam("nobody")
+    os.chown(folder, nobody.pw_uid, nobody.pw_gid)
+    return {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+
+
+class Postgres:
+    def __enter__(self):
+        initdb = program("initdb", *sorted(glob("/usr/lib/postgresql/*/bin"), reverse=True))
+        self.programs = Path(initdb).resolve().parent
+        self.folder, self.port = Path(tempfile.mkdtemp()), free_port()
+        self.options = {"cwd": self.folder, **unprivileged(self.folder)}
+        self.log, self.bouncer, self.databases = self.folder / "log", None, 0
+        (self.folder / "password").write_text(DATABASE_PASSWORD)
+        arguments = "-D data -U webcron --pwfile password -A password -E UTF8 --no-locale -N"
+        subprocess.run(
+            [initdb, *arguments.split()], check=True, capture_output=True, **self.options
+        )
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        if self.bouncer:
+            self.bouncer.kill()
+            self.bouncer.wait()
+        self.stop()
+        shutil.rmtree(self.folder)
+
+    def _run(self, *command):
+        with self.log.open("ab") as log:
+            return subprocess.Popen(command, stdout=log, stderr=log, **self.options)
+
+    def start(self):
+        arguments = f"-D data -h 127.0.0.1 -p {self.port} -k {self.folder} -c log_connections=on"
+        self.process = self._run(self.programs / "postgres", *arguments.split(), "-F")
+        wait_until(self._answers)
+
+    def _answers(self):
+        with suppress(psycopg.OperationalError):
+            return self.query(self.url("postgres"), "SELECT 1")
+
+    def stop(self):
+        self.process.send_signal(signal.SIGINT)
+        self.process.wait()
+
+    def pids(self):
+        return [self.process.pid, *children_of(self.process.pid)]
+
+    def url(self, database):
+        return f"postgres://webcron:{DATABASE_PASSWORD}@127.0.0.1:{self.port}/{database}"
+
+    def query(self, url, sql):
+        with psycopg.connect(url, autocommit=True) as connection:
+            cursor = connection.execute(sql)
+            return cursor.description and cursor.fetchall()
+
+    def new_database(self):
+        self.databases += 1
+        self.query(self.url("postgres"), f"CREATE DATABASE site{self.databases}")
+        return self.url(f"site{self.databases}")
+
+    def connections_to(self, url):
+        return self.log.read_text().count(f"database={url.rpartition('/')[2]}\n")
+
+    def pooled(self, url):
+        """The same database through PgBouncer, in transaction mode."""
+        if not self.bouncer:
+            pgbouncer, self.bouncer_port = program("pgbouncer"), free_port()
+            (self.folder / "users").write_text(f'"webcron" "{DATABASE_PASSWORD}"\n')
+            (self.folder / "pool.ini").write_text(
+                f"[databases]\n* = host=127.0.0.1 port={self.port}\n[pgbouncer]\n"
+                f"listen_addr = 127.0.0.1\nlisten_port = {self.bouncer_port}\nunix_socket_dir =\n"
+                "auth_type = plain\nauth_file = users\npool_mode = transaction\n"
+                "default_pool_size = 2\nserver_round_robin = 1\n"
+            )
+            self.bouncer = self._run(pgbouncer, "pool.ini")
+            wait_until(lambda: listens(self.bouncer_port))
+        return url.replace(f":{self.port}/", f":{self.bouncer_port}/")

@@ -1,0 +1,110 @@
+import json
+from email import message_from_bytes, policy
+from types import SimpleNamespace
+
+import pytest
+from aiosmtpd.controller import Controller
+from msgspec.structs import replace
+
+from tests.harness import free_port, task, wait_until
+
+
+def hook(web, path="/"):
+    return web.url.replace("http", "json") + path
+
+
+def titles(web):
+    return [json.loads(request.body)["title"] for request in web.requests if request.code == 200]
+
+
+def a_minute_passes(site):
+    site.change(lambda s: setattr(s, "alerts", [replace(a, try_at=0) for a in s.alerts]))
+
+
+@pytest.fixture
+def mailbox():
+    mails = []
+
+    async def handle_DATA(server, session, envelope):
+        mails.append(message_from_bytes(envelope.content, policy=policy.default))
+        return "250 OK"
+
+    server = Controller(
+        SimpleNamespace(handle_DATA=handle_DATA), "127.0.0.1", free_port(), ready_timeout=30
+    )
+    server.start()
+    addresses = "from=cron@example.org&to=ops@example.org"
+    yield SimpleNamespace(url=f"mailto://127.0.0.1:{server.port}?{addresses}", mails=mails)
+    server.stop()
+
+
+def test_retries_then_one_mail_then_one_recovery(any_site, mailbox):
+    site = any_site
+    site.set(ALERT_URL=mailbox.url)
+    command = "echo '<b>try' $WEBCRON_ATTEMPT; test -e fine"
+    site.tasks(task("sync é", command=command, retries=2, retry_delay=0), notify="${ALERT_URL}")
+    for mails in (0, 0, 1):
+        assert site.outcomes() == [("sync é", "failed")] and len(mailbox.mails) == mails
+    assert site.tick().status == "idle"
+    site.write("fine", "")
+    for _ in range(2):
+        site.make_due("sync é")
+        site.tick()
+    failed, recovered = mailbox.mails
+    assert (failed["Subject"], recovered["Subject"]) == (
+        "webcron: sync é failed",
+        "webcron: sync é recovered",
+    )
+    text = " ".join(failed.get_body(["plain"]).get_content().split())
+    assert "exit status 1" in text and "<b>try 3" in text
+    assert failed.get_content_type() == "text/plain"
+    assert [entry.attempt for entry in site.history()] == [1, 1, 3, 2, 1]
+
+
+def test_a_broken_file_alerts_once_and_so_does_its_repair(site, web):
+    site.tasks(notify=hook(web))
+    site.tick()
+    site.path.write_text("{,")
+    site.tick()
+    site.tick()
+    site.tasks(notify=hook(web))
+    site.tick()
+    assert titles(web) == ["webcron: 1 problem", "webcron: recovered"]
+    assert "line 1, column 2" in json.loads(web.requests[0].body)["message"]
+
+
+def test_a_dead_service_loses_no_alert_and_a_live_one_gets_no_copy(site, web, mailbox):
+    web.refuse = True
+    site.tasks(task("job", command="false"), notify=[hook(web), mailbox.url])
+    site.tick()
+    assert site.tick().status == "idle" and len(web.requests) == 1
+    assert "1 alert not delivered" in site.view().warnings()[0]
+    web.refuse = False
+    a_minute_passes(site)
+    site.tick()
+    assert titles(web) == ["webcron: job failed"] and len(mailbox.mails) == 1
+    assert site.view().state.alerts == []
+
+
+def test_a_hanging_service_holds_up_no_task(site, web):
+    tasks = [task("job", command="false"), task("next")]
+    site.tasks(*tasks, notify=hook(web, "/hang?rto=600"))
+    assert site.tick(wait=25).status == "ran"
+    wait_until(lambda: web.requests)
+    site.make_due("next")
+    assert site.outcomes() == [("next", "ok")] and len(web.requests) == 1
+    web.closing.set()
+    wait_until(lambda: not site.view().state.alerts)
+
+
+def test_notify_test_and_check_never_show_the_url(site, web):
+    site.tasks()
+    assert '"notify"' in site.cli("notify-test", code=1).stderr
+    site.tasks(notify=hook(web))
+    site.cli("notify-test")
+    assert titles(web) == ["webcron: test"]
+    site.tasks(notify=["nonsense://hidden", f"json://me:hidden@127.0.0.1:{free_port()}"])
+    for command in ("check", "notify-test"):
+        done = site.cli(command, code=1)
+        assert "entry 1: Apprise can't read" in done.stdout
+        assert "hidden" not in done.stdout + done.stderr

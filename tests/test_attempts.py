@@ -1,0 +1,164 @@
+"""Whatever a task does, it gets the right outcome and the next one runs."""
+
+import os
+import signal
+import sys
+from datetime import datetime
+
+import pytest
+
+from tests.harness import PASSWORD, TOKEN, alive, free_port, send, task
+
+JOBS = """
+    import ctypes, multiprocessing, os, re, resource, signal, sys, threading, time
+
+    def hard_exit(code): os._exit(code)
+    def soft_exit(code): sys.exit(code)
+    def raises(): raise KeyError("no such order")
+    def spin(): re.match("(a+)+$", "a" * 99 + "b")
+    def read(): assert sys.stdin.read() == ""
+    def generator(): yield
+    def thread(): threading.Thread(target=time.sleep, args=(99,)).start()
+    def process(): multiprocessing.Process(target=time.sleep, args=(99,)).start()
+    def segfault():
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        ctypes.string_at(0)
+    def stubborn():
+        signal.signal(signal.SIGTERM, lambda *_: print("not yet"))
+        time.sleep(99)
+    def unclosed():
+        global file
+        file = open("ran", "a")
+        file.write("unclosed\\n")
+"""
+
+
+@pytest.mark.parametrize(
+    ("keys", "outcome", "text"),
+    [
+        ({"call": "jobs:hard_exit", "args": {"code": 3}}, "failed", "exit status 3"),
+        ({"call": "jobs:hard_exit", "args": {"code": 0}}, "failed", "before returning"),
+        ({"call": "jobs:soft_exit", "args": {"code": 0}}, "ok", ""),
+        ({"call": "jobs:soft_exit", "args": {"code": "no stock"}}, "failed", "no stock"),
+        ({"call": "jobs.py:raises"}, "failed", "KeyError: 'no such order'"),
+        ({"call": "jobs:segfault"}, "failed", "signal 11"),
+        ({"call": "jobs:spin", "timeout": 1}, "timeout", "limit of 1 second"),
+        ({"call": "jobs:stubborn", "timeout": 1}, "timeout", "not yet"),
+        ({"call": "jobs:read"}, "ok", ""),
+        ({"call": "jobs:thread"}, "ok", ""),
+        ({"call": "jobs:process"}, "ok", ""),
+        ({"call": "jobs:generator"}, "failed", "generator"),
+        ({"call": "jobs:absent"}, "failed", "absent"),
+        ({"call": "absent:job"}, "failed", "No module named 'absent'"),
+        ({"command": "trap '' TERM; sleep 99", "timeout": 1}, "timeout", ""),
+        ({"command": "trap 'exit 0' TERM; sleep 99", "timeout": 1}, "timeout", ""),
+        ({"command": "kill -STOP $$", "timeout": 1}, "timeout", ""),
+        ({"command": "(trap '' TERM; sleep 99) & sleep 99 &"}, "ok", ""),
+        ({"command": "exec >&- 2>&-; exit 4"}, "failed", "exit status 4"),
+        ({"command": "cat; kill 0"}, "failed", "signal 15"),
+        ({"command": "head -c 300000000 /dev/zero; echo end", "timeout": 60}, "ok", "\0end\n"),
+        ({"command": r"printf 'caf\351 \377'"}, "ok", "caf\ufffd \ufffd"),
+        ({"command": ["echo", "$HOME;", 5]}, "ok", "$HOME; 5"),
+        ({"command": ["no-such-program"]}, "failed", "no-such-program can't be run"),
+        ({"command": "true", "cwd": "nowhere"}, "failed", "nowhere, can't be entered"),
+        ({"command": "true", "env": {"A": "${UNSET}"}}, "failed", "${UNSET} is not set"),
+    ],
+)
+def test_contained(site, keys, outcome, text):
+    site.write("jobs.py", JOBS)
+    site.tasks(task("first", **keys), task("next"), budget=90)
+    assert site.outcomes() == [("first", outcome), ("next", "ok")]
+    [entry] = site.history("first")
+    assert text in entry.message + entry.output and len(entry.output.encode()) <= 8192
+    site.settle()
+
+
+def test_a_child_gets_its_two_seconds_although_the_shell_dies_at_once(site):
+    child = "trap 'sleep 0.5; echo tidied; exit' TERM; while :; do sleep 0.1; done"
+    assert "tidied" in site.run_one(command=f'sh -c "{child}" & wait', timeout=1).output
+
+
+def test_a_file_left_open_is_written(site):
+    site.write("jobs.py", JOBS)
+    site.run_one(call="jobs:unclosed")
+    assert site.lines() == ["unclosed"]
+
+
+def test_a_daemon_lives_on_and_blocks_nothing(site):
+    start = "import subprocess as s; print(s.Popen(['sleep', '99'], start_new_session=True).pid)"
+    daemon = int(site.run_one(command=["python", "-c", start]).output)
+    site.make_due("one")
+    assert site.outcomes() == [("one", "ok")] and alive(daemon)
+    send(signal.SIGKILL, daemon)
+
+
+def test_what_a_task_is_given(site):
+    site.set(FROM_FILE="file", WEBCRON_STORE=".webcron")
+    keys = {"once": "2020-01-01", "timezone": "Europe/Madrid", "env": {"OWN": "${FROM_FILE}!"}}
+    site.run_one(command=f"env > {site.folder}/env", cwd="~", **keys)
+    given = dict(line.partition("=")[::2] for line in site.lines("env"))
+    assert (given["WEBCRON_TASK"], given["WEBCRON_ATTEMPT"]) == ("one", "1")
+    assert given["WEBCRON_SLOT"] == "2020-01-01T00:00:00+01:00"
+    deadline = datetime.fromisoformat(given["WEBCRON_DEADLINE"]).timestamp()
+    assert deadline == pytest.approx(site.history()[0].started + 15, abs=0.01)
+    assert (given["FROM_FILE"], given["OWN"], given["PWD"]) == ("file", "file!", os.environ["HOME"])
+    assert given["PATH"].startswith(os.path.dirname(sys.executable))
+    assert not given.keys() & {"WEBCRON_TOKEN", "WEBCRON_PASSWORD", "WEBCRON_STORE"}
+    assert "FROM_FILE" not in os.environ
+
+
+def test_secrets_are_stored_nowhere(site, web):
+    site.set(KEY="s3cret value/+1", PIN="4x7")
+    cut_in_two = 'printf %s "$K"; head -c 8185 /dev/zero'
+    site.tasks(
+        task("echoed", url=web.url + "/?code=500&key=${KEY}"),
+        task("refused", url=f"http://127.0.0.1:{free_port()}/?key=${{KEY}}&pin=${{PIN}}"),
+        task("leaks", command="cat .env | grep -v PIN"),
+        task("cut", command=cut_in_two, env={"K": "${KEY}"}),
+        task("raises", call="builtins:exit", args={"code": "${KEY}"}),
+    )
+    assert len(site.outcomes()) == 5 and "s3cret" in web.requests[0].path
+    stored = "".join(p.read_text() for p in (site.folder / ".webcron").rglob("*") if p.is_file())
+    assert "key=***" in stored and "Connection refused" in stored
+    assert not any(text in stored for text in ("s3cret", "lue/+1", "4x7", TOKEN, PASSWORD))
+
+
+@pytest.mark.parametrize(
+    ("path", "outcome", "message"),
+    [
+        ("/?code=204", "ok", ""),
+        ("/?code=404", "failed", "HTTP 404 Not Found"),
+        ("/?code=304", "failed", "HTTP 304 Not Modified"),
+        ("/?hops=5", "ok", ""),
+        ("/?hops=6", "failed", "more than 5 redirects"),
+        ("/trickle?to=/", "ok", ""),
+        ("/trickle", "timeout", "stopped at its time limit of 3 seconds"),
+    ],
+)
+def test_urls(site, web, path, outcome, message):
+    site.tasks(
+        task("url", url=web.url + path, timeout=3 if outcome == "timeout" else 15), task("next")
+    )
+    assert site.outcomes() == [("url", outcome), ("next", "ok")]
+    assert site.history("url")[0].message == message
+
+
+def test_methods_bodies_and_headers(site, web):
+    elsewhere = web.url.replace("127.0.0.1", "localhost")
+    site.tasks(
+        task("text", url=web.url, body="é"),
+        task("json", url=web.url, body={"a": 1}, method="put"),
+        task("same", url=web.url + "/?hops=1", headers={"X-Key": "k"}),
+        task("other", url=f"{web.url}/?to={elsewhere}", headers={"X-Key": "k"}),
+    )
+    site.outcomes()
+    sent = [(r.method, r.body) for r in web.requests[:3]]
+    assert sent == [("POST", "é".encode()), ("PUT", b'{"a": 1}'), ("GET", b"")]
+    assert [r.headers["X-Key"] for r in web.requests[2:]] == ["k", "k", "k", None]
+
+
+def test_a_name_or_message_cannot_forge_a_log_line(site):
+    site.run_one(call="builtins:exit", args={"code": "a\n[2027] forged: ok \x1b[31m"})
+    [line] = site.lines(".webcron/webcron.log")
+    assert line.endswith(r"a\n[2027] forged: ok \x1b[31m")
+    assert "\x1b" not in site.cli("history", "one").stdout

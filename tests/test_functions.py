@@ -1,0 +1,153 @@
+import json
+import subprocess
+import sys
+import time
+
+import pytest
+
+from tests.harness import task
+from webcron.core.rules import next_due
+
+
+def kept(site, name="one"):
+    return json.loads(site.view().state.records[name].kept)
+
+
+def test_run_state_and_shared(site):
+    site.write(
+        "jobs.py",
+        """
+        import asyncio
+
+        async def count(run, step):
+            await asyncio.sleep(0)
+            assert 0 < run.seconds_left() <= 15 and run.slot.tzinfo
+            run.state["n"] = run.shared["n"] = run.state.get("n", 0) + step
+            print(run.name, run.attempt, run.last_success and run.last_success.timestamp())
+
+        def read(run):
+            run.state["saw"] = run.shared["n"]
+            raise ValueError
+        """,
+    )
+    site.tasks(task("a", call="jobs:count", args={"step": 2}), task("b", call="jobs:read"))
+    site.tick()
+    site.make_due("a")
+    site.tick()
+    second, first = site.history("a")
+    assert (first.output, second.output) == ("a 1 None\n", f"a 1 {first.started}\n")
+    assert (kept(site, "a"), kept(site, "b")) == ({"n": 4}, {"saw": 2})
+
+
+def test_a_checkpoint_outlasts_a_kill(any_site):
+    steps = "run.state['at'] = 1; run.save(); run.state['at'] = 2; os.kill(0, 9)"
+    any_site.write("jobs.py", f"import os\ndef job(run): {steps}")
+    assert any_site.run_one(call="jobs:job").outcome == "failed" and kept(any_site) == {"at": 1}
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("run.state['x'] = {1}", "run.state is not JSON"),
+        ("run.state['x'] = float('nan')", "run.state is not JSON"),
+        ("run.state['x'] = [{7: 1}]", "the key 7 must be text"),
+        ("run.state['x'] = run.state", "run.state is not JSON"),
+        ("run.shared['x'] = 'é' * 33000; run.save()", "run.shared is too large"),
+    ],
+)
+def test_bad_state_fails_the_attempt_and_the_last_good_state_stays(site, line, message):
+    site.write("jobs.py", f"def job(run): run.state['good'] = 1; run.save(); {line}")
+    entry = site.run_one(call="jobs:job")
+    assert entry.outcome == "failed" and entry.message.count(message) == 1
+    assert kept(site) == {"good": 1}
+
+
+@pytest.mark.parametrize(
+    ("raised", "outcome", "due_in"),
+    [
+        ("Reschedule()", "rescheduled", 0),
+        ("Reschedule(after='2h')", "rescheduled", 7200),
+        ("Reschedule(at=datetime.now(UTC) + timedelta(hours=3))", "rescheduled", 10800),
+        ("Reschedule(after='1M')", "failed", 300),
+        ("GiveUp('the account is closed')", "failed", 3600),
+    ],
+)
+def test_reschedule_and_give_up(site, raised, outcome, due_in):
+    site.write(
+        "jobs.py",
+        f"""
+        from datetime import *
+        from webcron import GiveUp, Reschedule
+
+        def job():
+            try:
+                raise {raised}
+            except Exception as error:
+                raise RuntimeError("caught") from error
+        """,
+    )
+    entry = site.run_one(call="jobs:job", retries=3)
+    assert entry.outcome == outcome and ("caught" in entry.message) == ("1M" in raised)
+    due = next_due(site.view().records["one"])
+    assert due == pytest.approx(time.time() + due_in, abs=30)
+
+
+def test_edited_code_is_used_at_the_next_run(site):
+    for word in ("old", "new"):
+        site.write("lib/jobs.py", f"import helper\ndef job(): print('{word}', helper.WORD)")
+        site.write("lib/helper.py", f"WORD = '{word}'")
+        site.tasks(task(word, call="lib/jobs.py:job"))
+        site.tick()
+        assert site.history(word)[0].output == f"{word} {word}\n"
+
+
+def test_a_call_imports_whatever_the_server_can(site, tmp_path, monkeypatch):
+    (tmp_path / "vendored.py").write_text("def job(): print('found')")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert site.run_one(call="vendored:job").output == "found\n"
+
+
+def test_a_flask_app_wraps_the_call(site):
+    site.write(
+        "shop.py",
+        """
+        import flask
+
+        def create():
+            app = flask.Flask("shop")
+            app.teardown_appcontext(lambda error: print("closed"))
+            return app
+
+        async def job():
+            print(flask.current_app.name)
+        """,
+    )
+    site.tasks(task("job", call="shop:job"), app="shop:create()")
+    assert site.outcomes() == [("job", "ok")] and site.history()[0].output == "shop\nclosed\n"
+
+
+def test_a_django_project(site):
+    for arguments in ("-m django startproject mysite .", "manage.py migrate"):
+        subprocess.run([sys.executable, *arguments.split()], cwd=site.folder, check=True)
+    site.write(
+        "jobs.py",
+        """
+        from django.contrib.sessions.models import Session
+
+        def add():
+            Session.objects.create(session_key="old", expire_date="2020-01-01T00:00Z")
+            count()
+
+        def count():
+            print(Session.objects.count())
+        """,
+    )
+    site.tasks(
+        task("add", call="jobs:add"),
+        task("clear", command="python manage.py clearsessions"),
+        task("count", call="jobs:count"),
+        app="mysite.wsgi:application",
+        budget=60,
+    )
+    assert [outcome for _, outcome in site.outcomes()] == ["ok"] * 3
+    assert [site.history(name)[0].output for name in ("add", "count")] == ["1\n", "0\n"]

@@ -1,0 +1,100 @@
+"""One suite for both kinds of store."""
+
+import stat
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from tinydb import TinyDB
+
+from tests.harness import task
+from webcron.core.records import Entry
+from webcron.store import StoreError
+from webcron.store.base import STATE
+from webcron.store.ledger import Ledger
+
+
+def entry(name, number):
+    return Entry(name, number, 1, number, 0.5, "ok", "", "\0é", "tick")
+
+
+def test_a_swap_needs_the_present_content(any_site):
+    with any_site.store() as store:
+        assert store.read("a") is None
+        assert store.swap("a", None, b"1") and not store.swap("a", None, b"2")
+        assert store.swap("a", b"1", b"3") and not store.swap("a", b"1", b"4")
+        assert store.read("a") == b"3"
+
+
+def test_one_holds_the_lock_at_a_time(any_site):
+    with any_site.store() as one, any_site.store() as other:
+        assert one.lock() and not other.lock()
+        other.unlock()
+        with pytest.raises(StoreError, match="Another pass"):
+            other.wait_for_lock(0)
+        one.unlock()
+        assert other.lock()
+
+
+def test_simultaneous_changes_are_all_kept(any_site):
+    def count(state):
+        state.meta.last_pass += 1
+        state.meta.warnings = [*state.meta.warnings, str(id(state))]
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(any_site.change, [count] * 40))
+    with any_site.store() as store:
+        assert Ledger.read(store).state.meta.last_pass == 40
+
+
+def test_history_is_capped_and_apart_for_each_name(any_site):
+    names = ["../a/b", "A", "a", "報告" * 50]
+    with any_site.store() as store:
+        for number in range(55):
+            store.record(entry("a", number))
+        for name in names[:2] + names[3:]:
+            store.record(entry(name, 0))
+        assert store.history(["a"]) == [entry("a", n) for n in range(54, 4, -1)]
+        assert sorted(e.task for e in store.history(names, 1)) == names
+        store.forget(["a"])
+        store.forget([])
+        assert len(store.history()) == 3
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda raw: b"", "empty"),
+        (lambda raw: raw[:-9], "damaged"),
+        (lambda raw: b"{}", "damaged"),
+        (lambda raw: b"[1]", "damaged"),
+        (lambda raw: raw.replace(b'"tasks"', b'"tusks"'), "damaged"),
+        (lambda raw: raw.replace(b'"last_outcome":"ok"', b'"last_outcome":5'), "damaged"),
+        (lambda raw: raw.replace(b'"format":1', b'"format":99'), "newer"),
+    ],
+)
+def test_damaged_state_runs_nothing_and_is_left_as_it_is(any_site, damage, message):
+    any_site.run_one()
+    any_site.tasks(task("new"))
+    with any_site.store() as store:
+        good = store.read(STATE)
+        store.swap(STATE, good, damage(good))
+        error = any_site.tick().error
+        assert message in error and "restore" in error and any_site.view().problems() == [error]
+        assert store.read(STATE) == damage(good) and any_site.lines() == ["one"]
+
+
+def test_the_folder_is_private_and_stock_tinydb_opens_it(site):
+    site.run_one(description="café")
+    with TinyDB(site.state_file, access_mode="r", encoding="utf-8") as db:
+        [document] = db.table("tasks").all()
+    assert document["task"]["schedule"]["period"] == 3600 and document["last_outcome"] == "ok"
+    for path in (site.state_file.parent, *site.state_file.parent.rglob("*")):
+        assert not stat.S_IMODE(path.stat().st_mode) & 0o077, path
+
+
+def test_the_log_rotates_itself(site):
+    with site.store() as store:
+        for _ in range(50):
+            store.log("x" * 100_000)
+    sizes = [path.stat().st_size for path in site.state_file.parent.glob("webcron.log*")]
+    assert len(sizes) == 2 and max(sizes) < 1_200_000

@@ -1,0 +1,3 @@
+from webcron.cli import main
+
+main(prog_name="webcron")

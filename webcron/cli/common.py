@@ -1,0 +1,58 @@
+"""What the commands share: options, settings and output."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import click
+
+from webcron.core.text import one_line
+from webcron.settings import Settings
+
+
+def _remember_tasks(context: click.Context, _: click.Parameter, path: str | None) -> None:
+    if path:
+        context.meta["tasks"] = path
+
+
+# Before the command or after it.
+tasks_option = click.option(
+    "--tasks",
+    metavar="FILE",
+    expose_value=False,
+    callback=_remember_tasks,
+    help="The tasks file.  [default: $WEBCRON_TASKS, or tasks.json]",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+
+
+def load_settings() -> Settings:
+    return Settings(click.get_current_context().meta.get("tasks"))
+
+
+def check_base(_: click.Context, __: click.Parameter, base: str | None) -> str | None:
+    if base and not base.lower().startswith(("http://", "https://")):
+        raise click.BadParameter("write the whole URL, as in https://example.org")
+    return base
+
+
+def print_json(value: Any) -> None:
+    click.echo(json.dumps(value, indent=2))
+
+
+def print_table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    lines = [heads, *([one_line(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines if len(lines) > 1 else ():
+        click.echo("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+def print_remarks(problems: Iterable[str], warnings: Iterable[str]) -> None:
+    for label, colour, lines in (("Problem", "red", problems), ("Warning", "yellow", warnings)):
+        for line in lines:
+            click.echo(f"{click.style(label, fg=colour)}: {one_line(line)}")
+
+
+def print_output(output: str) -> None:
+    for line in output.splitlines():
+        click.echo(one_line(line))

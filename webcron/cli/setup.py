@@ -1,0 +1,136 @@
+"""Getting started: init, serve and urls."""
+
+import os
+import secrets
+import socket
+import sys
+import time
+from contextlib import suppress
+from http.client import HTTPConnection, HTTPException
+from pathlib import Path
+from typing import NoReturn
+from urllib.parse import quote
+
+import click
+
+from webcron.cli.common import check_base, json_option, load_settings, print_json, print_remarks
+from webcron.core.reading.keys import TASK_KEYS
+from webcron.settings import SHORTEST_TOKEN, Settings
+from webcron.store.files import private
+from webcron.trigger.view import View
+from webcron.web.snippets import image_tag, include_line, public_urls
+
+
+@click.command()
+def init() -> None:
+    """Write the secrets to .env, and a starter tasks file."""
+    settings = load_settings()
+    folder = settings.tasks.parent
+    folder.mkdir(parents=True, exist_ok=True)
+    missing = [f"WEBCRON_{name}" for name in ("TOKEN", "PASSWORD") if not settings.get(name)]
+    if _append(settings.env_file, [f"{name}={secrets.token_urlsafe(24)}" for name in missing]):
+        click.echo(f"Added {' and '.join(missing)} to .env.")
+    if settings.env_file.exists():
+        settings.env_file.chmod(0o600)
+    if not settings.tasks.exists():
+        settings.tasks.write_bytes(Path(__file__).with_name("starter.json").read_bytes())
+        click.echo(f"Wrote {settings.tasks.name}, with three sample tasks.")
+    store = Path(settings.store)
+    inside = store.relative_to(folder) if folder in store.parents else ".webcron"
+    gitignore = folder / ".gitignore"
+    gitignore.touch()
+    ignored = {line.strip("/") for line in gitignore.read_text(errors="replace").split()}
+    wanted = (".env", f"{inside}/", f"{settings.tasks.name}.bak")
+    if _append(gitignore, [line for line in wanted if line.strip("/") not in ignored]):
+        click.echo("Told git to ignore .env and the store.")
+    click.echo("webcron is set up. `webcron serve` starts it.")
+
+
+def _append(path: Path, lines: list[str]) -> bool:
+    if lines:
+        with open(path, "a+b", opener=private) as file:
+            file.seek(0)
+            old = file.read()
+            if b"\0" in old:
+                raise click.ClickException(f"{path} is not UTF-8: save it as UTF-8, and try again.")
+            gap = b"\n" if old and not old.endswith(b"\n") else b""
+            file.write(gap + "".join(f"{line}\n" for line in lines).encode())
+    return bool(lines)
+
+
+@click.command()
+@click.option("--host", default="127.0.0.1", show_default=True)
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True)
+@click.option("--ping", metavar="DURATION", help="Play the monitor: hit /tick this often.")
+def serve(host: str, port: int, ping: str | None) -> NoReturn:
+    """Serve with gunicorn, and print the URLs."""
+    settings = load_settings()
+    try:
+        period = TASK_KEYS["every"].parse(ping) if ping else None
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="--ping") from None
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        # Bound here, so that a port in use is one clear line, and the first ping finds it open.
+        listener = socket.create_server((host.strip("[]"), port), family=family)
+    except OSError as error:
+        raise click.ClickException(
+            f"Can't listen on {host}, port {port} ({error.strerror}). Try another --port or --host."
+        ) from None
+    address, port = listener.getsockname()[:2]
+    address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
+    _greet(settings, f"http://{f'[{address}]' if ':' in address else address}:{port}")
+    server = os.getpid()
+    if period and settings.token and os.fork() == 0:
+        listener.close()
+        _ping(server, HTTPConnection(address, port, timeout=60), settings.token, period)
+    listener.set_inheritable(True)
+    os.environ["WEBCRON_TASKS"] = str(settings.tasks)
+    options = ["--config=python:webcron.web.gunicorn_config", f"--bind=fd://{listener.fileno()}"]
+    os.execv(sys.executable, [sys.executable, "-m", "gunicorn", *options, "webcron:create_app()"])
+
+
+def _greet(settings: Settings, base: str) -> None:
+    view = View(settings)
+    lacking = [] if settings.token else [settings.lacking("TOKEN", SHORTEST_TOKEN)]
+    print_remarks(lacking + view.setup_problems, view.warnings())
+    if settings.token:
+        urls = public_urls(settings, base)
+        click.echo(f"Give a monitor:  {urls['tick']}\nHealth:          {urls['health']}")
+    click.echo(f"Dashboard:       {base}/  (the password is WEBCRON_PASSWORD, in .env)")
+
+
+def _ping(server: int, connection: HTTPConnection, token: str, period: float) -> NoReturn:
+    due = time.monotonic()
+    with suppress(KeyboardInterrupt):
+        while os.getppid() == server:
+            if time.monotonic() >= due:
+                with suppress(OSError, HTTPException):
+                    connection.request("GET", f"/tick?token={quote(os.fsencode(token))}")
+                    if (response := connection.getresponse()).status != 200:
+                        click.echo(f"ping: {response.read().decode().strip()}", err=True)
+                connection.close()
+                due = max(due + period, time.monotonic())
+            time.sleep(min(0.2, max(0, due - time.monotonic())))
+    os._exit(0)
+
+
+@click.command()
+@click.option("--base", default="http://127.0.0.1:8000", show_default=True, callback=check_base)
+@json_option
+def urls(base: str, as_json: bool) -> None:
+    """Show what to paste into a monitor or a page."""
+    settings = load_settings()
+    found = public_urls(settings, base)
+    if not (found["image"] and found["include"]):
+        raise click.ClickException(settings.lacking("TOKEN", SHORTEST_TOKEN))
+    if as_json:
+        print_json(found)
+        return
+    for label, text in (
+        ("For an uptime monitor", found["tick"]),
+        ("To watch webcron's health", found["health"]),
+        ("In a page", image_tag(found["image"])),
+        ("As a server-side include", include_line(found["include"])),
+    ):
+        click.echo(f"{label}:\n  {text or 'needs WEBCRON_TOKEN'}")

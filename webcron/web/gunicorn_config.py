@@ -1,0 +1,21 @@
+"""gunicorn's settings, for the Procfile and `webcron serve`. They keep the token out of logs."""
+
+import logging
+import re
+
+# Threads, so that a hit that waits for its pass holds up neither other hits nor a `url` task.
+threads = 8
+# The default format has the query and the Referer. Some hosts turn the access log on.
+access_log_format = '%(h)s %(t)s "%(m)s %(U)s" %(s)s %(b)s %(M)sms'
+# It would go into the home folder, which is often read-only, and is shared by all of one's apps.
+control_socket_disable = True
+
+
+def _hide_queries(record: logging.LogRecord) -> bool:
+    """Whatever the format, gunicorn logs the whole URL of a request that is malformed or fails."""
+    record.msg, record.args = re.sub(r"(\?|token=)[^\s\"']+", r"\1***", record.getMessage()), ()
+    return True
+
+
+for _name in ("gunicorn.error", "gunicorn.access"):
+    logging.getLogger(_name).addFilter(_hide_queries)
