@@ -7,6 +7,7 @@ import click
 import webcron
 from webcron.cli import acting, looking, moving, setup
 from webcron.cli.common import tasks_option
+from webcron.editing.draft import EditRefused
 from webcron.store import StoreError
 from webcron.trigger.control import NoSuchTask
 
@@ -21,7 +22,7 @@ class _Commands(click.Group):
             raise
         except OSError as error:
             raise click.ClickException(f"{error.filename or 'System'}: {error.strerror}") from None
-        except StoreError as error:
+        except (StoreError, EditRefused) as error:
             raise click.ClickException(str(error)) from None
 
 

@@ -5,7 +5,14 @@ import time
 
 import click
 
-from webcron.cli.common import json_option, load_settings, print_json, print_output, print_table
+from webcron.cli.common import (
+    LOCK_WAIT,
+    json_option,
+    load_settings,
+    print_json,
+    print_output,
+    print_table,
+)
 from webcron.core.records import FAILURES, MANUAL, Alert
 from webcron.core.text import one_line, plural
 from webcron.runner.passes import ALERT_SECONDS
@@ -13,7 +20,6 @@ from webcron.trigger import control
 from webcron.trigger.hit import Trigger
 from webcron.trigger.view import View, store_of
 
-LOCK_WAIT = 30
 _WORDS = {"idle": "Nothing was due.", "busy": "Another pass is under way."}
 
 

@@ -9,6 +9,8 @@ import click
 from webcron.core.text import one_line
 from webcron.settings import Settings
 
+LOCK_WAIT = 30
+
 
 def _remember_tasks(context: click.Context, _: click.Parameter, path: str | None) -> None:
     if path:

@@ -1,1 +1,86 @@
-"""x"""
+"""Moving in and moving on: import, backup and restore."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import BinaryIO
+
+import click
+
+from webcron.cli.common import LOCK_WAIT, check_base, load_settings
+from webcron.core.text import one_line, plural
+from webcron.editing import importers
+from webcron.editing.draft import Draft
+from webcron.editing.importers.findings import Unreadable
+from webcron.store import files
+from webcron.store.backup import KEPT_PREFIX, make_backup, restore_backup
+from webcron.store.tasksfile import LARGEST
+from webcron.trigger.view import store_of
+
+
+@click.command("import")
+@click.argument("file", type=click.File("rb"))
+@click.option("--format", type=click.Choice(importers.FORMATS, case_sensitive=False))
+@click.option("--base", metavar="URL", callback=check_base, help="The site, for vercel.json.")
+@click.option("--write", is_flag=True, help="Add the jobs to the present tasks file.")
+def import_jobs(file: BinaryIO, format: str | None, base: str | None, write: bool) -> None:
+    """Turn another scheduler's file into tasks."""
+    format = format or importers.format_of(file.name)
+    if format == "vercel" and not base:
+        raise click.UsageError("vercel.json has only paths: add --base https://your-site.example")
+    try:
+        found = importers.read_jobs(file.read(LARGEST + 1), format, base or "")
+    except Unreadable as error:
+        raise click.ClickException(f"{file.name}: {error}") from None
+    notes, zone = found.notes, "UTC"
+    if not write:
+        tasks = importers.new_tasks(found.jobs, [])
+        click.echo(json.dumps({"tasks": tasks}, indent=2, ensure_ascii=False).encode())
+    elif found.jobs:
+        draft = Draft(load_settings().tasks)
+        zone = draft.zone
+        if tasks := importers.new_tasks(found.jobs, draft.reading.typed.values()):
+            draft.add(tasks)
+            draft.save(draft.version)
+        known = len(found.jobs) - len(tasks)
+        notes.append(f"Added {plural(len(tasks), 'task')}; {known} were there already.")
+    if any("timezone" not in job for job in found.jobs):
+        notes.append(f'Times are taken as {zone}. If they were not, set "timezone".')
+    if found.jobs:
+        notes.append('Tasks run one at a time, so a long one delays the others: check "timeout".')
+    else:
+        notes.append(f"No jobs were found in {file.name}, read as {format}.")
+    click.echo("\n".join(map(one_line, notes)), err=True)
+    sys.exit(bool(found.left_out or not found.jobs))
+
+
+@click.command()
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+def backup(file: Path) -> None:
+    """Write all stored data to a file."""
+    settings = load_settings()
+    if file.resolve() in (settings.tasks.resolve(), settings.env_file.resolve()):
+        raise click.UsageError(f"That would overwrite {file}. Give the backup a name of its own.")
+    with store_of(settings) as store:
+        store.wait_for_lock(LOCK_WAIT)
+        data = make_backup(store)
+    if file.is_char_device() or file.is_fifo() or file.is_symlink():
+        file.write_bytes(data)
+    else:
+        files.write_whole(file, data)
+    click.echo(f"Wrote {file}. It holds neither the tasks file nor .env.", err=True)
+
+
+@click.command()
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+def restore(file: Path) -> None:
+    """Replace all stored data with a backup."""
+    with store_of(load_settings()) as store:
+        is_kept = os.fspath(file) == file.name and file.name.startswith(KEPT_PREFIX)
+        data = (is_kept and store.read(file.name)) or file.read_bytes()
+        store.wait_for_lock(LOCK_WAIT)
+        kept = restore_backup(store, data)
+    click.echo("Restored. A slot that has run since that backup can run again at the next hit.")
+    click.echo(f"The store keeps what was replaced, as {' and '.join(kept)}.")
+    click.echo(f"To go back: webcron restore {kept[0]}")

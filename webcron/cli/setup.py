@@ -18,7 +18,7 @@ from webcron.core.reading.keys import TASK_KEYS
 from webcron.settings import SHORTEST_TOKEN, Settings
 from webcron.store.files import private
 from webcron.trigger.view import View
-from webcron.web.snippets import image_tag, include_line, public_urls
+from webcron.web.snippets import labelled, public_urls
 
 
 @click.command()
@@ -122,15 +122,9 @@ def urls(base: str, as_json: bool) -> None:
     """Show what to paste into a monitor or a page."""
     settings = load_settings()
     found = public_urls(settings, base)
-    if not (found["image"] and found["include"]):
+    if not found["image"]:
         raise click.ClickException(settings.lacking("TOKEN", SHORTEST_TOKEN))
     if as_json:
         print_json(found)
-        return
-    for label, text in (
-        ("For an uptime monitor", found["tick"]),
-        ("To watch webcron's health", found["health"]),
-        ("In a page", image_tag(found["image"])),
-        ("As a server-side include", include_line(found["include"])),
-    ):
-        click.echo(f"{label}:\n  {text or 'needs WEBCRON_TOKEN'}")
+    else:
+        click.echo("\n".join(f"{label}:\n  {text}" for label, text in labelled(found).items()))

@@ -1,0 +1,182 @@
+import json
+import re
+import subprocess
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.harness import DATA
+from webcron.core.reading import jsonc
+from webcron.core.reading.tasks import read_file
+from webcron.editing.importers import FORMATS, new_tasks, read_jobs
+from webcron.editing.importers.findings import Unreadable, name_for
+from webcron.editing.spans import Container
+
+SAMPLES = {
+    "crontab": "user.crontab",
+    "cron.d": "system.cron.d",
+    "winbatch": "crontab.txt",
+    "ini": "cron.ini",
+    "vercel": "vercel.json",
+}
+
+
+def raw_sample(format):
+    return (DATA / "import" / SAMPLES[format]).read_bytes()
+
+
+def sample(format, *keys):
+    """The chosen keys of each job, the lines left out, and the other lines with a note."""
+    found = read_jobs(raw_sample(format), format, "https://example.org/")
+    noted = [
+        (int(m[1]), bool(m[2]))
+        for n in found.notes
+        if (m := re.match(r"Line (\d+): (left out)?", n))
+    ]
+    rows = [tuple(job.get(key) for key in keys) for job in found.jobs]
+    return rows, [n for n, out in noted if out], sorted({n for n, out in noted if not out})
+
+
+def test_user_crontab():
+    rows, out, noted = sample("crontab", "cron", "timezone", "command", "env", "cwd", "timeout")
+    env = {"PATH": "$HOME/bin:/usr/bin:/bin", "GREETING": "  good day ", "TAG": "blue # dark"}
+    assert [row[3:] for row in rows] == [(None, "~", "1h")] + [(env, "~", "1h")] * 5
+    assert [row[:3] for row in rows[:3] + rows[5:]] == [
+        ("@hourly", None, "~/bin/poll-feeds"),
+        ("05 4 * * 7", None, 'echo "$GREETING" # weekly'),
+        ("30 2 * * *", None, "date +%F"),
+        ("*/15 8-18 * * 1-5", "Europe/Madrid", ["/bin/bash", "-c", "echo {1..3}"]),
+    ]
+    outputs = [
+        subprocess.check_output(row[2].replace("date +", "cat # "), shell=True) for row in rows[3:5]
+    ]
+    assert outputs == [b"Hello,\n\n50% done\n", b"F\n"] and (out, noted) == ([12, 17], [3])
+
+
+def test_cron_d():
+    rows = [
+        ("17 */6 * * *", "$APP/reindex >/dev/null 2>&1", {"APP": "/srv/shop"}),
+        ("@daily", r"test \! -e hold && LANG=C prune-carts", {"APP": "/srv/shop"}),
+    ]
+    assert sample("cron.d", "cron", "command", "env") == (rows, [6, 7, 8], [3, 5])
+    assert "--format cron.d" in read_jobs(raw_sample("cron.d"), "crontab").notes[0]
+
+
+def test_winbatch():
+    rows = [
+        ("30 07 * * Weekday", None, "c:/cron/stock.exe"),
+        ("00,30 09-11 13 Aug-Nov Fri", True, "audit.bat full"),
+        ("15 22 * * weekend", None, "tidy.exe"),
+    ]
+    assert sample("winbatch", "cron", "day_and_weekday", "command") == (rows, [6], [2, 3])
+
+
+def test_ini():
+    rows, out, noted = sample("ini", "name", "start", "every", "min_gap", "url", "command")
+    assert rows == [
+        ("feeds", "2024-3-5 2:07:09", "900", "900", "http://example.org/feeds.php?tag=a%20b", None),
+        ("menu", "2024-03-05 6:00:00", "daily", "1d", None, ["php", "../../jobs/café.php"]),
+        (
+            "invoices",
+            "2024-01-31 23:30:00",
+            "28 days",
+            "28 days",
+            None,
+            ["php", "home/jobs/bill.php"],
+        ),
+        ("archive", "2024-03-10 4:00:00", "weekly", "1w", None, ["C:/Shop/archive.bat"]),
+    ]
+    assert (out, noted) == ([26, 32], [8, 14, 20, 34])
+
+
+def test_vercel():
+    rows, out, _ = sample("vercel", "cron", "url", "timezone", "timeout", "headers")
+    same = ("UTC", "5m", {"Authorization": "Bearer ${CRON_SECRET}"})
+    assert not out and rows == [
+        ("0 7 * * 1-5", "https://example.org/api/digest", *same),
+        ("0 10 * * 0,6", "https://example.org/api/digest", *same),
+        ("*/10 * * * *", "https://example.org/api/sync?full=1", *same),
+    ]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_line_ends_encodings_and_spacing_change_nothing(format):
+    clean = read_jobs(raw_sample(format), format, "http://x")
+    lines = raw_sample(format).decode("cp1252" if format == "ini" else "utf-8").splitlines()
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "cp1252"):
+        for line_end in ("\n", "\r\n", "\r", " \n\t"):
+            found = read_jobs(line_end.join(lines).encode(encoding), format, "http://x")
+            assert (found.jobs, found.notes) == (clean.jobs, clean.notes), (encoding, line_end)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("word", ["é", "größe", "año", "€5", "œuvre à côté", "Åse’s", "não", "ÉTÉ"])
+def test_a_short_file_is_decoded_rightly(encoding, word):
+    [job] = read_jobs(f"@daily echo {word}\n".encode(encoding), "crontab").jobs
+    assert job["command"] == f"echo {word}"
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        ("cd /srv && /usr/bin/php8.2 -q cron/Send_Mail.php --key=1", "send_mail"),
+        ("curl -u me:secret 'https://me:secret@example.org/jobs/sync?key=secret'", "sync"),
+        ("wget -qO- https://ping.example/5f0c1a2b-77aa-4e21", "ping-example"),
+        ("%", "job"),
+    ],
+)
+def test_names(command, name):
+    assert name_for(command) == name
+
+
+def test_the_command(site):
+    crontab = site.write("jobs", "# Say hello\n@daily echo hi\n@daily echo hi\n@reboot x\n")
+    printed = site.cli("import", crontab, code=1)
+    assert [t["name"] for t in json.loads(printed.stdout)["tasks"]] == ["echo", "echo-2"]
+    assert all(text in printed.stderr for text in ("Line 4", "UTC", "delays the others"))
+    before = '{"tasks": [\n  {"name": "echo", "every": 5, "command": "x"} // mine\n]}'
+    site.path.write_text(before)
+    for _ in range(2):
+        site.cli("import", crontab, "--write", code=1)
+    tasks = jsonc.parse(site.path.read_text())["tasks"]
+    assert [task["name"] for task in tasks] == ["echo", "echo-2", "echo-3"]
+    assert tasks[1]["description"] == "Say hello" and '"x"}, // mine\n  {' in site.path.read_text()
+    assert "--base" in site.cli("import", DATA / "import/vercel.json", code=2).stderr
+    assert "No jobs" in site.cli("import", site.write("empty.INI", ""), code=1).stderr
+    site.path.write_text("{")
+    assert "Mend the tasks file" in site.cli("import", crontab, "--write", code=1).stderr
+
+
+@given(
+    st.sampled_from(FORMATS),
+    st.lists(st.tuples(st.integers(0, 700), st.binary(max_size=3)), max_size=6),
+)
+def test_fuzz_importers(format, edits):
+    raw = raw_sample(format)
+    for position, inserted in edits:
+        raw = raw[: position % len(raw)] + inserted + raw[position % len(raw) + 2 :]
+    try:
+        tasks = new_tasks(read_jobs(raw, format, "http://x").jobs, [])
+    except Unreadable as error:
+        assert str(error).startswith("It ")
+    else:
+        reading = read_file(json.dumps({"tasks": tasks}).encode(), "f")
+        assert not reading.problems and len(reading.tasks) == len(tasks)
+
+
+GAPS = st.sampled_from(["", " ", "\n  ", "\r\n", " // c, ]\n", "/* c, } */"])
+VALUES = st.sampled_from(["1", '"a, \\"]//"', '{"k": [1, {}] }', "[]", "null"])
+
+
+@given(st.lists(st.tuples(GAPS, VALUES, GAPS), max_size=3), st.booleans(), GAPS, st.data())
+def test_editing_text_keeps_the_other_values_and_all_comments(items, trailing, gap, data):
+    text = "[" + ",".join(map("".join, items)) + "," * (trailing and bool(items)) + gap + "]"
+    values, container = jsonc.parse(text), Container(text)
+    edits = [(container.extended(["7", "8"]), [*values, 7, 8])]
+    if items:
+        at = data.draw(st.integers(0, len(items) - 1))
+        edits.append((container.without(container.items[at]), values[:at] + values[at + 1 :]))
+    for edited, expected in edits:
+        assert edited.count(" c, ") == text.count(" c, ")
+        assert (jsonc.parse if trailing or " c, " in text else json.loads)(edited) == expected

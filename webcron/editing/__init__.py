@@ -1,0 +1,1 @@
+"""Changing the tasks file: from the dashboard, or by importing another scheduler's jobs."""
