@@ -4,8 +4,9 @@ from http.server import ThreadingHTTPServer
 
 import pytest
 from hypothesis import HealthCheck, settings
+from playwright.sync_api import sync_playwright
 
-from tests.harness import Site
+from tests.harness import Site, program
 from tests.peers import Handler, Postgres
 
 settings.register_profile(
@@ -63,3 +64,12 @@ def web():
     server.closing.set()
     server.shutdown()
     server.server_close()
+
+
+@pytest.fixture
+def browser():
+    chromium = program("chromium")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])
+        yield browser
+        browser.close()

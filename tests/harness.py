@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -232,3 +233,9 @@ class Site:
         command = [sys.executable, "-m", "gunicorn", "-c", "python:webcron.web.gunicorn_config"]
         command += ["-b", f"127.0.0.1:{port}", "-w", str(workers), "--graceful-timeout=1"]
         return self.start([*command, *arguments, app], port, **options)
+
+
+def snippet(page, label):
+    """The code block of a docs page that has this label after its language."""
+    text = (REPO / "docs" / page).read_text()
+    return re.search(rf"^```\w+ {re.escape(label)}\n(.*?)^```", text, re.M | re.S)[1]

@@ -5,6 +5,7 @@ from functools import cached_property
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from webcron.settings import Settings, TasksPath
+from webcron.trigger.hit import Trigger
 from webcron.web.routes import Routes
 
 
@@ -14,8 +15,8 @@ class WebcronMiddleware:
     def __init__(
         self, app: WSGIApplication, prefix: str | None = None, *, tasks: TasksPath = None
     ) -> None:
-        self._app, self._settings = app, Settings(tasks)
-        self._routes = Routes(self._settings, lambda *request: self._dashboard(*request))
+        self._app, self._trigger = app, Trigger(Settings(tasks))
+        self._routes = Routes(self._trigger, lambda *request: self._dashboard(*request))
         if prefix is not None and not prefix.strip("/"):
             raise ValueError('prefix must be a path of its own, such as "/webcron"')
         self._prefix = prefix and f"/{prefix.strip('/')}"
@@ -23,9 +24,9 @@ class WebcronMiddleware:
     @cached_property
     def _dashboard(self) -> WSGIApplication:
         # At the first visit, so that a Django site doesn't load Flask for nothing.
-        from webcron.web.app import dashboard_app
+        from webcron.web.dashboard import dashboard_app
 
-        return dashboard_app(self._routes.trigger)
+        return dashboard_app(self._trigger)
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         prefix, path = self._prefix, environ.get("PATH_INFO", "")

@@ -10,7 +10,7 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 import msgspec
 
-from webcron.settings import SHORTEST_TOKEN, Settings
+from webcron.settings import SHORTEST_TOKEN
 from webcron.trigger.glance import Origin
 from webcron.trigger.hit import LONGEST_WAIT, USUAL_WAIT, Trigger
 from webcron.trigger.launch import Reply
@@ -38,10 +38,9 @@ _WRONG_TOKEN = (
 class Routes:
     """Serves its own paths, and leaves all others to `rest`."""
 
-    def __init__(self, settings: Settings, rest: WSGIApplication) -> None:
-        self._settings, self._rest = settings, rest
-        self.trigger = Trigger(settings)
-        self._pages = Pages(self.trigger)
+    def __init__(self, trigger: Trigger, rest: WSGIApplication) -> None:
+        self._trigger, self._settings, self._rest = trigger, trigger.settings, rest
+        self._pages = Pages(self._trigger)
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         path = environ.get("PATH_INFO", "").rstrip("/")
@@ -57,7 +56,7 @@ class Routes:
 
     def page_hit(self, source: str, environ: WSGIEnvironment) -> None:
         origin = _origin(environ)
-        if not self.trigger.is_idle(origin):
+        if not self._trigger.is_idle(origin):
             address = visitor_address(environ, self._settings.proxies)
             self._pages.hit(source, Origin(*origin), address)
 
@@ -93,10 +92,10 @@ class Routes:
             return _refusal("/tick", 400, f"wait must be from 0 to {LONGEST_WAIT} seconds.")
         strict = any(v.lower() not in ("0", "false", "off") for v in _parameter(environ, "strict"))
         origin = _origin(environ)
-        if self.trigger.is_idle(origin):
-            unhealthy = strict and time.time() > self.trigger.glance.unhealthy_from
+        if self._trigger.is_idle(origin):
+            unhealthy = strict and time.time() > self._trigger.glance.unhealthy_from
             return (503, *_IDLE[1:]) if unhealthy else _IDLE
-        reply = self.trigger.hit("tick", wait, Origin(*origin))
+        reply = self._trigger.hit("tick", wait, Origin(*origin))
         failed = reply.error or (strict and View(self._settings).problems())
         return _json(503 if failed else 200, reply.as_dict())
 

@@ -19,10 +19,14 @@ def public_urls(settings: Settings, base: str) -> dict[str, str | None]:
     }
 
 
-def image_tag(url: str) -> str:
-    return f'<img src="{escape(url)}" alt="" width="1" height="1" loading="eager">'
-
-
-def include_line(url: str) -> str:
+def labelled(urls: dict[str, str | None]) -> dict[str, str]:
+    image, include = urls["image"], urls["include"]
     # A server-side include takes a path on the same server, never a whole URL.
-    return f'<!--#include virtual="{urlsplit(url)._replace(scheme="", netloc="").geturl()}" -->'
+    path = include and urlsplit(include)._replace(scheme="", netloc="").geturl()
+    found = {
+        "For an uptime monitor": urls["tick"],
+        "To watch webcron's health": urls["health"],
+        "In a page": image and f'<img src="{escape(image)}" alt="" width="1" height="1">',
+        "As a server-side include": path and f'<!--#include virtual="{path}" -->',
+    }
+    return {label: text or "Set WEBCRON_TOKEN first." for label, text in found.items()}

@@ -1,0 +1,64 @@
+"""The dashboard: pages for people, behind the password."""
+
+from flask import Flask, Response, g, render_template
+from werkzeug.exceptions import HTTPException
+from werkzeug.middleware.proxy_fix import ProxyFix
+
+from webcron.core import text
+from webcron.editing.draft import EditRefused
+from webcron.store import StoreError
+from webcron.store.tasksfile import LARGEST
+from webcron.trigger.control import NoSuchTask
+from webcron.trigger.glance import Glance
+from webcron.trigger.hit import Trigger
+from webcron.web.dashboard import door, editor, pages
+
+_HEADERS = {
+    "Cache-Control": "no-store",
+    "Content-Security-Policy": (
+        "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; "
+        "connect-src 'self'; form-action 'self'; frame-ancestors 'none'; base-uri 'none'"
+    ),
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+}
+_REFUSALS = {NoSuchTask: 404, EditRefused: 409, StoreError: 503}
+
+
+def dashboard_app(trigger: Trigger) -> Flask:
+    settings, app = trigger.settings, Flask(__name__)
+    app.config["MAX_CONTENT_LENGTH"] = LARGEST
+    app.jinja_env.trim_blocks = app.jinja_env.lstrip_blocks = True
+    app.jinja_env.filters.update(
+        {f.__name__: f for f in (text.clock, text.distance, text.iso, text.plural, text.span)}
+    )
+    if settings.proxies:
+        # Proxies append to X-Forwarded-For, but commonly replace the others.
+        fixed = ProxyFix(app.wsgi_app, x_for=settings.proxies, x_proto=1, x_host=1, x_prefix=1)
+        app.wsgi_app = fixed  # type: ignore[method-assign]
+
+    @app.before_request
+    def provide_settings() -> None:
+        g.settings = settings
+
+    @app.after_request
+    def finish(response: Response) -> Response:
+        response.headers.update(_HEADERS)
+        if g.get("has_changed"):
+            trigger.glance = Glance()  # With a database, nothing else tells this worker.
+        return response
+
+    def refuse(error: Exception) -> tuple[str, int]:
+        if isinstance(error, HTTPException):
+            return render_template(
+                "notice.html", title=error.name, text=error.description
+            ), error.code or 500
+        page = render_template("notice.html", title="That did not work", text=error)
+        return page, _REFUSALS[type(error)]
+
+    for kind in (HTTPException, *_REFUSALS):
+        app.register_error_handler(kind, refuse)
+    door.install(app, settings)
+    app.register_blueprint(pages.blueprint)
+    app.register_blueprint(editor.blueprint)
+    return app
