@@ -1,0 +1,156 @@
+import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
+
+from tests.harness import TOKEN, Site, alive, held, parent_of, send, task, wait_until
+from tests.peers import DATABASE_PASSWORD, Postgres
+from tests.test_passes import ALONE
+from webcron.store import StoreError
+from webcron.store.base import STATE
+
+
+@pytest.fixture
+def database(site, postgres):
+    site.set(DATABASE_URL=(url := postgres.new_database()), WEBCRON_STORE="${DATABASE_URL}")
+    return url
+
+
+@pytest.fixture
+def own_postgres(site):
+    with Postgres() as server:
+        site.set(WEBCRON_STORE=server.new_database())
+        yield server
+
+
+def test_three_servers_behind_a_pooler_start_each_slot_once(tmp_path, postgres):
+    url = postgres.pooled(postgres.new_database())
+    with ExitStack() as stack, ThreadPoolExecutor(12) as pool:
+        sites = [stack.enter_context(Site(tmp_path / name)) for name in "xyz"]
+        for site in sites:
+            site.set(WEBCRON_STORE=url)
+        servers = [site.gunicorn() for site in sites]
+        for day in range(1, 5):
+            keys = {"once": f"2020-01-{day}", "command": ALONE, "cwd": str(sites[0].folder)}
+            for site in sites:
+                site.tasks(*(task(name, **keys) for name in "abc"))
+            assert {r.status_code for r in pool.map(lambda s: s.tick(wait=0), servers * 8)} == {200}
+            wait_until(lambda: all(s.tick().json()["status"] == "idle" for s in servers))
+    slots = [f"2020-01-0{day}T00:00:00+00:00" for day in range(1, 5)]
+    assert sites[0].lines() == [f"{name} {slot}" for slot in slots for name in "abc"]
+
+
+def test_a_wiped_disk_loses_nothing(site, database):
+    for expected in ([("job", "ok")], []):
+        shutil.rmtree(site.folder)
+        site.folder.mkdir()
+        site.set(DYNO="web.1")
+        site.tasks(task("job", command="echo kept"))
+        assert site.outcomes() == expected and site.history()[0].output == "kept\n"
+    assert site.view().problems() == [] and not site.state_file.parent.exists()
+
+
+def test_idle_hits_leave_the_database_asleep(site, postgres, database):
+    site.tasks(task("job"))
+    server = site.gunicorn()
+    assert server.tick().json()["status"] == "ran"
+    before = postgres.connections_to(database)
+    for _ in range(30):
+        assert (
+            server.tick(strict=1).ok and server.get(f"/tick/image?key={site.settings.page_key}").ok
+        )
+    assert postgres.connections_to(database) == before > 0
+
+
+def test_page_views_run_tasks_and_then_leave_the_database_asleep(site, postgres, database):
+    site.tasks(task("job"))
+    server, image = site.gunicorn(), f"/tick/image?key={site.settings.page_key}"
+    server.get(image)
+    wait_until(site.lines)
+    site.settle()
+    before = postgres.connections_to(database)
+    assert all(server.get(image).ok for _ in range(30)) and not site.processes()
+    assert postgres.connections_to(database) == before
+
+
+def test_a_frozen_holder_blocks_nobody_for_long_and_overwrites_nothing(site, database):
+    site.tasks(held("long"), task("next"), budget=600)
+    site.tick(wait=0)
+    pid, frozen = site.task_pid(), site.processes()
+    send(signal.SIGSTOP, *frozen)
+    wait_until(lambda: site.tick().status != "busy", 40)
+    with site.store() as store:
+        before = store.read(STATE), store.history()
+        send(signal.SIGCONT, *frozen)
+        site.settle()
+        assert (store.read(STATE), store.history()) == before and not alive(pid)
+    assert {entry.task: entry.outcome for entry in before[1]} == {
+        "long": "interrupted",
+        "next": "ok",
+    }
+    assert site.lines() == ["next"]
+
+
+def test_a_lapsed_holder_cannot_write_even_what_nobody_has_changed(site, postgres, database):
+    with site.store() as old, site.store() as new:
+        assert old.lock() and old.swap("a", None, b"1")
+        postgres.query(database, "UPDATE webcron_lease SET expires = now()")
+        assert new.lock()
+        with pytest.raises(StoreError, match="another process"):
+            old.swap("a", b"1", b"2")
+        old.unlock()
+        assert new.read("a") == b"1" and not old.lock()
+
+
+def test_a_killed_holder_blocks_nobody_once_its_lease_is_over(site, postgres, database):
+    site.tasks(held("long"))
+    site.tick(wait=0)
+    site.task_pid()
+    send(signal.SIGKILL, *site.processes())
+    assert site.tick().status == "busy"
+    assert postgres.query(database, "SELECT expires < now() + '21s' FROM webcron_lease") == [
+        (True,)
+    ]
+    postgres.query(database, "UPDATE webcron_lease SET expires = now()")
+    assert site.outcomes() == [("long", "interrupted")]
+
+
+def test_an_attempt_is_stopped_before_a_lease_that_cannot_be_renewed_ends(site, own_postgres):
+    site.tasks(held("long"))
+    site.tick(wait=0)
+    runner = parent_of(pid := site.task_pid())
+    send(signal.SIGSTOP, *(stopped := own_postgres.pids()))
+    try:
+        assert "timeout" in site.tick().error
+        wait_until(lambda: not alive(pid))
+        send(signal.SIGKILL, runner, parent_of(runner))
+    finally:
+        send(signal.SIGCONT, *stopped)
+    assert site.tick().status == "busy"
+
+
+def test_an_outcome_outlasts_a_restart_of_the_database(site, own_postgres):
+    site.tasks(held("long"))
+    site.tick(wait=0)
+    pid = site.task_pid()
+    own_postgres.stop()
+    site.write("go", "")
+    wait_until(lambda: not alive(pid))
+    own_postgres.start()
+    assert wait_until(site.history)[0].outcome == "ok"
+
+
+def test_with_the_database_down_hits_fail_pages_do_not_and_all_resumes(site, own_postgres):
+    site.tasks(task("job"))
+    server = site.gunicorn()
+    own_postgres.stop()
+    replies = [server.tick(), server.get(f"/health?token={TOKEN}")]
+    assert [reply.status_code for reply in replies] == [503, 503] and "database" in replies[0].text
+    include = f"/tick/include?key={site.settings.page_key}"
+    wait_until(lambda: server.get(include).text == "" and "database" in server.log.read_text())
+    shown = [reply.text for reply in replies] + [site.cli("status", code=1).stdout]
+    assert DATABASE_PASSWORD not in "".join(shown) + server.log.read_text()
+    own_postgres.start()
+    assert server.tick().json()["status"] == "ran" and site.lines() == ["job"]
