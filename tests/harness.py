@@ -205,8 +205,13 @@ class Site:
         """Stands in for the passing of time."""
         self.change(lambda s: s.records.update({name: replace(s.records[name], **fields)}))
 
-    def make_due(self, name):
-        self.amend(name, rescheduled_at=round(time.time() - 0.001, 3))
+    def make_due(self, *names):
+        def edit(state):
+            for name in names:
+                state.records[name] = replace(state.records[name], rescheduled_at=now)
+
+        now = round(time.time() - 0.001, 3)
+        self.change(edit)
 
     def cli(self, *arguments, code=0, **options):
         command = [sys.executable, "-m", "webcron", *map(str, arguments)]

@@ -43,6 +43,7 @@ class Pass:
                 self._finish(name, record.running, UNSEEN_END, None)
         self._setting = Setting(self._tasks.parent, state.options)
         gc.freeze()  # Or a collection in a task would copy all pages that it shares with us.
+        gc.enable()
         if self._job.manual:
             self._take(self._job.manual)
         elif not state.unusable:

@@ -11,6 +11,12 @@ from pathlib import Path
 import webcron
 from webcron.settings import Settings, read_environment
 
+# Imports make no garbage, so collecting during them would only delay the first task.
+_BOOT = (
+    "import gc, sys; gc.disable(); sys.path[{place}] = sys.argv[2:]; "
+    "from {module} import main; main(sys.argv[1])"
+)
+
 
 class Pipe:
     def __init__(self, descriptor: int) -> None:
@@ -32,9 +38,7 @@ def spawn(settings: Settings, module: str, argument: str, keep: Sequence[int] = 
     paths = [*map(os.path.abspath, sys.path), str(Path(webcron.__file__).parents[1])]
     # Another interpreter has to find its own standard library first.
     place = "len(sys.path):" if settings.get("PYTHON") else ":0"
-    code = (
-        f"import sys; sys.path[{place}] = sys.argv[2:]; import {module} as m; m.main(sys.argv[1])"
-    )
+    code = _BOOT.format(place=place, module=module)
     environment = read_environment(settings.env_file)[0] | {"WEBCRON_STORE": settings.store}
     reader, writer = os.pipe()
     try:

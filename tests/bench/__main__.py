@@ -1,0 +1,44 @@
+"""`make bench`: one table of ratios. Name parts, such as `passes`, to run only those."""
+
+import os
+import shutil
+import sys
+import tempfile
+from collections import defaultdict
+from contextlib import ExitStack
+from pathlib import Path
+
+from tests.bench import costs, doubles
+from tests.harness import Site
+
+SIZES = (10, 100, 1000)
+
+
+def measure(part, size=None):
+    print(f"measuring {part.__name__} {size or ''}", file=sys.stderr)
+    with ExitStack() as stack:
+
+        def new_site():
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            return stack.enter_context(Site(Path(folder, "site")))
+
+        return list(part(new_site(), size) if size else part(new_site))
+
+
+def main():
+    if not shutil.which("wrk"):
+        sys.exit("The benchmark needs wrk.")
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    by_size = [costs.idle_hits, costs.starting_a_pass]
+    table = defaultdict(list)
+    for part in (*by_size, costs.passes, costs.memory, doubles.double_runs):
+        if part.__name__ in sys.argv or len(sys.argv) == 1:
+            for size in SIZES if part in by_size else [None]:
+                for label, value in measure(part, size):
+                    table[label].append(f"{value:.2f}" if isinstance(value, float) else str(value))
+    print("| Measure | At 10 / 100 / 1,000 tasks, or one figure |\n| --- | --- |")
+    for label, values in table.items():
+        print(f"| {label} | {' / '.join(values)} |")
+
+
+main()

@@ -1,0 +1,157 @@
+"""Each function yields rows of the table for a site with so many tasks."""
+
+import time
+from contextlib import closing
+from http.client import HTTPConnection
+from pathlib import Path
+
+from tests.bench.tools import alternate, bare_start, kilobytes, timed, waiting_tasks, wordpress, wrk
+from tests.harness import TOKEN, children_of, task, wait_until
+from webcron.core.records import Entry
+
+APPS = """
+    import flask, webcron
+
+    def bare():
+        app = flask.Flask("bare")
+        app.add_url_rule("/", "empty", lambda: "")
+        return app
+
+    def wrapped():
+        app = bare()
+        app.wsgi_app = webcron.WebcronMiddleware(app.wsgi_app)
+        return app
+"""
+JOBS = """
+    import time
+
+    def empty(): pass
+    def first_line(): print(time.time())
+"""
+TICK = f"/tick?token={TOKEN}"
+
+
+def serve(site, app="webcron:create_app()", workers=2):
+    site.write("apps.py", APPS)
+    site.write("jobs.py", JOBS)
+    server = site.gunicorn("--threads=1", app=app, workers=workers)
+    server.get("/")
+    return server
+
+
+def get(server, path):
+    with closing(HTTPConnection("127.0.0.1", server.port)) as connection:
+        connection.request("GET", path)
+        assert connection.getresponse().status == 200
+
+
+def fill_history(site):
+    with site.store() as store:
+        for name in site.view().records:
+            for number in range(50):
+                store.record(Entry(name, number, 1, number, 0, "ok", "", "x" * 8192, "tick"))
+
+
+def idle_hits(site, count):
+    site.tasks(*waiting_tasks(count))
+    site.tick()
+    urls = {
+        "bare": serve(site, "apps:bare()").url,
+        "tick": serve(site).url + TICK,
+        "wrapped": serve(site, "apps:wrapped()").url,
+    }
+    rate = alternate(15, **{name: lambda url=url: wrk(url)[0] for name, url in urls.items()})
+    yield "idle hit / empty Flask route, requests a second", rate["tick"] / rate["bare"]
+    yield "app under the middleware / bare app, requests a second", rate["wrapped"] / rate["bare"]
+    with wordpress(site.folder.parent / "wp", count) as url:
+        rate = alternate(3, wp=lambda: wrk(url, 3)[0], tick=lambda: wrk(urls["tick"], 3)[0])
+    yield "idle hit / WP-Cron, requests a second", rate["tick"] / rate["wp"]
+
+
+def starting_a_pass(site, count):
+    site.tasks(task("job", call="jobs:first_line"), *waiting_tasks(count - 1))
+    monitor, page = serve(site, workers=1), serve(site, "apps:wrapped()", workers=1)
+    monitor.tick()
+
+    def when_due(server, path, measure):
+        """The worker has seen the state before the task falls due, as it has between passes."""
+        site.settle()
+        site.amend("job", rescheduled_at=(due := round(time.time() + 0.2, 3)))
+        wait_until(lambda: get(server, path) or time.time() > due - 0.1)
+        time.sleep(max(0, due + 0.01 - time.time()))
+        return measure()
+
+    def to_first_line():
+        sent = time.time()
+        get(monitor, TICK)
+        return float(site.history("job")[0].output) - sent
+
+    def other_visitor():
+        site.settle()
+        get(page, "/")
+        time.sleep(0.1)
+        return timed(lambda: get(page, "/"))
+
+    took = alternate(
+        21,
+        first_line=lambda: when_due(monitor, TICK, to_first_line),
+        starter=lambda: when_due(page, "/", lambda: timed(lambda: get(page, "/"))),
+        other=other_visitor,
+        bare=bare_start,
+    )
+    yield "from a hit to its task's first line / bare start", took["first_line"] / took["bare"]
+    extra = (took["starter"] - took["other"]) / took["bare"]
+    yield "extra wait of the visitor who starts a pass / bare start", extra
+
+
+def one_run(site, count):
+    """The time from one task's start to the next one's, in a pass of all tasks."""
+    site.write("jobs.py", JOBS)
+    site.tasks(*(task(f"t{number}", call="jobs:empty") for number in range(count)), budget=600)
+    site.make_due(*site.view().records if site.state_file.exists() else ())
+    assert len(site.outcomes()) == count
+    starts = [record.last_start for record in site.view().records.values()]
+    return (max(starts) - min(starts)) / (count - 1)
+
+
+def passes(new_site):
+    small, large, full = new_site(), new_site(), new_site()
+    one_run(full, 300)
+    fill_history(full)
+    took = alternate(
+        7,
+        small=lambda: one_run(small, 30),
+        large=lambda: one_run(large, 300),
+        full=lambda: one_run(full, 300),
+        bare=bare_start,
+    )
+    yield "one run in a pass of 300 / bare start", took["large"] / took["bare"]
+    yield "one run in a pass of 300 / in a pass of 30", took["large"] / took["small"]
+    yield "one run with full history / with little", took["full"] / took["large"]
+    little, much = serve(large).url + TICK, serve(full).url + TICK
+    rate = alternate(9, little=lambda: wrk(little)[0], much=lambda: wrk(much)[0])
+    yield (
+        "idle hit with full history / with little, requests a second",
+        rate["much"] / rate["little"],
+    )
+
+
+def memory(new_site):
+    site = new_site()
+    peak = "; grep VmHWM /proc/$PPID/status"
+    quiet, flood = "echo" + peak, "head -c 300000000 /dev/zero" + peak
+    site.tasks(task("quiet", command=quiet), task("flood", command=flood), *waiting_tasks(998))
+    server = serve(site, workers=1)
+    server.tick()
+    quiet, flood = (kilobytes(site.history(name)[0].output, "VmHWM") for name in ("quiet", "flood"))
+    yield "runner's peak memory after 300 MB of output / before", flood / quiet
+    status = Path(f"/proc/{children_of(server.process.pid)[0]}/status")
+    wrk(server.url + TICK)
+    before, hits = kilobytes(status.read_text(), "VmRSS"), 0
+    while hits < 100_000:
+        hits += wrk(server.url + TICK, 3)[1]
+    yield (
+        "worker's memory after 100,000 hits / before",
+        kilobytes(status.read_text(), "VmRSS") / before,
+    )
+    yield "processes of ours between passes, besides the workers", len(site.processes())

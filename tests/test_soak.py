@@ -1,0 +1,139 @@
+"""Faults at random moments, under steady hits. `make soak` is the long form."""
+
+import json
+import os
+import random
+import resource
+import signal
+import threading
+import time
+from collections import Counter
+from contextlib import ExitStack, suppress
+
+import pytest
+import requests
+
+from tests.harness import TOKEN, children_of, process_table, send, task, wait_until
+from tests.peers import Postgres
+
+KILLS = int(os.environ.get("SOAK_KILLS", 20))
+NOTE = "echo $WEBCRON_TASK $WEBCRON_SLOT $WEBCRON_ATTEMPT >> ran"
+TASKS = [
+    task("quick", every="1s", command=NOTE),
+    task("slow", every="1s", command=f"{NOTE}; sleep 0.2 & sleep 0.1", timeout=1),
+    task("hangs", every="5s", command=f"{NOTE}; exec sleep 99", timeout=0.3),
+    task("fails", every="2s", command=f"{NOTE}; false", retries=2, retry_delay=0),
+    task("counts", every="1s", call="jobs:count", timeout=2),
+    *(task(f"more-{number}", every="1s", command=f"{NOTE}; sleep 0.03") for number in range(6)),
+]
+JOBS = f"""
+    import os
+
+    def count(run):
+        os.system("{NOTE}")
+        run.state["n"] = run.state.get("n", 0) + 1
+        run.save()
+"""
+
+
+class Faults:
+    def __init__(self, site, server, postgres):
+        self.site, self.server, self.postgres = site, server, postgres
+        self.random, self.done = random.Random(int(os.environ.get("SOAK_SEED", 1))), Counter()
+        self.kills = 0
+
+    def strike(self):
+        weights = {self.kill_one: 60, self.kill_worker: 4, self.kill_all: 15, self.rewrite_file: 6}
+        weights[self.restart_database if self.postgres else self.fail_writes] = (
+            1 if self.postgres else 4
+        )
+        [fault] = self.random.choices(list(weights), list(weights.values()))
+        # Most faults wait for a task to begin. The others meet starting runners and idle times.
+        begun, patience = len(self.site.lines()), time.monotonic() + self.random.choice([0, 3, 3])
+        wait_until(lambda: len(self.site.lines()) > begun or time.monotonic() > patience)
+        time.sleep(self.random.uniform(0, 0.1))
+        fault()
+        self.done[fault.__name__] += 1
+
+    def kill(self, pids):
+        send(signal.SIGKILL, *pids)
+        self.kills += len(pids)
+
+    def kill_one(self):
+        pids = self.site.processes()
+        self.kill(self.random.sample(pids, min(1, len(pids))))
+
+    def kill_worker(self):
+        self.kill(children_of(self.server.process.pid)[:1])
+
+    def kill_all(self):
+        self.kill(self.site.processes())
+
+    def rewrite_file(self):
+        text = json.dumps({"tasks": self.random.sample(TASKS, len(TASKS) - 1)})
+        self.site.path.write_text(text[: self.random.choice([0, 40, len(text)])])
+        time.sleep(self.random.uniform(0, 0.2))
+        self.site.tasks(*TASKS)
+
+    def fail_writes(self):
+        def limit(size, pids):
+            for pid in pids:
+                with suppress(ProcessLookupError):
+                    resource.prlimit(pid, resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+
+        workers = children_of(self.server.process.pid)
+        limit(self.random.choice([0, 2000]), workers + self.site.processes())
+        time.sleep(self.random.uniform(0, 0.5))
+        limit(resource.RLIM_INFINITY, workers + self.site.processes())
+
+    def restart_database(self):
+        self.postgres.stop()
+        self.postgres.start()
+
+    def hurry_the_lease(self):
+        """A dead holder's lease has up to 20 seconds left, in which nothing would be tested."""
+        if self.postgres:
+            url = self.site.settings.store
+            held = self.postgres.query(url, "SELECT holder FROM webcron_lease")
+            if held and not self.site.processes():
+                self.postgres.query(url, f"DELETE FROM webcron_lease WHERE holder = '{held[0][0]}'")
+
+
+def keep_hitting(server, stop):
+    while not stop.wait(0.02):
+        with suppress(requests.RequestException):
+            server.get(f"/tick?token={TOKEN}&wait=0")
+
+
+@pytest.mark.parametrize("store", ["folder", "postgres"])
+def test_soak(site, store):
+    process_table()
+    with ExitStack() as stack:
+        postgres = stack.enter_context(Postgres()) if store == "postgres" else None
+        site.set(WEBCRON_STORE=postgres and postgres.new_database())
+        site.write("jobs.py", JOBS)
+        site.tasks(*TASKS)
+        faults = Faults(site, server := site.gunicorn(workers=2), postgres)
+        hitter = threading.Thread(target=keep_hitting, args=(server, stop := threading.Event()))
+        hitter.start()
+        stack.callback(stop.set)
+        wait_until(site.lines)
+        while faults.kills < KILLS:
+            faults.strike()
+            faults.hurry_the_lease()
+        calm = time.time()
+
+        def all_run_again():
+            faults.hurry_the_lease()
+            starts = [record.last_start or 0 for record in site.view().records.values()]
+            return len(starts) == len(TASKS) and min(starts) > calm
+
+        wait_until(all_run_again, 60)
+        stop.set()
+        hitter.join()
+        site.settle()
+        view, attempts = site.view(), Counter(site.lines())
+        assert view.setup_problems == [] and not any(r.running for r in view.records.values())
+        assert [attempt for attempt, count in attempts.items() if count > 1] == []
+        assert {line.split()[0] for line in attempts if not line.endswith(" 1")} <= {"fails"}
+        print(f"\n{store}: {faults.kills} kills, {len(attempts)} attempts, {dict(faults.done)}")
