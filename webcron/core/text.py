@@ -39,7 +39,7 @@ def distance(moment: float, now: float) -> str:
     seconds = round(abs(moment - now))
     if not seconds:
         return "now"
-    words = span(seconds - seconds % 60 if seconds >= 60 else seconds, units=2)
+    words = span(round(seconds / 60) * 60 if seconds >= 60 else seconds, units=2)
     return f"in {words}" if moment > now else f"{words} ago"
 
 

@@ -141,7 +141,7 @@ TOP_KEYS = {
     "$schema": Key(str, _same, "The file that `webcron schema` printed.", '"schema.json"'),
 }
 TASK_KEYS = {
-    "name": Key(str | int, _name, "The task's identity: its history follows the name.", '"backup"'),
+    "name": Key(str | int, _name, "The task's identity: a new name has a new history.", '"backup"'),
     "description": Key(str | int | float, _text, "What the task is for.", '"Copy the orders"'),
     "daily": Key(str, values.time_of_day, "A time of day.", '"02:40"'),
     "every": Key(Duration, _period, "A duration, or hourly, daily or weekly.", '"10m"'),
@@ -156,12 +156,14 @@ TASK_KEYS = {
     "method": Key(str, _method, "Default: GET, or POST with a body.", '"POST"'),
     "headers": Key(Texts, _texts(r"[!-9;-~]+"), "Request headers.", '{"X-Key": "${KEY}"}'),
     "body": Key(str | dict[str, Any] | list[Any], _same, "Text, or JSON to send.", '"full=1"'),
-    "call": Key(str, _call, "module:function or script.py:function.", '"reports:send"'),
+    "call": Key(str, _call, "As module:function or script.py:function.", '"reports:send"'),
     "args": Key(dict[str, Any], _same, "Keyword arguments.", '{"to": "sales"}'),
-    "timeout": Key(Duration, _duration(0.001, LONGEST_TIMEOUT), "At most 1h.", '"15s"'),
-    "retries": Key(float | str, _number(int, 0, 100), "Further tries after a failure.", "0"),
-    "retry_delay": Key(Duration, _duration(0), "The wait before a retry.", '"5m"'),
-    "retry_backoff": Key(float | str, _number(float, 1, 100), "Factor on each further wait.", "1"),
+    "timeout": Key(
+        Duration, _duration(0.001, LONGEST_TIMEOUT), "Default: 15s. At most 1h.", '"15s"'
+    ),
+    "retries": Key(float | str, _number(int, 0, 100), "Further tries after a failure.", "2"),
+    "retry_delay": Key(Duration, _duration(0), "The wait before a retry. Default: 5m.", '"5m"'),
+    "retry_backoff": Key(float | str, _number(float, 1, 100), "Factor on each further wait.", "2"),
     "max_late": Key(Duration, _duration(1), "Skip a slot that is older than this.", '"2h"'),
     "min_gap": Key(Duration, _duration(0), "The least time between two starts.", '"10m"'),
     "enabled": Key(_Flag, _flag, "Whether the task runs on its schedule.", "false"),
