@@ -2,12 +2,14 @@
 
 import os
 import signal
+import subprocess
 import sys
 from datetime import datetime
 
 import pytest
 
-from tests.harness import PASSWORD, TOKEN, alive, free_port, send, task
+from tests.harness import PASSWORD, TOKEN, alive, free_port, process_table, send, task, wait_until
+from webcron.runner.process import Group
 
 JOBS = """
     import ctypes, multiprocessing, os, re, resource, signal, sys, threading, time
@@ -18,6 +20,7 @@ JOBS = """
     def spin(): re.match("(a+)+$", "a" * 99 + "b")
     def read(): assert sys.stdin.read() == ""
     def generator(): yield
+    def grouped(): raise BaseExceptionGroup("", [__import__("webcron").Reschedule(after=60)])
     def thread(): threading.Thread(target=time.sleep, args=(99,)).start()
     def process(): multiprocessing.Process(target=time.sleep, args=(99,)).start()
     def segfault():
@@ -42,11 +45,12 @@ JOBS = """
         ({"call": "jobs:soft_exit", "args": {"code": "no stock"}}, "failed", "no stock"),
         ({"call": "jobs.py:raises"}, "failed", "KeyError: 'no such order'"),
         ({"call": "jobs:segfault"}, "failed", "signal 11"),
-        ({"call": "jobs:spin", "timeout": 1}, "timeout", "limit of 1 second"),
+        ({"call": "jobs:spin", "timeout": 1}, "timeout", "of 1 second"),
         ({"call": "jobs:stubborn", "timeout": 1}, "timeout", "not yet"),
         ({"call": "jobs:read"}, "ok", ""),
         ({"call": "jobs:thread"}, "ok", ""),
         ({"call": "jobs:process"}, "ok", ""),
+        ({"call": "jobs:grouped"}, "rescheduled", ""),
         ({"call": "jobs:generator"}, "failed", "generator"),
         ({"call": "jobs:absent"}, "failed", "absent"),
         ({"call": "absent:job"}, "failed", "No module named 'absent'"),
@@ -132,7 +136,7 @@ def test_secrets_are_stored_nowhere(site, web):
         ("/?hops=5", "ok", ""),
         ("/?hops=6", "failed", "more than 5 redirects"),
         ("/trickle?to=/", "ok", ""),
-        ("/trickle", "timeout", "stopped at its time limit of 3 seconds"),
+        ("/trickle", "timeout", 'stopped at its "timeout" of 3 seconds'),
     ],
 )
 def test_urls(site, web, path, outcome, message):
@@ -162,3 +166,19 @@ def test_a_name_or_message_cannot_forge_a_log_line(site):
     [line] = site.lines(".webcron/webcron.log")
     assert line.endswith(r"a\n[2027] forged: ok \x1b[31m")
     assert "\x1b" not in site.cli("history", "one").stdout
+
+
+def test_a_project_file_cannot_shadow_what_a_url_task_imports(site, web):
+    site.write("email.py", "raise SystemExit")
+    assert site.run_one(url=web.url).outcome == "ok"
+
+
+def test_a_zombie_that_nobody_reaps_does_not_count_as_running():
+    process_table()
+    with subprocess.Popen(["sleep", "99"], start_new_session=True) as child:
+        group = Group(child.pid, 0, output=-1)
+        group.exit_code = 0  # As if a leader had ended and left this process behind.
+        assert not group.ended()
+        os.kill(child.pid, signal.SIGKILL)
+        wait_until(lambda: not alive(child.pid))
+        assert group.send(0) and group.ended()

@@ -50,7 +50,7 @@ def test_restore_is_the_way_out_of_damaged_state(site):
     site.cli("backup", "good")
     site.state_file.write_text("{damaged")
     site.cli("backup", "good", code=1)
-    site.cli("restore", "good")
+    assert "To go back" not in site.cli("restore", "good").stdout
     assert site.tick().status == "idle"
     assert next(site.state_file.parent.glob("*.damaged")).read_text() == "{damaged"
 
@@ -80,3 +80,12 @@ def test_format_1_opens_whole(site, way, request):
         "ok",
         "rescheduled",
     ]
+
+
+def test_backup_works_as_a_task_and_overwrites_nothing_of_ours(any_site):
+    location = any_site.variables.get("WEBCRON_STORE", ".webcron")
+    command = "python -m webcron backup copy.json"
+    assert any_site.run_one(command=command, env={"WEBCRON_STORE": location}).outcome == "ok"
+    assert "webcron_backup" in any_site.lines("copy.json")[0]
+    for name in ("tasks.json", ".env", ".webcron/state.json", "absent/copy.json"):
+        any_site.cli("backup", name, code=2)

@@ -137,3 +137,11 @@ def test_the_package_and_the_runner_import_little():
     code = "from webcron import Run; import webcron.runner.main, sys; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "tinydb" in loaded and not heavy & set(loaded)
+
+
+def test_any_alphabet_works_in_a_narrow_locale(site):
+    site.set(WEBCRON_TOKEN="é" * 16, WORD="日本")
+    site.tasks(task("日本語", command="echo $WORD $WEBCRON_TASK"))
+    narrow = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONIOENCODING": "latin-1"}
+    assert "ok" in site.cli("tick", env=os.environ | narrow).stdout
+    assert site.history()[0].output == "日本 日本語\n"

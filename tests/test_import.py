@@ -105,7 +105,7 @@ def test_line_ends_encodings_and_spacing_change_nothing(format):
     clean = read_jobs(raw_sample(format), format, "http://x")
     lines = raw_sample(format).decode("cp1252" if format == "ini" else "utf-8").splitlines()
     for encoding in ("utf-8", "utf-8-sig", "utf-16", "cp1252"):
-        for line_end in ("\n", "\r\n", "\r", " \n\t"):
+        for line_end in ("\n", "\r\n", "\r", " \n\t", "\xa0\n"):
             found = read_jobs(line_end.join(lines).encode(encoding), format, "http://x")
             assert (found.jobs, found.notes) == (clean.jobs, clean.notes), (encoding, line_end)
 

@@ -10,7 +10,7 @@ from werkzeug.test import Client
 
 import webcron
 from tests.harness import TOKEN, free_port, held, snippet, task, wait_until
-from webcron.core import visitors
+from webcron.core import addresses
 from webcron.core.records import Notes
 
 
@@ -46,8 +46,8 @@ def test_with_background_off_a_visitor_carries_one_task_an_hour(any_site):
         assert host_app(site).get("/", headers={"X-Forwarded-For": address}).text == "the page"
         return "".join(site.lines())
 
-    addresses = ["203.0.113.1", "203.0.113.1", "forged, 203.0.113.1", "203.0.113.2"]
-    assert [visit(address) for address in addresses] == ["a", "a", "a", "ab"]
+    comers = ["203.0.113.1", "203.0.113.1", "forged, 203.0.113.1", "203.0.113.2"]
+    assert [visit(address) for address in comers] == ["a", "a", "a", "ab"]
     with site.store() as store:
         assert b"203.0" not in store.read("notes.json")
 
@@ -55,12 +55,12 @@ def test_with_background_off_a_visitor_carries_one_task_an_hour(any_site):
 def test_the_list_of_exempt_visitors_is_capped_and_expires():
     notes = Notes(secret="s")
     for number in range(1200):
-        visitors.exempt(notes, str(number), 10_000)
-    assert len(notes.visitors) == 1000 and not visitors.is_exempt(notes, "0", 10_000)
-    assert visitors.is_exempt(notes, "1199", 13_599) and not visitors.is_exempt(
+        addresses.exempt(notes, str(number), 10_000)
+    assert len(notes.visitors) == 1000 and not addresses.is_exempt(notes, "0", 10_000)
+    assert addresses.is_exempt(notes, "1199", 13_599) and not addresses.is_exempt(
         notes, "1199", 13_600
     )
-    visitors.exempt(notes, "late", 20_000)
+    addresses.exempt(notes, "late", 20_000)
     assert len(notes.visitors) == 1
 
 

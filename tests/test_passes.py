@@ -43,9 +43,8 @@ def test_bursts_start_each_slot_once_and_one_at_a_time(site):
 @pytest.mark.parametrize("victim", ["runner", "keeper"])
 def test_the_limit_and_the_lock_outlast_a_killed_worker_and_runner(any_site, victim):
     site = any_site
-    site.tasks(
-        held("long", timeout=4), task("next", command="kill -0 $(cat pid) || echo alone > ran")
-    )
+    is_alone = "grep -qs '^State:.[^Z]' /proc/$(cat pid)/status || echo alone > ran"
+    site.tasks(held("long", timeout=4), task("next", command=is_alone))
     server = site.gunicorn()
     server.tick(wait=0)
     runner = parent_of(pid := site.task_pid())
@@ -100,7 +99,7 @@ def test_a_store_that_cannot_be_written_runs_nothing(site, file_size):
     site.tasks(task("job", command="mkdir $WEBCRON_SLOT", description="x" * 400))
     limit = (resource.RLIMIT_FSIZE, (file_size, file_size))
     reply = site.cli("tick", "--json", code=1, preexec_fn=lambda: resource.setrlimit(*limit))
-    assert "Can't write the store" in reply.stdout and not list(site.folder.glob("20*"))
+    assert "Can't write" in reply.stdout and not list(site.folder.glob("20*"))
     assert site.outcomes() == [("job", "ok")]
 
 
@@ -166,3 +165,27 @@ def test_a_runner_that_cannot_start_is_reported_and_not_started_by_each_hit(site
     assert all(r.status_code == 503 and "no such library" in r.text for r in replies)
     assert len(site.lines("starts")) <= 1 + (time.monotonic() - began) / 2
     assert "WEBCRON_PYTHON" in site.view().problems()[0]
+
+
+def test_a_file_taken_in_beside_a_pass_has_its_secrets_masked(site):
+    site.set(KEY="a-long-secret")
+    site.tasks(held("long"), budget=60)
+    site.tick(wait=0)
+    site.task_pid()
+    site.tasks(held("long"), task("new", command="echo $X", env={"X": "${KEY}"}), budget=60)
+    site.cli("pause", "long")
+    site.write("go", "")
+    assert wait_until(lambda: site.history("new"))[0].output == "***\n"
+
+
+def test_a_worker_of_an_older_release_starts_no_needless_runner(site, monkeypatch):
+    site.run_one()
+    monkeypatch.setattr("webcron.__version__", "0.0.0")
+    before = site.state_file.read_bytes()
+    assert site.tick().status == "idle" and site.state_file.read_bytes() == before
+
+
+def test_a_history_that_cannot_be_written_ends_the_pass_but_not_its_alerts(site, web):
+    site.write(".webcron/history", "a file in the folder's place")
+    site.tasks(task("a", command="false"), task("b"), notify=web.url.replace("http", "json"))
+    assert "Can't write" in site.tick().error and len(web.requests) == 1 and not site.lines()

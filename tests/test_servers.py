@@ -38,7 +38,7 @@ def upload(site, libraries):
     version = subprocess.run([program(SYSTEM_PYTHON), "-V"], capture_output=True, text=True).stdout
     if version.split()[1].split(".")[:2] != [str(part) for part in sys.version_info[:2]]:
         pytest.skip("the system's Python is another version than the tests'")
-    shutil.copytree(REPO / "webcron", site.folder / "webcron")
+    shutil.copytree(REPO / "webcron", libraries / "webcron")
     shutil.copy(REPO / "wsgi.py", site.folder)
     for name in re.findall(r"^[\w-]+", (REPO / "requirements.txt").read_text(), re.M):
         for file in distribution(name).files:
@@ -113,7 +113,7 @@ def test_nginx_with_ssi(home):
 
 def test_apache_with_cgi_from_an_uploaded_folder(home):
     upload(home, home.folder / "lib")
-    home.write(".env", recipe(home, ".env") + f"SITE={home.folder}")
+    home.write(".env", recipe(home, ".env").replace("change-me", TOKEN) + f"SITE={home.folder}")
     home.tasks(held("job") | {"command": "env > env; " + held("job")["command"]})
     script = home.folder.parent / "public_html/webcron.cgi"
     script.write_text(recipe(home, "webcron.cgi"))

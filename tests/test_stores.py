@@ -1,5 +1,6 @@
 """One suite for both kinds of store."""
 
+import os
 import stat
 from concurrent.futures import ThreadPoolExecutor
 
@@ -98,3 +99,14 @@ def test_the_log_rotates_itself(site):
             store.log("x" * 100_000)
     sizes = [path.stat().st_size for path in site.state_file.parent.glob("webcron.log*")]
     assert len(sizes) == 2 and max(sizes) < 1_200_000
+
+
+def test_a_store_of_another_user_is_named_and_left_alone(site, monkeypatch):
+    site.run_one()
+    if os.geteuid() == 0:
+        os.chown(site.state_file, 65534, 65534)
+        assert "as that user" in site.cli("pause", "one", code=1).stderr
+        monkeypatch.setattr(os, "access", lambda *_: False)  # Root may write anywhere.
+    site.state_file.parent.chmod(0o500)
+    assert "not writable" in site.view().problems()[0]
+    site.state_file.parent.chmod(0o700)

@@ -96,6 +96,8 @@ def test_a_manual_run_never_retries_alerts_or_moves_the_schedule():
     world.hit("02:40", "failed")
     world.hit("03:00", source="manual")
     assert (world.titles(), world.verdict("03:00")) == (["job failed"], [])
+    world.hit(TOMORROW)
+    assert world.titles() == ["job failed", "job recovered"]
 
 
 def test_a_lasting_failure_alerts_every_twelve_hours():
@@ -200,3 +202,9 @@ class Life(RuleBasedStateMachine):
 
 
 TestLife = Life.TestCase
+
+
+def test_a_clock_that_is_a_little_behind_loses_no_retry():
+    world = World("01:00", once="2020-01-01", retries=1)
+    world.hit("00:59", "failed")
+    assert world.next_due == at("01:04")

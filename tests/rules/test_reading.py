@@ -174,6 +174,7 @@ def test_variables():
 def test_masking():
     mask = Masker(["p@ss wörd/1", "short"])
     assert mask("p@ss wörd/1 p%40ss+w%C3%B6rd%2F1 p@ss%20w%c3%b6rd/1 short") == "*** *** *** short"
+    assert mask(json.dumps(["p@ss wörd/1", "p@ss wÃ¶rd/1"])) == '["***", "***"]'
     assert mask("a p@ss wörd/1 b", keep_from=6) == "*** b"
 
 

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from tests.rules.world import World, at, read
-from webcron.core import changes, health, rules
+from webcron.core import agenda, changes, rules
 from webcron.core.records import State
 
 
@@ -134,7 +134,7 @@ def test_longest_overdue_first_then_file_order():
         at("00:00"),
     )
     assert rules.due_tasks(state, at("04:00")) == ["b", "c", "a"]
-    assert health.work_from(state, [], at("00:00")) == at("02:00")
+    assert agenda.next_work(state, [], at("00:00")) == at("02:00")
 
 
 def test_overdue_counts_from_the_first_missed_slot():
@@ -142,3 +142,18 @@ def test_overdue_counts_from_the_first_missed_slot():
     assert world.verdict("01:10") == []
     assert "overdue since 2027-03-01 00:10:00 UTC" in world.verdict("01:11")[0]
     assert World(once="2020-01-01").verdict("00:30") == []
+
+
+@pytest.mark.parametrize(("time", "runs"), [("01:00", False), ("01:30", True), ("02:00", False)])
+def test_a_past_once_runs_unless_it_was_a_slot_of_an_earlier_schedule(time, runs):
+    world = World(every="1h")
+    for now in ("00:00", "01:00", "02:00"):
+        world.hit(now)
+    world.define("02:10", once=f"2027-03-01 {time}")
+    assert world.hit("02:10") == (at(time) if runs else None)
+
+
+def test_a_slot_skipped_under_a_wrong_clock_does_not_strand_the_task():
+    world = World(daily="02:40", max_late="1h")
+    assert world.hit("2028-03-01 12:00") == "skipped"
+    assert world.hit("01:00") is None and world.hit("02:40") == at("02:40")

@@ -1,5 +1,7 @@
 """The command line. Exit status: 0 fine, 1 something failed or is unhealthy, 2 a wrong call."""
 
+import io
+import sys
 from typing import Any
 
 import click
@@ -31,6 +33,8 @@ class _Commands(click.Group):
 @tasks_option
 def main() -> None:
     """Cron for hosts that have none."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name may be in any alphabet.
 
 
 for _module in (setup, looking, acting, moving):

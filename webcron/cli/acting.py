@@ -72,8 +72,8 @@ def pause(name: str) -> None:
 @click.argument("name")
 def resume(name: str) -> None:
     """Let a paused task run again, from its next slot."""
-    control.set_paused(load_settings(), name, False)
-    click.echo(f"Resumed {name}.")
+    record = control.set_paused(load_settings(), name, False)
+    click.echo(f"Resumed {name}." + ("" if record.task.enabled else ' But "enabled" is false.'))
 
 
 @click.command("notify-test")

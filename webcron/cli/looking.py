@@ -155,13 +155,14 @@ def history(name: str | None, as_json: bool) -> None:
         [
             clock(e.started, zones.get(e.task, "UTC")),
             e.task,
+            str(e.attempt),
             e.outcome,
             f"{e.seconds:.2f}",
             e.message,
         ]
         for e in entries[:HISTORY_LENGTH]
     )
-    print_table(["STARTED", "TASK", "OUTCOME", "SECONDS", "MESSAGE"], table)
+    print_table(["STARTED", "TASK", "ATTEMPT", "OUTCOME", "SECONDS", "MESSAGE"], table)
     if len(entries) > HISTORY_LENGTH:
         click.echo(f"{len(entries) - HISTORY_LENGTH} more: name a task, or use --json.")
     elif not entries:

@@ -15,6 +15,8 @@ from webcron.editing.draft import Draft
 from webcron.editing.importers.findings import Unreadable
 from webcron.store import files
 from webcron.store.backup import KEPT_PREFIX, make_backup, restore_backup
+from webcron.store.base import STATE
+from webcron.store.notes import NOTES
 from webcron.store.tasksfile import LARGEST
 from webcron.trigger.view import store_of
 
@@ -33,7 +35,7 @@ def import_jobs(file: BinaryIO, format: str | None, base: str | None, write: boo
         found = importers.read_jobs(file.read(LARGEST + 1), format, base or "")
     except Unreadable as error:
         raise click.ClickException(f"{file.name}: {error}") from None
-    notes, zone = found.notes, "UTC"
+    notes, zone = found.notes, "UTC, or the zone of the file that you add them to"
     if not write:
         tasks = importers.new_tasks(found.jobs, [])
         click.echo(json.dumps({"tasks": tasks}, indent=2, ensure_ascii=False).encode())
@@ -60,15 +62,21 @@ def import_jobs(file: BinaryIO, format: str | None, base: str | None, write: boo
 def backup(file: Path) -> None:
     """Write all stored data to a file."""
     settings = load_settings()
-    if file.resolve() in (settings.tasks.resolve(), settings.env_file.resolve()):
-        raise click.UsageError(f"That would overwrite {file}. Give the backup a name of its own.")
+    file, own = file.resolve(), (settings.tasks.resolve(), settings.env_file.resolve())
+    in_store = not settings.in_database and file.parent == Path(settings.store).resolve()
+    is_taken = file in own or (in_store and file.name in (STATE, NOTES))
+    if is_taken or (file.exists() and not file.is_file()) or not file.parent.is_dir():
+        raise click.UsageError(
+            f"Can't write {file}: give a name of its own, in an existing folder."
+        )
     with store_of(settings) as store:
-        store.wait_for_lock(LOCK_WAIT)
+        if "WEBCRON_TASK" not in os.environ:
+            store.wait_for_lock(LOCK_WAIT)
+        # Run as a task, it has the lock through its pass. But tasks aren't told WEBCRON_STORE.
+        elif store.read(STATE) is None:
+            raise click.UsageError('Give this task "env": {"WEBCRON_STORE": "${WEBCRON_STORE}"}.')
         data = make_backup(store)
-    if file.is_char_device() or file.is_fifo() or file.is_symlink():
-        file.write_bytes(data)
-    else:
-        files.write_whole(file, data)
+    files.write_whole(file, data)
     click.echo(f"Wrote {file}. It holds neither the tasks file nor .env.", err=True)
 
 
@@ -83,4 +91,5 @@ def restore(file: Path) -> None:
         kept = restore_backup(store, data)
     click.echo("Restored. A slot that has run since that backup can run again at the next hit.")
     click.echo(f"The store keeps what was replaced, as {' and '.join(kept)}.")
-    click.echo(f"To go back: webcron restore {kept[0]}")
+    if len(kept) == 1:
+        click.echo(f"To go back: webcron restore {kept[0]}")

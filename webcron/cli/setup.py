@@ -15,6 +15,7 @@ import click
 
 from webcron.cli.common import check_base, json_option, load_settings, print_json, print_remarks
 from webcron.core.reading.keys import TASK_KEYS
+from webcron.core.text import utf8
 from webcron.settings import SHORTEST_TOKEN, Settings
 from webcron.store.files import private
 from webcron.trigger.view import View
@@ -74,8 +75,9 @@ def serve(host: str, port: int, ping: str | None) -> NoReturn:
         # Bound here, so that a port in use is one clear line, and the first ping finds it open.
         listener = socket.create_server((host.strip("[]"), port), family=family)
     except OSError as error:
+        cause = str(error.strerror).partition(" (")[0]
         raise click.ClickException(
-            f"Can't listen on {host}, port {port} ({error.strerror}). Try another --port or --host."
+            f"Can't listen on {host}, port {port} ({cause}). Try another --port or --host."
         ) from None
     address, port = listener.getsockname()[:2]
     address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
@@ -106,7 +108,7 @@ def _ping(server: int, connection: HTTPConnection, token: str, period: float) ->
         while os.getppid() == server:
             if time.monotonic() >= due:
                 with suppress(OSError, HTTPException):
-                    connection.request("GET", f"/tick?token={quote(os.fsencode(token))}")
+                    connection.request("GET", f"/tick?token={quote(utf8(token))}")
                     if (response := connection.getresponse()).status != 200:
                         click.echo(f"ping: {response.read().decode().strip()}", err=True)
                 connection.close()

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from webcron.core.records import MANUAL, Alert, Claim, Ending, Record, State
+from webcron.core.records import FAILURES, MANUAL, Alert, Claim, Ending, Record, State
 from webcron.core.rules import is_final
 from webcron.core.text import clock, plural
 
@@ -23,10 +23,9 @@ def queue(state: State, subject: str, title: str, body: str, now: float, *, good
 def about_attempt(state: State, record: Record, claim: Claim, ending: Ending, now: float) -> Record:
     """Queue what a finished attempt calls for."""
     name, when = record.task.name, clock(claim.started, record.task.timezone)
-    if record.failing is None and record.alerted is not None:
-        if claim.source != MANUAL:
-            body = f"{name} works again: its run at {when} succeeded."
-            queue(state, name, f"{name} recovered", body, now, good=True)
+    if record.alerted is not None and ending.outcome not in FAILURES and claim.source != MANUAL:
+        body = f"{name} works again: its run at {when} succeeded."
+        queue(state, name, f"{name} recovered", body, now, good=True)
         return replace(record, alerted=None)
     told_lately = record.alerted is not None and now - record.alerted < REPEAT_AFTER
     if told_lately or not state.options.notify or not is_final(record, claim, ending):

@@ -6,8 +6,8 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from webcron.core.records import Options, Record, State, Task
-from webcron.core.rules import slot_after
-from webcron.core.schedule import Cron, Every, Once, latest, truncated
+from webcron.core.rules import plan, slot_after
+from webcron.core.schedule import Cron, Every, Once, Schedule, latest, truncated
 
 CLOCK_CORRECTION = 3 * 3600
 REMOVED_KEPT_FOR = 30 * 86400
@@ -52,22 +52,31 @@ def apply(state: State, reading: Reading, now: float) -> None:
 def redefine(old: Record, task: Task, now: float) -> Record:
     record = replace(old, task=task, broken=False, removed=None)
     if task.schedule != old.task.schedule or not old.task.when:
-        return begin_schedule(record, now)
+        return begin_schedule(replace(record, used=None, used_before=all_used(old)), now)
     return take_up(record, now) if record.switched_on and not old.switched_on else record
 
 
+def all_used(record: Record) -> list[tuple[float, float, Schedule]]:
+    present = [(*record.used, record.schedule)] if record.used else []
+    return [*record.used_before, *present][-SCHEDULES_REMEMBERED:]
+
+
+def was_used(record: Record, slot: float) -> bool:
+    return any(
+        slot in (first, last) or (first < slot < last and schedule.after(slot - 0.5) == slot)
+        for first, last, schedule in record.used_before
+    )
+
+
 def begin_schedule(record: Record, now: float) -> Record:
-    spans = [*record.used_before, record.used] if record.used else record.used_before
     anchor = truncated(record.last_scheduled_start or now)
     record = replace(
         forget_failures(record),
         seen=now,
         anchor=anchor if counts_from_first_hit(record) else None,
         rescheduled_at=None,
-        used=None,
-        used_before=spans[-SCHEDULES_REMEMBERED:],
     )
-    return replace(record, next_slot=first_slot(record, now))
+    return replace(record, next_slot=first_slot(record, now), planned=now)
 
 
 def first_slot(record: Record, now: float) -> float | None:
@@ -78,11 +87,11 @@ def first_slot(record: Record, now: float) -> float | None:
         return slot_after(record, record.last_scheduled_start)
     start = schedule.at if isinstance(schedule, Once) else schedule.start or 0
     slot = latest(schedule, start, now)
-    used_ahead = isinstance(schedule, Every) and any(b > now for _, b in record.used_before)
-    if used_ahead or any(first <= slot <= last for first, last in record.used_before):
+    ends = [last for _, last, _ in record.used_before]
+    # After an early hit or a clock set back, the slots to come may have been used as well.
+    if was_used(record, slot) or (isinstance(schedule, Every) and max(ends, default=0) > now):
         return slot_after(record, start - 1)
-    ends = [last for _, last in record.used_before if last < slot]
-    return schedule.after(max(ends)) if ends else start
+    return schedule.after(max((end for end in ends if end < slot), default=start - 1))
 
 
 def counts_from_first_hit(record: Record) -> bool:
@@ -99,8 +108,7 @@ def take_up(record: Record, now: float) -> Record:
         return begin_schedule(record, now)
     wish = record.rescheduled_at
     return replace(
-        forget_failures(record),
-        next_slot=slot_after(record, now),
+        plan(forget_failures(record), now),
         rescheduled_at=wish if wish and wish > now else None,
     )
 
@@ -114,25 +122,24 @@ def set_paused(record: Record, paused: bool, now: float) -> Record:
 
 def clock_trusted_from(record: Record) -> float:
     """A clock that shows less than this has been corrected, and not just set back a little."""
-    return max(record.seen, record.last_start or 0) - CLOCK_CORRECTION
+    return max(record.seen, record.planned, record.last_start or 0) - CLOCK_CORRECTION
 
 
 def correct_clock(record: Record, now: float) -> Record:
     if now >= clock_trusted_from(record):
         return record
-    spans = [span for span in (*record.used_before, record.used) if span and span[0] <= now]
     record = replace(
         forget_failures(record),
         seen=now,
         anchor=record.anchor and now,
         rescheduled_at=None,
         used=None,
-        used_before=[(first, min(last, now)) for first, last in spans],
+        used_before=[(a, min(b, now), schedule) for a, b, schedule in all_used(record) if a <= now],
         alerted=record.alerted and now,
         last_start=record.last_start and now,
         last_scheduled_start=record.last_scheduled_start and now,
     )
-    return replace(record, next_slot=slot_after(record, now))
+    return plan(record, now)
 
 
 def tidy(state: State, now: float) -> list[str]:

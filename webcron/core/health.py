@@ -2,10 +2,8 @@
 
 import math
 
-from webcron.core import alerts
-from webcron.core.changes import clock_trusted_from
 from webcron.core.records import FAILURES, Record, State
-from webcron.core.rules import next_due, ready_at
+from webcron.core.rules import next_due
 from webcron.core.text import clock, quoted
 
 NO_HIT = "No hit has come yet: point an uptime monitor or a page at webcron."
@@ -45,18 +43,6 @@ def verdict(state: State, problems: list[str], last_hit: float | None, now: floa
             since = clock(late - late_after, record.task.timezone)
             lines.append(f"Task {quoted(name)} is overdue since {since}: has the pinger stopped?")
     return lines
-
-
-def work_from(state: State, problems: list[str], now: float) -> float:
-    """When a pass next has something to do."""
-    times = [alerts.problems_due(state, problems), *(alerts.try_at(a, now) for a in state.alerts)]
-    usable = not state.unusable
-    for record in state.records.values():
-        if record.running or now < clock_trusted_from(record):
-            return -math.inf
-        if usable:
-            times.append(ready_at(record))
-    return min((time for time in times if time is not None), default=math.inf)
 
 
 def condition(record: Record, late_after: float, now: float) -> str:

@@ -56,6 +56,7 @@ class Claim(Struct, frozen=True):
     started: float
     deadline: float
     source: str
+    seen: float  # The record's, which changes with its schedule.
 
 
 class Ending(Struct, frozen=True, omit_defaults=True):
@@ -80,11 +81,12 @@ class Record(Struct, frozen=True, omit_defaults=True):
     removed: float | None = None
     anchor: float | None = None  # The start of an `every` that names none.
     next_slot: float | None = None  # The first slot that has not been dealt with.
+    planned: float = 0  # When `next_slot` was worked out.
     retry_at: float | None = None
     rescheduled_at: float | None = None
     slot: float | None = None  # The slot of the last scheduled attempt, which a retry keeps.
     used: tuple[float, float] | None = None  # The first and last slot used by this schedule.
-    used_before: list[tuple[float, float]] = field(default_factory=list)  # And by earlier ones.
+    used_before: list[tuple[float, float, Schedule]] = field(default_factory=list)
     running: Claim | None = None
     failures: int = 0  # Failed attempts in a row, until one is final.
     failing: str | None = None  # The cause of a final failure that no success has followed.
@@ -121,12 +123,13 @@ class Alert(Struct, frozen=True, omit_defaults=True):
 class Meta(Struct, omit_defaults=True):
     options: Options | None = None  # Of the last good tasks file.
     file_digest: str = ""  # Of the tasks file as last seen, good or not.
+    read_by: str = ""  # The version of webcron that read it.
     file_missing: bool = False
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     problems_alerted: list[str] = field(default_factory=list)
     problems_alerted_at: float = 0
-    last_pass: float = 0
+    last_pass: float = 0  # So that each pass that works changes the state: see Notes.launched_on.
     shared: str = "{}"  # `run.shared`
 
 
@@ -170,6 +173,6 @@ class Notes(Struct, omit_defaults=True):
     launched: float = 0
     launched_on: int = 0  # The state's checksum at that launch. A pass that worked has changed it.
     launch_error: str = ""
-    secret: str = ""  # Random. Keys the hashes of addresses and the dashboard's cookie.
+    secret: str = ""  # Random. Keys the hashes of addresses.
     visitors: dict[str, float] = field(default_factory=dict)  # Exempt since when.
     logins: list[tuple[str, float]] = field(default_factory=list)  # Wrong passwords.

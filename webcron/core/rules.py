@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from webcron.core.records import FAILURES, MANUAL, Claim, Ending, Record, State
+from webcron.core.records import FAILURES, MANUAL, Claim, Ending, Record, State, Task
 from webcron.core.schedule import Every, latest
 
 MOST_EARLY = 30
@@ -69,17 +69,32 @@ def slot_after(record: Record, moment: float) -> float | None:
     return record.schedule.after(max([moment, *ends]))
 
 
+def plan(record: Record, now: float) -> Record:
+    return replace(record, next_slot=slot_after(record, now), planned=now)
+
+
 def use_slot(record: Record, slot: float, now: float) -> Record:
     first, last = record.used or (slot, slot)
     record = replace(record, slot=slot, used=(min(first, slot), max(last, slot)))
-    return replace(record, next_slot=slot_after(record, now), retry_at=None, rescheduled_at=None)
+    return replace(plan(record, now), retry_at=None, rescheduled_at=None)
+
+
+def time_limit(task: Task, budget: float, background: bool) -> float:
+    return task.timeout if background else min(task.timeout, budget)
+
+
+def fits(task: Task, budget_left: float, background: bool) -> bool:
+    """Whether a pass may start this task after another one."""
+    return budget_left > (0 if background else task.timeout)
 
 
 def start(record: Record, now: float, timeout: float, source: str) -> Record:
     if source == MANUAL:
-        return replace(record, running=Claim(now, 1, now, now + timeout, source), last_start=now)
+        return replace(
+            record, running=Claim(now, 1, now, now + timeout, source, record.seen), last_start=now
+        )
     slot = slot_to_run(record, now)
-    claim = Claim(slot, record.failures + 1, now, now + timeout, source)
+    claim = Claim(slot, record.failures + 1, now, now + timeout, source, record.seen)
     record = use_slot(record, slot, now)
     return replace(record, running=claim, last_start=now, last_scheduled_start=now)
 
@@ -103,7 +118,7 @@ def finish(record: Record, claim: Claim, ending: Ending, now: float) -> Record:
     if is_final(record, claim, ending):
         return replace(record, failing=ending.message or ending.outcome, failures=0)
     # A pause or a new schedule that came during the attempt outranks what the attempt asks for.
-    overtaken = not record.switched_on or record.seen > claim.started
+    overtaken = not record.switched_on or record.seen != claim.seen
     if ending.outcome == "rescheduled":
         again = None if overtaken else max(ending.again or now, now)
         return replace(record, failing=None, failures=0, rescheduled_at=again)

@@ -1,9 +1,13 @@
 """${NAME}: putting its value in, and keeping that value out of what is stored or shown."""
 
+import json
 import re
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
+
+from webcron.core.text import utf8
 
 SHORTEST_MASKED = 8
 MASK = "***"
@@ -53,10 +57,9 @@ def passwords_in(url: str) -> list[str]:
 class Masker:
     def __init__(self, secrets: Iterable[str]) -> None:
         self._secrets = {secret for secret in secrets if len(secret) >= SHORTEST_MASKED}
-        self._secrets |= {repr(secret)[1:-1] for secret in self._secrets}
         self._compiled: re.Pattern[str] | None = None
-        # URL-encoding can turn each byte into three.
-        self.reach = 3 * max((len(_utf8(secret)) for secret in self._secrets), default=0)
+        # Escaping can turn each byte into six.
+        self.reach = 6 * max((len(utf8(secret)) for secret in self._secrets), default=0)
 
     def __call__(self, text: str, keep_from: int = 0) -> str:
         """Mask `text[keep_from:]`, also the rest of a secret that begins before it."""
@@ -75,13 +78,12 @@ class Masker:
         return self._compiled
 
 
-def _utf8(text: str) -> bytes:
-    return text.encode(errors="surrogateescape")
-
-
 def _spellings(secret: str) -> list[str]:
-    raw = _utf8(secret)
+    """The forms in which a server or a function is likely to echo it."""
+    raw = utf8(secret)
     as_requests_sends_it = quote(raw, safe="!#$%&'()*+,/:;=?@[]~")
     encoded = [quote(raw), quote(raw, safe=""), quote_plus(raw), as_requests_sends_it]
     lower = [re.sub("%..", lambda found: found[0].lower(), form) for form in encoded]
-    return [raw.decode(errors="replace"), *encoded, *lower]
+    texts = [raw.decode(errors="replace"), raw.decode("latin-1")]
+    escapes = (repr, json.dumps, partial(json.dumps, ensure_ascii=False))
+    return [*texts, *encoded, *lower, *(escape(text)[1:-1] for escape in escapes for text in texts)]

@@ -4,6 +4,9 @@ import re
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
+FLAG_WORDS = {"true": True, "yes": True, "on": True, "1": True}
+FLAG_WORDS |= {"false": False, "no": False, "off": False, "0": False}
+
 _UNITS = (("day", 86400), ("hour", 3600), ("minute", 60), ("second", 1))
 _CONTROLS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
@@ -46,6 +49,11 @@ def distance(moment: float, now: float) -> str:
 def one_line(text: str) -> str:
     """Text that can neither forge a log line nor steer a terminal."""
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def utf8(text: str) -> bytes:
+    """For text from the environment. Under mod_wsgi, os.fsencode often knows only ASCII."""
+    return text.encode(errors="surrogateescape")
 
 
 def shorten(text: str, length: int) -> str:

@@ -71,8 +71,7 @@ class Draft:
             with files.locked(path):
                 if version != self.version or path.read_bytes() != self._file.raw:
                     raise EditRefused(
-                        "Someone else has changed the tasks file meanwhile, so nothing was saved. "
-                        "Reload the page, and make your change again."
+                        "Someone else has changed the tasks file meanwhile, so nothing was saved."
                     )
                 if self._file.raw:
                     files.write_whole(path.with_name(f"{path.name}.bak"), self._file.raw, mode=mode)

@@ -28,11 +28,11 @@ _STOPPED = {
 }
 
 
-class Setting:
+class Surroundings:
     """What the attempts of a pass have in common."""
 
     def __init__(self, folder: Path, options: Options) -> None:
-        self.folder, self.app = folder, options.app
+        self.folder, self.options = folder, options
         self.variables = dict(os.environ)
         hidden = [self.variables.get(name, "") for name in options.variables]
         hidden += [self.variables.get(name, "") for name in ("WEBCRON_TOKEN", "WEBCRON_PASSWORD")]
@@ -40,8 +40,8 @@ class Setting:
 
 
 class Attempt:
-    def __init__(self, state: State, name: str, claim: Claim, setting: Setting) -> None:
-        self._record, self._claim, self._setting = state.records[name], claim, setting
+    def __init__(self, state: State, name: str, claim: Claim, surroundings: Surroundings) -> None:
+        self._record, self._claim, self._surroundings = state.records[name], claim, surroundings
         self._task, self._shared = self._record.task, state.meta.shared
         self._timeout = round(claim.deadline - claim.started, 3)
         self._kept: tuple[str, str] | None = None
@@ -61,7 +61,7 @@ class Attempt:
                 return " ".join(str(error).split()).encode(errors="replace")
             return b""
 
-        mask, began = self._setting.mask, time.monotonic()
+        mask, began = self._surroundings.mask, time.monotonic()
         try:
             group = supervisor.run(self._work, self._timeout, on_message, TAIL + mask.reach)
         except OSError as error:
@@ -87,7 +87,7 @@ class Attempt:
         # The keeper kills an attempt whose runner is stuck; the runner then finds it ended.
         overran = code == -signal.SIGKILL and time.monotonic() > group.deadline
         if group.stopped == "timeout" or overran:
-            return Ending("timeout", f"stopped at its time limit of {span(self._timeout)}")
+            return Ending("timeout", f'stopped at its "timeout" of {span(self._timeout)}')
         if group.stopped or (shutting_down and code):
             return Ending("interrupted", _STOPPED[group.stopped or "signal"])
         if code < 0:
@@ -98,7 +98,7 @@ class Attempt:
 
     def _work(self) -> None:
         """In the forked process."""
-        task, variables = self._task, self._setting.variables
+        task, variables = self._task, self._surroundings.variables
         try:
             self._enter()
             if task.command is not None:
@@ -109,8 +109,9 @@ class Attempt:
                 fetch(task, variables)
                 Verdict(Ending("ok")).hand_in()
             else:
-                arguments = expand(task.args, variables)
-                call.call(self._record, self._claim, self._shared, arguments, self._setting.app)
+                sys.path[:0] = dict.fromkeys([os.getcwd(), str(self._surroundings.folder)])
+                arguments, app = expand(task.args, variables), self._surroundings.options.app
+                call.call(self._record, self._claim, self._shared, arguments, app)
         except (Failure, UnsetVariable, OSError, ValueError) as error:
             Verdict.of_failure(str(error)).hand_in()
 
@@ -126,14 +127,13 @@ class Attempt:
             WEBCRON_ATTEMPT=str(claim.attempt),
             WEBCRON_DEADLINE=iso(claim.deadline, task.timezone),
         )
-        os.environ.update(expand(task.env, self._setting.variables))
-        folder = os.path.normpath(self._setting.folder / os.path.expanduser(task.cwd))
+        os.environ.update(expand(task.env, self._surroundings.variables))
+        folder = os.path.normpath(self._surroundings.folder / os.path.expanduser(task.cwd))
         try:
             os.chdir(folder)
         except OSError as error:
             raise Failure(f"its cwd, {folder}, can't be entered: {error.strerror}") from None
         os.environ["PWD"] = folder
-        sys.path[:0] = dict.fromkeys([folder, str(self._setting.folder)])
 
 
 def _execute(command: str | list[str]) -> None:

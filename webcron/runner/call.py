@@ -75,7 +75,13 @@ def _flush_files() -> None:
 
 def _verdict_of(work: Callable[[], None], zone: str) -> Verdict:
     try:
-        work()
+        try:
+            work()
+        except BaseExceptionGroup as group:
+            # asyncio.TaskGroup wraps whatever its tasks raise.
+            if all(isinstance(one, Reschedule | GiveUp) for one in group.exceptions):
+                raise group.exceptions[0] from None
+            raise
     except Reschedule as wish:
         again = time.time() + wish.after
         if wish.at:

@@ -37,7 +37,7 @@ def main(argument: str) -> None:
         store.close()
         report(Progress(over=True, error=str(error)))
     else:
-        report(Progress(over=True, error=this_pass.ledger.state.unusable))
+        report(Progress(over=True, error=this_pass.error or this_pass.ledger.state.unusable))
         if alerts:
             from webcron.runner.courier import deliver
 

@@ -12,10 +12,10 @@ from webcron.core import alerts, changes, rules
 from webcron.core.records import MANUAL, Alert, Claim, Ending, Entry, Record, State
 from webcron.core.schedule import truncated
 from webcron.core.text import iso, one_line, span
-from webcron.runner.attempt import Attempt, Setting
+from webcron.runner.attempt import Attempt, Surroundings
 from webcron.runner.messages import Job, Progress, Ran
 from webcron.runner.process import GRACE, Supervisor
-from webcron.store import Store
+from webcron.store import Store, StoreError
 from webcron.store.ledger import Ledger
 from webcron.store.tasksfile import TasksFile
 
@@ -31,6 +31,8 @@ class Pass:
         self._began = time.monotonic()
         self._attempts = 0
         self.ledger = Ledger.read(store)
+        self.error: str | None = None
+        self._surroundings = Surroundings(self._tasks.parent, self.ledger.state.options)
         self.alert_seconds = ALERT_SECONDS if job.background else ALERT_SECONDS_WHILE_A_HIT_WAITS
 
     def run(self) -> list[Alert]:
@@ -41,7 +43,6 @@ class Pass:
             # We hold the lock, so whoever made this claim is gone.
             if record.running:
                 self._finish(name, record.running, UNSEEN_END, None)
-        self._setting = Setting(self._tasks.parent, state.options)
         gc.freeze()  # Or a collection in a task would copy all pages that it shares with us.
         gc.enable()
         if self._job.manual:
@@ -84,13 +85,12 @@ class Pass:
                     self._take(name)
 
     def _has_room_for(self, record: Record | None) -> bool:
-        if record is None or self._supervisor.stopping:
+        if record is None or self._supervisor.stopping or self.error:
             return False
         if not self._attempts:
             return True
         left = self.ledger.state.options.budget - (time.monotonic() - self._began)
-        needed = 0 if self._job.background else record.task.timeout
-        return needed < left and not self._job.one_task
+        return rules.fits(record.task, left, self._job.background) and not self._job.one_task
 
     def _take(self, name: str) -> None:
         started = self.ledger.change(partial(self._claim, name))
@@ -98,7 +98,10 @@ class Pass:
             self._publish(started)
         elif started:
             self._attempts += 1
-            attempt = Attempt(self.ledger.state, name, started, self._setting)
+            # A pause or an edit beside this pass can bring in a newer file, with other secrets.
+            if self._surroundings.options != self.ledger.state.options:
+                self._surroundings = Surroundings(self._tasks.parent, self.ledger.state.options)
+            attempt = Attempt(self.ledger.state, name, started, self._surroundings)
             ending = attempt.run(self._supervisor, lambda: self.ledger.change(attempt.keep))
             self._finish(name, started, ending, attempt)
 
@@ -114,8 +117,7 @@ class Pass:
                 state.records[name] = rules.skip(record, slot, now)
                 why = f"{span(round(now - slot), 2)} late, which is more than max_late"
                 return Entry(name, slot, 1, now, 0, "skipped", why, "", source)
-        timeout = record.task.timeout
-        timeout = timeout if self._job.background else min(timeout, state.options.budget)
+        timeout = rules.time_limit(record.task, state.options.budget, self._job.background)
         record = state.records[name] = rules.start(record, now, timeout, source)
         return record.running
 
@@ -133,12 +135,16 @@ class Pass:
         self._publish(Entry(*start, ending.outcome, ending.message, ending.output, claim.source))
 
     def _publish(self, entry: Entry) -> None:
-        self._store.record(entry)
+        try:
+            self._store.record(entry)
+        except StoreError as error:
+            self.error = str(error)  # No further task starts, but alerts still go out.
         line = one_line(
             f"[{iso(entry.started // 1)}] {entry.task}: {entry.outcome} in {entry.seconds:.2f}s "
             f"(slot {iso(entry.slot)}, attempt {entry.attempt}) {entry.message}".rstrip()
         )
-        self._store.log(line)
+        with suppress(StoreError):
+            self._store.log(line)
         if self._job.server_log:
             with suppress(OSError):
                 os.write(self._job.server_log, f"{line}\n".encode())

@@ -5,6 +5,7 @@ import select
 import signal
 import socket
 import struct
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -45,12 +46,24 @@ class Group:
         try:
             pid, status = os.waitpid(self.pid, os.WNOHANG)
         except ChildProcessError:  # The keeper can't wait for its grandchild.
-            return not self.send(0)
+            return not self._has_living_member() or not self.send(0)
         self.exit_code = os.waitstatus_to_exitcode(status) if pid else None
         return bool(pid)
 
     def ended(self) -> bool:
-        return self.leader_ended() and not self.send(0)
+        return self.leader_ended() and not (self.send(0) and self._has_living_member())
+
+    def _has_living_member(self) -> bool:
+        """Signals still reach zombies, and in a container nobody may ever reap an orphan."""
+        if not os.path.isdir("/proc/self"):
+            return True
+        for pid in filter(str.isdigit, os.listdir("/proc")):
+            with suppress(OSError):
+                if os.getpgid(int(pid)) == self.pid:
+                    with open(f"/proc/{pid}/stat", "rb") as stat:
+                        if not stat.read().rpartition(b")")[2].startswith(b" Z"):
+                            return True
+        return False
 
     def read(self) -> None:
         assert self.output is not None
@@ -123,6 +136,8 @@ class Supervisor:
             os.closerange(CHANNEL + 1, 256)
             work()
             os._exit(0)
+        except Exception:
+            sys.excepthook(*sys.exc_info())
         finally:
             os._exit(1)
 
@@ -145,6 +160,7 @@ class Supervisor:
             if not self._await_end(group, GRACE):
                 group.send(signal.SIGKILL)
                 self._await_end(group, LINGER)
+        group.send(signal.SIGKILL)  # A process that was forked during the last look.
         # Bounded, because a daemon that has left the group may write for ever.
         for _ in range(16):
             if not self._listen(group, 0):

@@ -3,9 +3,11 @@
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Self
+
+import msgspec
 
 from webcron.core.records import Entry
 
@@ -79,3 +81,11 @@ class Store(ABC):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def entries_in(bodies: Iterable[bytes]) -> list[Entry]:
+    entries = []
+    for body in bodies:
+        with suppress(ValueError):  # A damaged entry hides no other.
+            entries.append(msgspec.json.decode(body, type=Entry))
+    return entries

@@ -11,7 +11,7 @@ import msgspec
 
 from webcron.core.records import Entry
 from webcron.store import files
-from webcron.store.base import HISTORY_LENGTH, Store, StoreError
+from webcron.store.base import HISTORY_LENGTH, STATE, Store, StoreError, entries_in
 
 LOG_SIZE = 1024 * 1024
 
@@ -27,12 +27,22 @@ class FolderStore(Store):
             if verb == "write" and not self._folder.is_dir():
                 self._folder.mkdir(0o700, parents=True, exist_ok=True)
                 files.sync_folder(self._folder.parent)
+            if verb == "write" and os.geteuid() == 0:
+                self._spare_the_owner()
             yield
         except OSError as error:
             raise StoreError(
-                f"Can't {verb} the store {self._folder}: {error.strerror or error}. "
-                "Check its permissions and the free space, or set WEBCRON_STORE to another place."
+                f"Can't {verb} {error.filename or self._folder}: {error.strerror or error}. Check "
+                "the store's owner, permissions and free space, or set WEBCRON_STORE."
             ) from None
+
+    def _spare_the_owner(self) -> None:
+        with suppress(FileNotFoundError):
+            if (self._folder / STATE).stat().st_uid != 0:
+                raise StoreError(
+                    f"{self._folder} belongs to another user, who could not read what root writes "
+                    "there. Run webcron as that user."
+                )
 
     def read(self, name: str) -> bytes | None:
         with self._doing("read"), suppress(FileNotFoundError):
@@ -49,21 +59,23 @@ class FolderStore(Store):
     def record(self, entry: Entry) -> None:
         [folder] = self._history_folders([entry.task])
         with self._doing("write"):
-            folder.mkdir(0o700, parents=True, exist_ok=True)
+            for level in (folder.parent, folder):
+                level.mkdir(0o700, exist_ok=True)
             numbers = _numbers(folder)
-            files.write_whole(folder / f"{max(numbers, default=0) + 1}.json", _encode(entry))
+            files.write_whole(
+                folder / f"{max(numbers, default=0) + 1}.json", msgspec.json.encode(entry)
+            )
             for number in numbers[HISTORY_LENGTH - 1 :]:
                 (folder / f"{number}.json").unlink(missing_ok=True)
 
     def history(self, names: list[str] | None = None, limit: int = HISTORY_LENGTH) -> list[Entry]:
-        entries = []
+        bodies = []
         with self._doing("read"):
             for folder in self._history_folders(names):
                 for number in _numbers(folder)[:limit]:
-                    # A pass may drop the file meanwhile, and a damaged one hides no other.
-                    with suppress(FileNotFoundError, ValueError):
-                        entries.append(_decode((folder / f"{number}.json").read_bytes()))
-        return entries
+                    with suppress(FileNotFoundError):  # A pass may drop it meanwhile.
+                        bodies.append((folder / f"{number}.json").read_bytes())
+        return entries_in(bodies)
 
     def forget(self, names: list[str] | None) -> None:
         for folder in self._history_folders(names):
@@ -115,10 +127,6 @@ class FolderStore(Store):
         # A busy server passes a high number, and tasks close only the low ones.
         self._lock = os.dup(int(handle))
         os.close(int(handle))
-
-
-_encode = msgspec.json.encode
-_decode = msgspec.json.Decoder(Entry).decode
 
 
 def _numbers(folder: Path) -> list[int]:

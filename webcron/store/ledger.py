@@ -117,7 +117,7 @@ class Ledger:
         if len(records) != len(old.records) or len(changed) > 1:
             self._ids = self._fill("tasks", to_builtins(records))
         elif changed:
-            # Each attempt comes through here twice: it must not cost a walk over all tasks.
+            # Each attempt comes through here twice: converting all tasks would slow a long pass.
             def rewrite(document: Any) -> None:
                 document.clear()
                 document.update(to_builtins(records[changed[0]]))

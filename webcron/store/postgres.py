@@ -18,7 +18,7 @@ from psycopg.conninfo import conninfo_to_dict
 
 from webcron.core.records import Entry
 from webcron.core.secrets import MASK, passwords_in
-from webcron.store.base import HISTORY_LENGTH, Store, StoreError
+from webcron.store.base import HISTORY_LENGTH, Store, StoreError, entries_in
 
 LEASE = 20
 RENEW_EVERY = 2
@@ -88,11 +88,11 @@ class PostgresStore(Store):
         sql = """SELECT body FROM unnest(%(names)s::text[]) AS name, LATERAL (
             SELECT id, body FROM webcron_history WHERE task = name ORDER BY id DESC LIMIT %(limit)s
         ) AS newest ORDER BY id DESC"""
-        return [
-            msgspec.json.decode(row[0], type=Entry)
+        return entries_in(
+            row[0]
             for first in range(0, len(names), PAGE)
             for row in self._query(sql, names=names[first : first + PAGE], limit=limit)
-        ]
+        )
 
     def forget(self, names: list[str] | None) -> None:
         if names != []:

@@ -27,8 +27,7 @@ class TasksFile:
             self.problem = f"{path} can't be read: {error.strerror}."
         if len(self.raw) > LARGEST:
             self.problem = f"{path.name} is over the limit of 1 MB: move long text into files."
-        # Another release may read the same bytes differently.
-        salt = f"{webcron.__version__} {self.missing} {bool(self.problem)}".encode()
+        salt = f"{self.missing} {bool(self.problem)}".encode()
         self.digest = hashlib.sha256(salt + self.raw).hexdigest()[:32]
 
     def read(self) -> Reading:
@@ -39,6 +38,7 @@ class TasksFile:
         return read_file(self.raw, self.path.name)
 
     def apply_to(self, state: State, now: float) -> None:
-        if state.meta.file_digest != self.digest:
+        # Another release may read the same bytes differently.
+        if (state.meta.file_digest, state.meta.read_by) != (self.digest, webcron.__version__):
             changes.apply(state, self.read(), now)
-            state.meta.file_digest = self.digest
+            state.meta.file_digest, state.meta.read_by = self.digest, webcron.__version__

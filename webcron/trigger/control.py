@@ -25,21 +25,22 @@ def find(state: State, name: str, *, removed_too: bool = False) -> Record:
     if record := known.get(name_of({"name": name}) or ""):
         return record
     close = get_close_matches(name, known, n=1)
-    hint = f"Did you mean {quoted(close[0])}?" if close else "`webcron status` lists them."
-    raise NoSuchTask(f"There is no task {quoted(name)}. {state.unusable or hint}")
+    hint = f"Did you mean {quoted(close[0])}?" if close else ""
+    raise NoSuchTask(f"There is no task {quoted(name)}. {state.unusable or hint}".strip())
 
 
-def set_paused(settings: Settings, name: str, paused: bool) -> None:
+def set_paused(settings: Settings, name: str, paused: bool) -> Record:
     """Needs no lock, so it works while a long task is running."""
     file, now = TasksFile(settings.tasks), time.time()
 
-    def edit(state: State) -> None:
+    def edit(state: State) -> Record:
         file.apply_to(state, now)
-        record = find(state, name)
-        state.records[record.task.name] = changes.set_paused(record, paused, now)
+        record = changes.set_paused(find(state, name), paused, now)
+        state.records[record.task.name] = record
+        return record
 
     with store_of(settings) as store:
-        Ledger.read(store).change(edit)
+        return Ledger.read(store).change(edit)
 
 
 def run_now(settings: Settings, name: str, *, lock_wait: float, wait: float | None) -> Reply:
@@ -63,8 +64,8 @@ def take_in(settings: Settings) -> None:
 
 def purge(settings: Settings, name: str) -> None:
     def edit(state: State) -> None:
-        if find(state, name, removed_too=True).removed is None:
-            raise NoSuchTask(f"{quoted(name)} is not deleted, so it can't be purged.")
+        if name not in state.records or state.records[name].removed is None:
+            raise NoSuchTask(f"There is no deleted task {quoted(name)}.")
         del state.records[name]
 
     take_in(settings)

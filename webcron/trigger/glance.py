@@ -7,6 +7,7 @@ from typing import NamedTuple
 from msgspec import Struct, field
 
 from webcron.core import health
+from webcron.core.agenda import next_work
 from webcron.core.records import Notes
 from webcron.settings import Settings
 from webcron.store import Store, StoreError
@@ -28,6 +29,14 @@ class Origin(NamedTuple):
     behind_proxy: bool = False
 
 
+class Basis(NamedTuple):
+    """What a glance's times follow from."""
+
+    state_checksum: int
+    file_digest: str
+    host_problems: list[str]
+
+
 class Glance(Struct, frozen=True):
     stamps: list[Stamp] = field(default_factory=list)
     taken: float = 0
@@ -35,8 +44,11 @@ class Glance(Struct, frozen=True):
     work_from: float = 0
     unhealthy_from: float = 0
     error: str | None = None
-    basis: tuple[int, str, list[str]] = (0, "", [])  # The state, tasks file and host's problems.
+    basis: Basis = field(default_factory=lambda: Basis(0, "", []))
     notes: Notes = field(default_factory=Notes)
+
+    def is_recent(self, now: float) -> bool:
+        return self.taken <= now < self.good_until
 
 
 def watched_files(settings: Settings) -> list[str]:
@@ -61,7 +73,7 @@ def take_glance(settings: Settings, store: Store, last: Glance, origin: Origin) 
         raise StoreError(file.problem)  # Probably the wrong folder: leave no store in it.
     notes = _note_hit(store, origin, now)
     host_problems = settings.host_problems(notes.document_root)
-    basis = (checksum(raw), file.digest, host_problems)
+    basis = Basis(checksum(raw), file.digest, host_problems)
     work_from, unhealthy_from, error = last.work_from, last.unhealthy_from, last.error
     if basis != last.basis or now < last.taken:
         state = Ledger(store, raw).state
@@ -69,7 +81,7 @@ def take_glance(settings: Settings, store: Store, last: Glance, origin: Origin) 
             state.meta.problems + host_problems,
             state.meta.file_digest == file.digest,
         )
-        work_from = health.work_from(state, problems, now) if is_seen else 0
+        work_from = next_work(state, problems, now) if is_seen else 0
         unhealthy_from, error = health.unhealthy_from(state, problems), state.unusable
     good_until = now + (ASK_DATABASE_EVERY if settings.in_database else NOTE_HITS_EVERY)
     good_until = min([good_until, *(t for t in map(_settles_at, stamps) if t > now)])

@@ -5,7 +5,7 @@ import time
 from functools import lru_cache, partial
 from typing import Any
 
-from webcron.core import visitors
+from webcron.core import addresses
 from webcron.core.records import Notes
 from webcron.runner.messages import Job
 from webcron.settings import Settings, TasksPath
@@ -36,7 +36,7 @@ class Trigger:
     def is_idle(self, origin: tuple[str, bool] = NO_ORIGIN) -> bool:
         glance, now = self.glance, time.time()
         return (
-            glance.taken <= now < glance.good_until
+            glance.is_recent(now)
             and now < glance.work_from
             and not glance.error
             and origin in self.origins
@@ -71,7 +71,7 @@ class Trigger:
 
     def _has_work(self, store: Store, origin: Origin, *, fresh: bool) -> bool:
         glance, now = self.glance, time.time()
-        is_recent = glance.taken <= now < glance.good_until and origin in self.origins
+        is_recent = glance.is_recent(now) and origin in self.origins
         # A running pass keeps changing the state. The lock tells "busy" without reading it.
         if fresh or not is_recent or (now < glance.work_from and glance.stamps != self.stamps()):
             glance = self.glance = take_glance(self.settings, store, glance, origin)
@@ -88,7 +88,7 @@ class Trigger:
     def _is_exempt(self, visitor: str | None) -> bool:
         if visitor is None or self.settings.background:
             return False
-        return visitors.is_exempt(self.glance.notes, visitor, time.time())
+        return addresses.is_exempt(self.glance.notes, visitor, time.time())
 
     def _start_pass(
         self, store: Store, source: str, wait: float | None, visitor: str | None
@@ -105,7 +105,7 @@ class Trigger:
         if reply.error:
             change_notes(store, lambda notes: setattr(notes, "launch_error", reply.error))
         if visitor is not None and job.one_task and any(r.outcome != "skipped" for r in reply.runs):
-            change_notes(store, lambda notes: visitors.exempt(notes, visitor, now))
+            change_notes(store, lambda notes: addresses.exempt(notes, visitor, now))
         if reply.status in ("ran", "idle"):
             # Now, while a database is awake anyway, and not at the next hit.
             self._has_work(store, NO_ORIGIN, fresh=True)

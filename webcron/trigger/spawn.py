@@ -9,7 +9,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import webcron
-from webcron.settings import Settings, read_environment
+from webcron.core.text import utf8
+from webcron.settings import Settings
+from webcron.settings.environment import read_environment
 
 # Imports make no garbage, so collecting during them would only delay the first task.
 _BOOT = (
@@ -40,15 +42,16 @@ def spawn(settings: Settings, module: str, argument: str, keep: Sequence[int] = 
     place = "len(sys.path):" if settings.get("PYTHON") else ":0"
     code = _BOOT.format(place=place, module=module)
     environment = read_environment(settings.env_file)[0] | {"WEBCRON_STORE": settings.store}
+    command = [settings.python, "-Xutf8", "-P", "-c", code, argument, *paths]
     reader, writer = os.pipe()
     try:
         # The shell ends at once, so the process is init's to reap, and never the worker's zombie.
         subprocess.run(
-            ["/bin/sh", "-c", '"$@" &', "sh", settings.python, "-P", "-c", code, argument, *paths],
+            ["/bin/sh", "-c", '"$@" &', "sh", *map(utf8, command)],
             stdin=subprocess.DEVNULL,
             stdout=writer,
             stderr=writer,
-            env=environment,
+            env={utf8(name): utf8(value) for name, value in environment.items()},
             pass_fds=keep,
             start_new_session=True,
         )

@@ -2,10 +2,11 @@
 
 import time
 
-from webcron.core import changes, health
+from webcron.core import changes, health, rules
 from webcron.core.records import Notes, Record, State
 from webcron.core.text import plural, quoted, span
-from webcron.settings import Settings, read_environment
+from webcron.settings import Settings
+from webcron.settings.environment import read_environment
 from webcron.store import Store, StoreError, open_store
 from webcron.store.ledger import Ledger, checksum
 from webcron.store.notes import read_notes
@@ -66,7 +67,7 @@ class View:
                 f'Task {quoted(name)}, key "timeout": it is cut to the budget of {span(budget)}, '
                 "because background is off."
                 for name, record in self.records.items()
-                if record.task.timeout > budget
+                if rules.time_limit(record.task, budget, False) < record.task.timeout
             ]
             if budget > LONGEST_WAIT:
                 lines.append(

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import signal
 
 # Threads, so that a hit that waits for its pass holds up neither other hits nor a `url` task.
 threads = 8
@@ -9,6 +10,11 @@ threads = 8
 access_log_format = '%(h)s %(t)s "%(m)s %(U)s" %(s)s %(b)s %(M)sms'
 # It would go into the home folder, which is often read-only, and is shared by all of one's apps.
 control_socket_disable = True
+
+
+def post_worker_init(_: object) -> None:
+    # Ctrl-C reaches a worker twice, from the terminal and from gunicorn, which can deadlock it.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 def _hide_queries(record: logging.LogRecord) -> bool:

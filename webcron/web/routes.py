@@ -10,11 +10,12 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 import msgspec
 
+from webcron.core.text import FLAG_WORDS, utf8
 from webcron.settings import SHORTEST_TOKEN
 from webcron.trigger.glance import Origin
 from webcron.trigger.hit import LONGEST_WAIT, USUAL_WAIT, Trigger
 from webcron.trigger.launch import Reply
-from webcron.trigger.pages import Pages
+from webcron.trigger.pageviews import PageViews
 from webcron.trigger.view import View
 
 Response = tuple[int, list[tuple[str, str]], bytes]
@@ -40,10 +41,10 @@ class Routes:
 
     def __init__(self, trigger: Trigger, rest: WSGIApplication) -> None:
         self._trigger, self._settings, self._rest = trigger, trigger.settings, rest
-        self._pages = Pages(self._trigger)
+        self._pages = PageViews(self._trigger)
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        path = environ.get("PATH_INFO", "").rstrip("/")
+        path = "/" + environ.get("PATH_INFO", "").strip("/")
         if path == "/tick" or path == "/health":
             code, headers, body = self._for_monitor(path, environ)
         elif path in _EMBEDS:
@@ -90,7 +91,7 @@ class Routes:
             wait = -1
         if not 0 <= wait <= LONGEST_WAIT:
             return _refusal("/tick", 400, f"wait must be from 0 to {LONGEST_WAIT} seconds.")
-        strict = any(v.lower() not in ("0", "false", "off") for v in _parameter(environ, "strict"))
+        strict = any(FLAG_WORDS.get(word.lower(), True) for word in _parameter(environ, "strict"))
         origin = _origin(environ)
         if self._trigger.is_idle(origin):
             unhealthy = strict and time.time() > self._trigger.glance.unhealthy_from
@@ -131,7 +132,7 @@ def _tokens(environ: WSGIEnvironment) -> Iterable[str]:
 
 def _matches(secret: str | None, offers: Iterable[str]) -> bool:
     if secret:
-        wanted = secret.encode(errors="surrogateescape")
+        wanted = utf8(secret)
         for offer in offers:
             if compare_digest(offer.encode("latin-1", "replace").strip(), wanted):
                 return True

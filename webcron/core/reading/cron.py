@@ -61,14 +61,14 @@ def read_cron(text: str, zone: str, *, both_days: bool = False) -> tuple[Cron, s
         comes = False
     if not comes:
         raise ValueError(_never(text))
-    words = parsed.explain()
     warnings = [
-        f"a step of {step} is more than the {field.label} field spans, so this means "
-        f'"{words}"; for a fixed period use "every"'
+        f"a step of {step} is more than the {field.label} field spans, so only its first value "
+        'counts; for a fixed period use "every"'
         for part, field in zip(parts, _FIELDS, strict=True)
         for step in re.findall(r"/(\d+)", part)
         if int(step) > len(field.values)
     ]
+    words = (CronSim(schedule.fields, datetime.min) if warnings else parsed).explain()
     return schedule, words.replace(" and on ", " or on " if either else " if it's on "), warnings
 
 

@@ -9,14 +9,12 @@ import msgspec
 from msgspec import Meta
 
 from webcron.core.reading import values
-from webcron.core.text import one_line, quoted, span
+from webcron.core.text import FLAG_WORDS, one_line, quoted, span
 
 LONGEST_NAME = 100
 LONGEST_TIMEOUT = 3600
 METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE", "HEAD", "OPTIONS")
-_PERIODS = {"hourly": "1h", "daily": "1d", "weekly": "1w"}
-_FLAGS = {"true": True, "yes": True, "on": True, "1": True}
-_FLAGS |= {"false": False, "no": False, "off": False, "0": False}
+NAMED_PERIODS = {"hourly": "1h", "daily": "1d", "weekly": "1w"}
 
 Duration = float | str
 Texts = dict[str, str | int | float | bool | None]
@@ -31,8 +29,10 @@ class Key(NamedTuple):
     def parse(self, value: object) -> Any:
         try:
             return self.read(msgspec.convert(value, self.type))
-        except msgspec.ValidationError as error:
-            raise ValueError(f"{error}; write it like {self.example}") from None
+        except msgspec.ValidationError:
+            raise ValueError(
+                f"it is the wrong kind of value: write it like {self.example}"
+            ) from None
 
 
 def _same(value: Any) -> Any:
@@ -51,7 +51,7 @@ def _name(value: str | int) -> str:
 
 
 def _flag(value: bool | int | str) -> bool:
-    if (flag := _FLAGS.get(str(value).strip().lower())) is None:
+    if (flag := FLAG_WORDS.get(str(value).strip().lower())) is None:
         raise ValueError(f"{quoted(value)} is neither true nor false")
     return flag
 
@@ -80,7 +80,7 @@ def _duration(least: float, most: float = values.LONGEST_DURATION) -> Callable[[
 
 
 def _period(value: Duration) -> float:
-    return _duration(1)(_PERIODS.get(str(value).strip().lower(), value))
+    return _duration(1)(NAMED_PERIODS.get(str(value).strip().lower(), value))
 
 
 def _command(value: str | list[str | int | float]) -> str | list[str]:
@@ -92,7 +92,7 @@ def _command(value: str | list[str | int | float]) -> str | list[str]:
 
 def _url(value: str) -> str:
     # The value stays out of the message: people put keys in their URLs.
-    if not re.match(r"(?i)https?://[^/?#\s]|\$\{", value.strip()):
+    if not re.match(r"(?i)https?://([^/?#\s\[]|\[.+\])|\$\{", value.strip()):
         raise ValueError("it must begin with http:// or https://, and a host")
     return value.strip()
 
@@ -161,9 +161,11 @@ TASK_KEYS = {
     "timeout": Key(
         Duration, _duration(0.001, LONGEST_TIMEOUT), "Default: 15s. At most 1h.", '"15s"'
     ),
-    "retries": Key(float | str, _number(int, 0, 100), "Further tries after a failure.", "2"),
+    "retries": Key(int | float | str, _number(int, 0, 100), "Further tries after a failure.", "2"),
     "retry_delay": Key(Duration, _duration(0), "The wait before a retry. Default: 5m.", '"5m"'),
-    "retry_backoff": Key(float | str, _number(float, 1, 100), "Factor on each further wait.", "2"),
+    "retry_backoff": Key(
+        int | float | str, _number(float, 1, 100), "Factor on each further wait.", "2"
+    ),
     "max_late": Key(Duration, _duration(1), "Skip a slot that is older than this.", '"2h"'),
     "min_gap": Key(Duration, _duration(0), "The least time between two starts.", '"10m"'),
     "enabled": Key(_Flag, _flag, "Whether the task runs on its schedule.", "false"),

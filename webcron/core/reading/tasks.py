@@ -28,7 +28,7 @@ MOST_UNKNOWN_KEYS = 20
 
 
 class Remarks:
-    """What is wrong with one JSON object, by key. The key "" stands for the whole object."""
+    """What is wrong with one JSON object, by key. A key in <> stands for no one key."""
 
     def __init__(self) -> None:
         self.problems: dict[str, str] = {}
@@ -37,7 +37,8 @@ class Remarks:
     def add_to(self, reading: Reading, place: str) -> None:
         for found, lines in ((self.problems, reading.problems), (self.warnings, reading.warnings)):
             for key, text in found.items():
-                lines.append(f"{place}, key {quoted(key)}: {text}" if key else f"{place}: {text}")
+                where = place if re.fullmatch(r"<\w+>", key) else f"{place}, key {quoted(key)}"
+                lines.append(f"{where}: {text}")
 
 
 def read_file(raw: bytes, filename: str) -> Reading:
@@ -89,16 +90,16 @@ def _read_tasks(entries: list[Any], zone: str, reading: Reading) -> None:
 def read_task(entry: object, file_zone: str) -> tuple[Task | None, Remarks]:
     remarks = Remarks()
     if not isinstance(entry, dict):
-        remarks.problems[""] = 'write it as {"name": ..., "every": ..., "command": ...}'
+        remarks.problems["<all>"] = 'write it as {"name": ..., "every": ..., "command": ...}'
         return None, remarks
     found = _read_keys(entry, TASK_KEYS, remarks)
     present = [key for key in TASK_KEYS if entry.get(key) is not None]
     if "name" not in present:
         remarks.problems["name"] = "it is missing: every task needs a name"
-    for kinds in (SCHEDULES, ACTIONS):
+    for group, kinds in {"schedule": SCHEDULES, "action": ACTIONS}.items():
         chosen = [key for key in present if key in kinds]
         if not chosen:
-            remarks.problems[kinds[0]] = f"one of {', '.join(map(quoted, kinds))} is needed"
+            remarks.problems[f"<{group}>"] = f"one of {', '.join(map(quoted, kinds))} is needed"
         elif len(chosen) > 1:
             remarks.problems[chosen[1]] = f"it can't go with {quoted(chosen[0])}: keep one of them"
     for key in present:
@@ -150,10 +151,13 @@ def _read_keys(entry: dict[str, Any], keys: dict[str, Key], remarks: Remarks) ->
         remarks.problems[key] = "it is repeated: keep one"
     unknown = [key for key, value in entry.items() if key not in keys and value is not None]
     if len(unknown) > MOST_UNKNOWN_KEYS:
-        remarks.problems[""] = f"it has {len(unknown)} unknown keys; {MOST_UNKNOWN_KEYS} at most"
+        remarks.problems["<all>"] = (
+            f"it has {len(unknown)} unknown keys; {MOST_UNKNOWN_KEYS} at most"
+        )
     for key in unknown[:MOST_UNKNOWN_KEYS]:
         if (meant := _likely_meant(key[:100])) in keys:
-            remarks.problems[key] = f"it is unknown; did you mean `{meant}`?"
+            how = ' To switch a task off, write "enabled": false.' if meant == "enabled" else ""
+            remarks.problems[key] = f"it is unknown; did you mean `{meant}`?{how}"
         elif meant and meant not in ("name", "description"):
             home = "at the top level" if keys is TASK_KEYS else "inside a task"
             remarks.problems[key] = f"it has no effect here: `{meant}` belongs {home}"

@@ -36,7 +36,8 @@ def read_jobs(raw: bytes, format: str, base: str = "") -> Findings:
     if found is None or "\0" in str(found):
         raise Unreadable("It is not text: save it as UTF-8.")
     findings = Findings()
-    text = re.sub(r"\r\n?", "\n", str(found))
+    # No-break spaces come with lines that were pasted from a web page, and no shell splits at them.
+    text = re.sub(r"\r\n?", "\n", str(found)).replace("\xa0", " ")
     if format == "vercel":
         read_vercel(text, findings, base=base)
     elif format == "ini":

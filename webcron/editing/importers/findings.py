@@ -31,7 +31,7 @@ class Findings:
         for key, text in remarks.warnings.items():
             self.note(line, f"{key}: {text}")
         if remarks.problems:
-            self.leave_out(line, "; ".join(f"{k}: {text}" for k, text in remarks.problems.items()))
+            self.leave_out(line, "; ".join(remarks.problems.values()))
         elif len(self.jobs) == MOST_TASKS:
             raise Unreadable(f"It has more jobs than the limit of {MOST_TASKS:,}.")
         else:

@@ -3,6 +3,7 @@
 import re
 from pathlib import PurePosixPath
 
+from webcron.core.reading.keys import NAMED_PERIODS
 from webcron.core.secrets import literal
 from webcron.core.text import quoted
 from webcron.editing.importers.findings import Findings
@@ -54,7 +55,7 @@ def _add(findings: Findings, number: int, name: str, comment: str, keys: dict[st
         every=period,
         start=keys.get("start"),
         # Uniform Server waits a full period after each run.
-        min_gap={"hourly": "1h", "daily": "1d", "weekly": "1w"}.get(period, period),
+        min_gap=NAMED_PERIODS.get(period, period),
         **action,
         timeout="1h",
     )

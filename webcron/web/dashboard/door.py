@@ -2,7 +2,6 @@
 
 import hashlib
 import hmac
-import os
 import time
 from datetime import timedelta
 
@@ -11,8 +10,8 @@ from flask.sessions import SecureCookieSession, SecureCookieSessionInterface
 from flask.typing import ResponseReturnValue
 from flask_wtf import CSRFProtect
 
-from webcron.core import visitors
-from webcron.core.text import span
+from webcron.core import addresses
+from webcron.core.text import span, utf8
 from webcron.settings import SHORTEST_PASSWORD, Settings
 from webcron.store import StoreError
 from webcron.store.notes import change_notes
@@ -27,7 +26,7 @@ class _Cookie(SecureCookieSessionInterface):
         if not app.secret_key:
             # From the password, so that a new one ends all cookies. Salted with the token and
             # slow, because anybody gets a cookie, and could try passwords against its signature.
-            password, salt = (os.fsencode(self._settings.get(n)) for n in ("PASSWORD", "TOKEN"))
+            password, salt = (utf8(self._settings.get(n)) for n in ("PASSWORD", "TOKEN"))
             app.secret_key = hashlib.pbkdf2_hmac("sha256", password, b"webcron" + salt, 200_000)
         return super().open_session(app, request)
 
@@ -69,12 +68,12 @@ def login() -> ResponseReturnValue:
     address, offer = request.remote_addr or "", request.form.get("password", "").strip()
     try:
         with store_of(g.settings) as store:
-            if not change_notes(store, lambda n: visitors.may_guess(n, address, time.time())):
-                wait = span(visitors.GUESS_WINDOW)
+            if not change_notes(store, lambda n: addresses.may_guess(n, address, time.time())):
+                wait = span(addresses.GUESS_WINDOW)
                 return render_template("login.html", error=f"Too many tries. Wait {wait}."), 429
-            if not hmac.compare_digest(os.fsencode(offer), os.fsencode(g.settings.password)):
+            if not hmac.compare_digest(utf8(offer), utf8(g.settings.password)):
                 return render_template("login.html", error="That is not the password."), 401
-            change_notes(store, lambda notes: visitors.forgive(notes, address))
+            change_notes(store, lambda notes: addresses.forgive(notes, address))
     except StoreError:
         error = "The store can't be used, so nobody can log in. The reply of /tick says why."
         return render_template("login.html", error=error), 503

@@ -38,7 +38,10 @@ def edit() -> ResponseReturnValue:
     fields = request.form.to_dict() if is_sent else form.fields_of(old) | {"version": draft.version}
     entry, errors = form.entry_of(fields, old, request.form.getlist("drop"))
     task, remarks = read_task(entry, draft.zone)
-    errors = _beside_fields(remarks.problems, fields) | errors if is_sent or old else {}
+    if is_sent:
+        errors = _beside_fields(remarks.problems, fields) | errors
+    elif old:
+        errors = _beside_fields(read_task(old, draft.zone)[1].problems, fields)
     if task and task.name != name and task.name in draft.reading.typed:
         errors["name"] = "another task has this name"
     status = 422 if errors and is_sent else 200
@@ -65,12 +68,8 @@ def edit() -> ResponseReturnValue:
 
 def _beside_fields(problems: dict[str, str], fields: Mapping[str, str]) -> dict[str, str]:
     errors = dict(problems)
-    for kinds, chosen in (
-        (SCHEDULES, fields.get("schedule", "")),
-        (ACTIONS, fields.get("action", "")),
-    ):
-        if chosen in kinds and not fields.get(chosen, "").strip():
-            errors.pop(kinds[0], None)
+    for group in ("schedule", "action"):
+        if (chosen := fields.get(group, "")) in TASK_KEYS and errors.pop(f"<{group}>", ""):
             errors[chosen] = "it is needed"
     return errors
 

@@ -20,7 +20,7 @@ _Errand = tuple[str, str, Origin]
 _Findings = tuple[Reply, Glance]
 
 
-class Pages:
+class PageViews:
     def __init__(self, trigger: Trigger) -> None:
         self._trigger, self._settings = trigger, trigger.settings
         self._rest: tuple[float, list[Stamp]] = (0, [])

@@ -1,0 +1,90 @@
+"""Settings, from the environment or else from .env."""
+
+import hmac
+import os
+from pathlib import Path
+
+from webcron.core.secrets import UnsetVariable, expand
+from webcron.core.text import FLAG_WORDS, utf8
+from webcron.settings import hosts
+from webcron.settings.environment import read_environment
+from webcron.store import is_database
+
+SHORTEST_TOKEN, SHORTEST_PASSWORD = 16, 12
+TasksPath = str | os.PathLike[str] | None
+
+
+class Settings:
+    """Never raises: what is wrong goes to `errors`, so that a host app starts all the same."""
+
+    def __init__(self, tasks: TasksPath = None) -> None:
+        path = tasks or os.environ.get("WEBCRON_TASKS") or "tasks.json"
+        self.tasks = Path(os.path.abspath(os.path.expanduser(path)))
+        self.env_file = self.tasks.parent / ".env"
+        self.environment = read_environment(self.env_file)[0]
+        self.errors: list[str] = []
+        self.token = self._secret("TOKEN", SHORTEST_TOKEN)
+        self.password = self._secret("PASSWORD", SHORTEST_PASSWORD)
+        self.page_key = self._page_key()
+        self.store = self._store()
+        self.background = self._switch("BACKGROUND", hosts.allows_background(self.environment))
+        self.edit = self._switch("EDIT", False)
+        self.proxies = self._proxies()
+        self.python = os.path.expanduser(self.get("PYTHON")) or hosts.own_interpreter()
+
+    def get(self, name: str) -> str:
+        return self.environment.get(f"WEBCRON_{name}", "").strip()
+
+    def lacking(self, name: str, shortest: int) -> str:
+        state = "too short" if self.get(name) else "not set"
+        return (
+            f"WEBCRON_{name} is {state}: put {shortest} or more characters in the environment or "
+            "in .env (`webcron init` adds a missing one), then restart the server."
+        )
+
+    def host_problems(self, document_root: str) -> list[str]:
+        folder = Path(self.store) if self.store and not self.in_database else None
+        root = document_root or self.environment.get("DOCUMENT_ROOT", "")
+        return hosts.problems(self.environment, folder, self.env_file, root)
+
+    @property
+    def in_database(self) -> bool:
+        return is_database(self.store)
+
+    def _secret(self, name: str, shortest: int) -> str | None:
+        return self.get(name) if len(self.get(name)) >= shortest else None
+
+    def _page_key(self) -> str | None:
+        if key := self.get("PAGE_KEY"):
+            if key in (self.token, self.password):
+                self.errors.append("WEBCRON_PAGE_KEY is public: it can't be the token or password.")
+            return key
+        return self.token and hmac.digest(utf8(self.token), b"page key", "sha256").hex()[:20]
+
+    def _store(self) -> str:
+        try:
+            location: str = expand(self.get("STORE") or ".webcron", self.environment).strip()
+        except UnsetVariable as error:
+            self.errors.append(f"WEBCRON_STORE: {error}.")
+            return ""
+        if is_database(location):
+            return location
+        if "://" in location or not location or location.startswith("$"):
+            self.errors.append(
+                "WEBCRON_STORE must be a folder, a postgresql:// URL, or ${NAME} that holds one."
+            )
+            return ""
+        return str(self.tasks.parent / os.path.expanduser(location))
+
+    def _switch(self, name: str, automatic: bool) -> bool:
+        word = self.get(name).lower()
+        if word not in (*FLAG_WORDS, "", "auto"):
+            self.errors.append(f"WEBCRON_{name} must be on, off or auto.")
+        return FLAG_WORDS.get(word, automatic)
+
+    def _proxies(self) -> int:
+        count = self.get("PROXIES") or "0"
+        if count.isdecimal() and len(count) < 3:
+            return int(count)
+        self.errors.append("WEBCRON_PROXIES must be the number of proxies in front, such as 1.")
+        return 0
