@@ -15,7 +15,6 @@ SIZES = (10, 100, 1000)
 
 
 def measure(part, size=None):
-    print(f"measuring {part.__name__} {size or ''}", file=sys.stderr)
     with ExitStack() as stack:
 
         def new_site():
@@ -35,6 +34,7 @@ def main():
         if part.__name__ in sys.argv or len(sys.argv) == 1:
             for size in SIZES if part in by_size else [None]:
                 for label, value in measure(part, size):
+                    print(f"{part.__name__} {size or ''}: {value:.2f} {label}", file=sys.stderr)
                     table[label].append(f"{value:.2f}" if isinstance(value, float) else str(value))
     print("| Measure | At 10 / 100 / 1,000 tasks, or one figure |\n| --- | --- |")
     for label, values in table.items():

@@ -3,9 +3,19 @@
 import time
 from contextlib import closing
 from http.client import HTTPConnection
+from operator import sub
 from pathlib import Path
 
-from tests.bench.tools import alternate, bare_start, kilobytes, timed, waiting_tasks, wordpress, wrk
+from tests.bench.tools import (
+    alternate,
+    bare_start,
+    kilobytes,
+    ratio,
+    timed,
+    waiting_tasks,
+    wordpress,
+    wrk,
+)
 from tests.harness import TOKEN, children_of, task, wait_until
 from webcron.core.records import Entry
 
@@ -16,6 +26,10 @@ APPS = """
         app = flask.Flask("bare")
         app.add_url_rule("/", "empty", lambda: "")
         return app
+
+    def floor(environ, start_response):
+        start_response("200 OK", [("Content-Type", "application/json"), ("Content-Length", "2")])
+        return [b"{}"]
 
     def wrapped():
         app = bare()
@@ -58,14 +72,19 @@ def idle_hits(site, count):
     urls = {
         "bare": serve(site, "apps:bare()").url,
         "tick": serve(site).url + TICK,
+        "floor": serve(site, "apps:floor").url,
         "wrapped": serve(site, "apps:wrapped()").url,
     }
-    rate = alternate(15, **{name: lambda url=url: wrk(url)[0] for name, url in urls.items()})
-    yield "idle hit / empty Flask route, requests a second", rate["tick"] / rate["bare"]
-    yield "app under the middleware / bare app, requests a second", rate["wrapped"] / rate["bare"]
+    rate = alternate(11, **{name: lambda url=url: wrk(url)[0] for name, url in urls.items()})
+    yield "idle hit / empty Flask route, requests a second", ratio(rate["tick"], rate["bare"])
+    yield "WSGI app that does nothing / empty Flask route", ratio(rate["floor"], rate["bare"])
+    yield (
+        "app under the middleware / bare app, requests a second",
+        ratio(rate["wrapped"], rate["bare"]),
+    )
     with wordpress(site.folder.parent / "wp", count) as url:
         rate = alternate(3, wp=lambda: wrk(url, 3)[0], tick=lambda: wrk(urls["tick"], 3)[0])
-    yield "idle hit / WP-Cron, requests a second", rate["tick"] / rate["wp"]
+    yield "idle hit / WP-Cron, requests a second", ratio(rate["tick"], rate["wp"])
 
 
 def starting_a_pass(site, count):
@@ -99,8 +118,11 @@ def starting_a_pass(site, count):
         other=other_visitor,
         bare=bare_start,
     )
-    yield "from a hit to its task's first line / bare start", took["first_line"] / took["bare"]
-    extra = (took["starter"] - took["other"]) / took["bare"]
+    yield (
+        "from a hit to its task's first line / bare start",
+        ratio(took["first_line"], took["bare"]),
+    )
+    extra = ratio(map(sub, took["starter"], took["other"]), took["bare"])
     yield "extra wait of the visitor who starts a pass / bare start", extra
 
 
@@ -125,14 +147,14 @@ def passes(new_site):
         full=lambda: one_run(full, 300),
         bare=bare_start,
     )
-    yield "one run in a pass of 300 / bare start", took["large"] / took["bare"]
-    yield "one run in a pass of 300 / in a pass of 30", took["large"] / took["small"]
-    yield "one run with full history / with little", took["full"] / took["large"]
+    yield "one run in a pass of 300 / bare start", ratio(took["large"], took["bare"])
+    yield "one run in a pass of 300 / in a pass of 30", ratio(took["large"], took["small"])
+    yield "one run with full history / with little", ratio(took["full"], took["large"])
     little, much = serve(large).url + TICK, serve(full).url + TICK
     rate = alternate(9, little=lambda: wrk(little)[0], much=lambda: wrk(much)[0])
     yield (
         "idle hit with full history / with little, requests a second",
-        rate["much"] / rate["little"],
+        ratio(rate["much"], rate["little"]),
     )
 
 

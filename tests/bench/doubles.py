@@ -37,7 +37,12 @@ def extra_runs(lines):
 
 def until_it_ran(site, url, number):
     burst(url)
-    wait_until(lambda: requests.get(url, timeout=60) and len(set(site.lines())) > number, 90)
+
+    def has_run():
+        requests.get(url, timeout=60)
+        return len(set(site.lines())) > number
+
+    wait_until(has_run, 90)
 
 
 def double_runs(new_site):

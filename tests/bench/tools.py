@@ -13,12 +13,17 @@ from tests.harness import free_port, task
 
 
 def alternate(rounds, **measures):
-    """The median of each measure, taking them in turns so that all meet the same noise."""
+    """Take the measures in turns, so that all meet the same noise."""
     results = defaultdict(list)
     for _ in range(rounds):
         for name, measure in measures.items():
             results[name].append(measure())
-    return {name: median(values) for name, values in results.items()}
+    return results
+
+
+def ratio(ours, theirs):
+    """The median over the rounds."""
+    return median(one / other for one, other in zip(ours, theirs, strict=True))
 
 
 def timed(work):

@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterable
 from hmac import compare_digest
 from http import HTTPStatus
-from typing import Any
 from urllib.parse import unquote
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
@@ -18,18 +17,28 @@ from webcron.trigger.launch import Reply
 from webcron.trigger.pageviews import PageViews
 from webcron.trigger.view import View
 
-Response = tuple[int, list[tuple[str, str]], bytes]
+Header = tuple[str, str]
+Response = tuple[str, list[Header], bytes]
 
-_JSON = [("Content-Type", "application/json")]
-_IDLE: Response = (200, _JSON, msgspec.json.encode(Reply("idle").as_dict()) + b"\n")
+
+def _response(code: int, kind: str, body: bytes, *headers: Header) -> Response:
+    usual = {"Content-Type": kind, "Content-Length": str(len(body)), "Cache-Control": "no-store"}
+    return f"{code} {HTTPStatus(code).phrase}", [*usual.items(), *headers], body
+
+
+def _json(code: int, body: object, *headers: Header) -> Response:
+    return _response(code, "application/json", msgspec.json.encode(body) + b"\n", *headers)
+
+
+_IDLE, _IDLE_BUT_UNHEALTHY = (_json(code, Reply("idle").as_dict()) for code in (200, 503))
 _GIF = bytes.fromhex(
     "474946383961 0100010080 0000 000000ffffff 21f9040100000000 2c000000000100010000 0202440100 3b"
 )
+_ANY_ORIGIN = ("Cross-Origin-Resource-Policy", "cross-origin")
 _EMBEDS = {
-    "/tick/image": ([("Content-Type", "image/gif")], _GIF),
-    "/tick/include": ([("Content-Type", "text/html")], b""),
+    "tick/image": _response(200, "image/gif", _GIF, _ANY_ORIGIN),
+    "tick/include": _response(200, "text/html", b"", _ANY_ORIGIN),
 }
-_STATUS_LINES = {status.value: f"{status.value} {status.phrase}" for status in HTTPStatus}
 _WRONG_TOKEN = (
     "The token is missing or wrong. Send it as ?token=, X-Webcron-Token or Authorization: Bearer "
     "(which Apache hides without CGIPassAuth On or WSGIPassAuthorization On)."
@@ -41,67 +50,65 @@ class Routes:
 
     def __init__(self, trigger: Trigger, rest: WSGIApplication) -> None:
         self._trigger, self._settings, self._rest = trigger, trigger.settings, rest
-        self._pages = PageViews(self._trigger)
+        self._token = utf8(trigger.settings.token or "")
+        self._page_key = utf8(trigger.settings.page_key or "")
+        self._page_views = PageViews(trigger)
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        path = "/" + environ.get("PATH_INFO", "").strip("/")
-        if path == "/tick" or path == "/health":
-            code, headers, body = self._for_monitor(path, environ)
+        path = environ.get("PATH_INFO", "").strip("/")
+        if path in ("tick", "health"):
+            status, headers, body = self._for_monitor(path, environ)
         elif path in _EMBEDS:
-            code, headers, body = self._for_page(path, environ)
+            status, headers, body = self._for_page(path, environ)
         else:
             return self._rest(environ, start_response)
-        always = [("Cache-Control", "no-store"), ("Content-Length", str(len(body)))]
-        start_response(_STATUS_LINES[code], headers + always)
+        start_response(status, headers.copy())  # A server may add to the list.
         return [] if environ["REQUEST_METHOD"] == "HEAD" else [body]
 
     def page_hit(self, source: str, environ: WSGIEnvironment) -> None:
         origin = _origin(environ)
         if not self._trigger.is_idle(origin):
-            address = visitor_address(environ, self._settings.proxies)
-            self._pages.hit(source, Origin(*origin), address)
+            address = _visitor_address(environ, self._settings.proxies)
+            self._page_views.hit(source, Origin(*origin), address)
 
     def _for_page(self, path: str, environ: WSGIEnvironment) -> Response:
         """Always 200 and the same body, because a server pastes whatever it gets into the page."""
-        headers, body = _EMBEDS[path]
-        headers = [*headers, ("Cross-Origin-Resource-Policy", "cross-origin")]
-        if _matches(self._settings.page_key, _parameter(environ, "key")):
-            self.page_hit(path.removeprefix("/tick/"), environ)
-        else:
-            headers.append(("X-Webcron", "wrong key"))
-        return 200, headers, body
+        status, headers, body = _EMBEDS[path]
+        if not (self._page_key and _matches(self._page_key, _query(environ).get("key", ""))):
+            return status, [*headers, ("X-Webcron", "wrong key")], body
+        self.page_hit(path.removeprefix("tick/"), environ)
+        return status, headers, body
 
     def _for_monitor(self, path: str, environ: WSGIEnvironment) -> Response:
-        settings = self._settings
         if environ["REQUEST_METHOD"] not in ("GET", "HEAD", "POST"):
             return _refusal(path, 405, "Use GET, HEAD or POST.", ("Allow", "GET, HEAD, POST"))
-        if settings.token is None:
-            return _refusal(path, 503, settings.lacking("TOKEN", SHORTEST_TOKEN))
-        if not _matches(settings.token, _tokens(environ)):
+        if not self._token:
+            return _refusal(path, 503, self._settings.lacking("TOKEN", SHORTEST_TOKEN))
+        query = _query(environ)
+        if not _has_token(self._token, query.get("token", ""), environ):
             return _refusal(path, 401, _WRONG_TOKEN, ("WWW-Authenticate", "Bearer"))
-        if path == "/health":
-            problems = View(settings).problems()
-            return _json(503 if problems else 200, {"healthy": not problems, "problems": problems})
-        return self._tick(environ)
+        if path == "tick":
+            return self._tick(query, _origin(environ))
+        problems = View(self._settings).problems()
+        return _json(503 if problems else 200, {"healthy": not problems, "problems": problems})
 
-    def _tick(self, environ: WSGIEnvironment) -> Response:
+    def _tick(self, query: dict[str, str], origin: tuple[str, bool]) -> Response:
         try:
-            wait = float(next(iter(_parameter(environ, "wait")), "") or USUAL_WAIT)
+            wait = float(query.get("wait") or USUAL_WAIT)
         except ValueError:
             wait = -1
         if not 0 <= wait <= LONGEST_WAIT:
-            return _refusal("/tick", 400, f"wait must be from 0 to {LONGEST_WAIT} seconds.")
-        strict = any(FLAG_WORDS.get(word.lower(), True) for word in _parameter(environ, "strict"))
-        origin = _origin(environ)
+            return _refusal("tick", 400, f"wait must be from 0 to {LONGEST_WAIT} seconds.")
+        strict = "strict" in query and FLAG_WORDS.get(query["strict"].lower(), True)
         if self._trigger.is_idle(origin):
             unhealthy = strict and time.time() > self._trigger.glance.unhealthy_from
-            return (503, *_IDLE[1:]) if unhealthy else _IDLE
+            return _IDLE_BUT_UNHEALTHY if unhealthy else _IDLE
         reply = self._trigger.hit("tick", wait, Origin(*origin))
         failed = reply.error or (strict and View(self._settings).problems())
         return _json(503 if failed else 200, reply.as_dict())
 
 
-def visitor_address(environ: WSGIEnvironment, proxies: int) -> str:
+def _visitor_address(environ: WSGIEnvironment, proxies: int) -> str:
     """A client can forge all of X-Forwarded-For but what the trusted proxies have appended."""
     hops = environ.get("HTTP_X_FORWARDED_FOR", "").split(",")
     forwarded = hops[-proxies].strip() if 0 < proxies <= len(hops) else ""
@@ -115,36 +122,28 @@ def _origin(environ: WSGIEnvironment) -> tuple[str, bool]:
     return environ.get("DOCUMENT_ROOT", ""), is_proxied
 
 
-def _parameter(environ: WSGIEnvironment, name: str) -> list[str]:
+def _query(environ: WSGIEnvironment) -> dict[str, str]:
     """Unlike parse_qs, this leaves a + alone: people paste base64 tokens into URLs unescaped."""
-    query, start = environ.get("QUERY_STRING", ""), f"{name}="
-    pairs = query.split("&") if start in query else ()
-    return [unquote(pair[len(start) :], "latin-1") for pair in pairs if pair.startswith(start)]
+    query = {}
+    for pair in environ.get("QUERY_STRING", "").split("&"):
+        name, _, value = pair.partition("=")
+        query[name] = unquote(value, "latin-1") if "%" in value else value
+    return query
 
 
-def _tokens(environ: WSGIEnvironment) -> Iterable[str]:
-    for token in _parameter(environ, "token"):
-        yield from (token, token.replace("+", " "))
-    yield environ.get("HTTP_X_WEBCRON_TOKEN", "")
+def _has_token(token: bytes, from_query: str, environ: WSGIEnvironment) -> bool:
+    if _matches(token, from_query) or _matches(token, from_query.replace("+", " ")):
+        return True
     scheme, _, credentials = environ.get("HTTP_AUTHORIZATION", "").partition(" ")
-    yield credentials if scheme.lower() == "bearer" else ""
+    is_bearer = scheme.lower() == "bearer" and _matches(token, credentials)
+    return is_bearer or _matches(token, environ.get("HTTP_X_WEBCRON_TOKEN", ""))
 
 
-def _matches(secret: str | None, offers: Iterable[str]) -> bool:
-    if secret:
-        wanted = utf8(secret)
-        for offer in offers:
-            if compare_digest(offer.encode("latin-1", "replace").strip(), wanted):
-                return True
-    return False
+def _matches(secret: bytes, offer: str) -> bool:
+    return compare_digest(offer.encode("latin-1", "replace").strip(), secret)
 
 
-def _json(code: int, body: dict[str, Any]) -> Response:
-    return code, _JSON, msgspec.json.encode(body) + b"\n"
-
-
-def _refusal(path: str, code: int, why: str, *headers: tuple[str, str]) -> Response:
-    body = Reply("error", error=why).as_dict()
-    if path == "/health":
-        body = {"healthy": False, "problems": [why]}
-    return code, [*_JSON, *headers], _json(code, body)[2]
+def _refusal(path: str, code: int, why: str, *headers: Header) -> Response:
+    if path == "health":
+        return _json(code, {"healthy": False, "problems": [why]}, *headers)
+    return _json(code, Reply("error", error=why).as_dict(), *headers)
