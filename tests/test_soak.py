@@ -44,9 +44,8 @@ class Faults:
 
     def strike(self):
         weights = {self.kill_one: 60, self.kill_worker: 4, self.kill_all: 15, self.rewrite_file: 6}
-        weights[self.restart_database if self.postgres else self.fail_writes] = (
-            1 if self.postgres else 4
-        )
+        of_database = {self.restart_database: 3, self.refuse_writes: 3}
+        weights |= of_database if self.postgres else {self.fail_writes: 4}
         [fault] = self.random.choices(list(weights), list(weights.values()))
         # Most faults wait for a task to begin. The others meet starting runners and idle times.
         begun, patience = len(self.site.lines()), time.monotonic() + self.random.choice([0, 3, 3])
@@ -85,6 +84,12 @@ class Faults:
         limit(self.random.choice([0, 2000]), workers + self.site.processes())
         time.sleep(self.random.uniform(0, 0.5))
         limit(resource.RLIM_INFINITY, workers + self.site.processes())
+
+    def refuse_writes(self):
+        for read_only in ("on", "off"):
+            change = f"ALTER DATABASE site1 SET default_transaction_read_only = {read_only}"
+            self.postgres.query(self.postgres.url("postgres"), change)
+            time.sleep(self.random.uniform(0, 0.5))
 
     def restart_database(self):
         self.postgres.stop()

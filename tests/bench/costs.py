@@ -42,13 +42,18 @@ JOBS = """
     def empty(): pass
     def first_line(): print(time.time())
 """
+RATES = {
+    "tick": "requests a second: idle hit",
+    "floor": "requests a second: WSGI app that does nothing",
+    "wrapped": "requests a second: under the middleware",
+}
 TICK = f"/tick?token={TOKEN}"
 
 
-def serve(site, app="webcron:create_app()", workers=2):
+def serve(site, app="webcron:create_app()", workers=2, threads=8):
     site.write("apps.py", APPS)
     site.write("jobs.py", JOBS)
-    server = site.gunicorn("--threads=1", app=app, workers=workers)
+    server = site.gunicorn(f"--threads={threads}", app=app, workers=workers)
     server.get("/")
     return server
 
@@ -69,22 +74,16 @@ def fill_history(site):
 def idle_hits(site, count):
     site.tasks(*waiting_tasks(count))
     site.tick()
-    urls = {
-        "bare": serve(site, "apps:bare()").url,
-        "tick": serve(site).url + TICK,
-        "floor": serve(site, "apps:floor").url,
-        "wrapped": serve(site, "apps:wrapped()").url,
-    }
-    rate = alternate(11, **{name: lambda url=url: wrk(url)[0] for name, url in urls.items()})
-    yield "idle hit / empty Flask route, requests a second", ratio(rate["tick"], rate["bare"])
-    yield "WSGI app that does nothing / empty Flask route", ratio(rate["floor"], rate["bare"])
-    yield (
-        "app under the middleware / bare app, requests a second",
-        ratio(rate["wrapped"], rate["bare"]),
-    )
+    apps = {"bare": "apps:bare()", "floor": "apps:floor", "wrapped": "apps:wrapped()"}
+    for kind, threads in ((", sync workers", 1), ("", 8)):
+        urls = {name: serve(site, app, threads=threads).url for name, app in apps.items()}
+        urls["tick"] = serve(site, threads=threads).url + TICK
+        rate = alternate(7, **{name: lambda url=url: wrk(url)[0] for name, url in urls.items()})
+        for name, label in RATES.items():
+            yield f"{label} / empty Flask route{kind}", ratio(rate[name], rate["bare"])
     with wordpress(site.folder.parent / "wp", count) as url:
         rate = alternate(3, wp=lambda: wrk(url, 3)[0], tick=lambda: wrk(urls["tick"], 3)[0])
-    yield "idle hit / WP-Cron, requests a second", ratio(rate["tick"], rate["wp"])
+    yield "requests a second: idle hit / WP-Cron", ratio(rate["tick"], rate["wp"])
 
 
 def starting_a_pass(site, count):
@@ -153,7 +152,7 @@ def passes(new_site):
     little, much = serve(large).url + TICK, serve(full).url + TICK
     rate = alternate(9, little=lambda: wrk(little)[0], much=lambda: wrk(much)[0])
     yield (
-        "idle hit with full history / with little, requests a second",
+        "requests a second: idle hit with full history / with little",
         ratio(rate["much"], rate["little"]),
     )
 

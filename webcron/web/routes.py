@@ -17,6 +17,8 @@ from webcron.trigger.launch import Reply
 from webcron.trigger.pageviews import PageViews
 from webcron.trigger.view import View
 
+ONE_LOOK_SERVES = 0.01
+
 Header = tuple[str, str]
 Response = tuple[str, list[Header], bytes]
 
@@ -53,6 +55,7 @@ class Routes:
         self._token = utf8(trigger.settings.token or "")
         self._page_key = utf8(trigger.settings.page_key or "")
         self._page_views = PageViews(trigger)
+        self._is_looking, self._served_until = False, 0.0
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         path = environ.get("PATH_INFO", "").strip("/")
@@ -66,8 +69,20 @@ class Routes:
         return [] if environ["REQUEST_METHOD"] == "HEAD" else [body]
 
     def page_hit(self, source: str, environ: WSGIEnvironment) -> None:
-        origin = _origin(environ)
-        if not self._trigger.is_idle(origin):
+        # Each stat call hands the interpreter to another thread, which a busy site would feel.
+        # So once page views overlap, one look serves all that come in the next moment.
+        now = time.monotonic()
+        if now < self._served_until:
+            return
+        if self._is_looking:
+            self._served_until = now + ONE_LOOK_SERVES
+            return
+        self._is_looking = True
+        try:
+            is_idle = self._trigger.is_idle(origin := _origin(environ))
+        finally:
+            self._is_looking = False
+        if not is_idle:
             address = _visitor_address(environ, self._settings.proxies)
             self._page_views.hit(source, Origin(*origin), address)
 
