@@ -73,8 +73,10 @@ def test_without_a_password_it_is_off(site, password):
 
 
 def test_guesses_are_throttled_across_workers(any_site):
+    # Built in turn: compiling routes calls ast.parse, which Python 3.11.7 can't do in threads.
+    workers = [Visitor(any_site) for _ in range(8)]
     with ThreadPoolExecutor(8) as pool:
-        replies = pool.map(lambda _: Visitor(any_site).post("/login", password="no"), range(8))
+        replies = pool.map(lambda visitor: visitor.post("/login", password="no"), workers)
         assert sorted(reply.status_code for reply in replies) == [401] * 5 + [429] * 3
     assert Visitor(any_site).post("/login", password=PASSWORD).status_code == 429
     Visitor(any_site, environ_base={"REMOTE_ADDR": "203.0.113.1"}).log_in()

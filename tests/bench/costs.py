@@ -78,11 +78,11 @@ def idle_hits(site, count):
     for kind, threads in ((", sync workers", 1), ("", 8)):
         urls = {name: serve(site, app, threads=threads).url for name, app in apps.items()}
         urls["tick"] = serve(site, threads=threads).url + TICK
-        rate = alternate(7, **{name: lambda url=url: wrk(url)[0] for name, url in urls.items()})
+        rate = alternate(21, **{name: lambda url=url: wrk(url)[0] for name, url in urls.items()})
         for name, label in RATES.items():
             yield f"{label} / empty Flask route{kind}", ratio(rate[name], rate["bare"])
     with wordpress(site.folder.parent / "wp", count) as url:
-        rate = alternate(3, wp=lambda: wrk(url, 3)[0], tick=lambda: wrk(urls["tick"], 3)[0])
+        rate = alternate(5, wp=lambda: wrk(url, 3)[0], tick=lambda: wrk(urls["tick"], 3)[0])
     yield "requests a second: idle hit / WP-Cron", ratio(rate["tick"], rate["wp"])
 
 
@@ -150,7 +150,7 @@ def passes(new_site):
     yield "one run in a pass of 300 / in a pass of 30", ratio(took["large"], took["small"])
     yield "one run with full history / with little", ratio(took["full"], took["large"])
     little, much = serve(large).url + TICK, serve(full).url + TICK
-    rate = alternate(9, little=lambda: wrk(little)[0], much=lambda: wrk(much)[0])
+    rate = alternate(21, little=lambda: wrk(little)[0], much=lambda: wrk(much)[0])
     yield (
         "requests a second: idle hit with full history / with little",
         ratio(rate["much"], rate["little"]),
