@@ -46,15 +46,17 @@ class Group:
         try:
             pid, status = os.waitpid(self.pid, os.WNOHANG)
         except ChildProcessError:  # The keeper can't wait for its grandchild.
-            return not self._has_living_member() or not self.send(0)
+            return not self._has_living_member()
         self.exit_code = os.waitstatus_to_exitcode(status) if pid else None
         return bool(pid)
 
     def ended(self) -> bool:
-        return self.leader_ended() and not (self.send(0) and self._has_living_member())
+        return self.leader_ended() and not self._has_living_member()
 
     def _has_living_member(self) -> bool:
-        """Signals still reach zombies, and in a container nobody may ever reap an orphan."""
+        if not self.send(0):
+            return False
+        # Signals still reach zombies, and in a container nobody may ever reap an orphan.
         if not os.path.isdir("/proc/self"):
             return True
         for pid in filter(str.isdigit, os.listdir("/proc")):
