@@ -175,6 +175,7 @@ TASK_KEYS = {
 }
 SCHEDULES = ("daily", "every", "cron", "once")
 ACTIONS = ("command", "url", "call")
+CHOICES = {"schedule": SCHEDULES, "action": ACTIONS}  # A task has one key of each.
 GOES_WITH = {"start": "every", "day_and_weekday": "cron", "args": "call"}
 GOES_WITH |= dict.fromkeys(("method", "headers", "body"), "url")
 

@@ -11,7 +11,7 @@ from webcron.core.changes import Reading
 from webcron.core.reading import jsonc, values
 from webcron.core.reading.cron import read_cron
 from webcron.core.reading.keys import (
-    ACTIONS,
+    CHOICES,
     GOES_WITH,
     SCHEDULES,
     SYNONYMS,
@@ -96,7 +96,7 @@ def read_task(entry: object, file_zone: str) -> tuple[Task | None, Remarks]:
     present = [key for key in TASK_KEYS if entry.get(key) is not None]
     if "name" not in present:
         remarks.problems["name"] = "it is missing: every task needs a name"
-    for group, kinds in {"schedule": SCHEDULES, "action": ACTIONS}.items():
+    for group, kinds in CHOICES.items():
         chosen = [key for key in present if key in kinds]
         if not chosen:
             remarks.problems[f"<{group}>"] = f"one of {', '.join(map(quoted, kinds))} is needed"

@@ -8,7 +8,7 @@ from flask import Blueprint, abort, flash, g, redirect, render_template, request
 from flask.typing import ResponseReturnValue
 
 from webcron.core import changes
-from webcron.core.reading.keys import ACTIONS, GOES_WITH, SCHEDULES, TASK_KEYS
+from webcron.core.reading.keys import CHOICES, GOES_WITH, SCHEDULES, TASK_KEYS
 from webcron.core.reading.tasks import read_task
 from webcron.core.records import Record, Task
 from webcron.core.schedule import coming
@@ -59,7 +59,7 @@ def edit() -> ResponseReturnValue:
         warnings=remarks.warnings,
         keys=TASK_KEYS,
         goes_with=GOES_WITH,
-        choices={"schedule": SCHEDULES, "action": ACTIONS},
+        choices=CHOICES,
         unknown=[key for key in old if key not in TASK_KEYS],
         **_preview(entry, draft.zone),
     )
@@ -68,7 +68,7 @@ def edit() -> ResponseReturnValue:
 
 def _beside_fields(problems: dict[str, str], fields: Mapping[str, str]) -> dict[str, str]:
     errors = dict(problems)
-    for group in ("schedule", "action"):
+    for group in CHOICES:
         if (chosen := fields.get(group, "")) in TASK_KEYS and errors.pop(f"<{group}>", ""):
             errors[chosen] = "it is needed"
     return errors

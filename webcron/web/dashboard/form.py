@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from webcron.core.reading import jsonc
-from webcron.core.reading.keys import ACTIONS, GOES_WITH, SCHEDULES, TASK_KEYS
+from webcron.core.reading.keys import ACTIONS, CHOICES, GOES_WITH, SCHEDULES, TASK_KEYS
 
 CHECKBOXES = {"enabled": True, "day_and_weekday": False}  # With their defaults.
 _JSON_FIELDS = ("headers", "args", "env")
@@ -19,7 +19,7 @@ def fields_of(entry: Mapping[str, Any]) -> dict[str, str]:
         with suppress(ValueError):
             is_on = TASK_KEYS[key].parse(entry.get(key))
         fields[key] = "on" if is_on else ""
-    for choice, kinds in (("schedule", SCHEDULES), ("action", ACTIONS)):
+    for choice, kinds in CHOICES.items():
         fields[choice] = next((kind for kind in kinds if fields[kind]), kinds[0])
     return fields
 
@@ -38,10 +38,7 @@ def entry_of(
     before, errors = fields_of(old), {}
     for key in TASK_KEYS:
         kind, text = GOES_WITH.get(key, key), fields.get(key, "").replace("\r\n", "\n").strip()
-        if kind in SCHEDULES + ACTIONS and kind not in (
-            fields.get("schedule"),
-            fields.get("action"),
-        ):
+        if kind in SCHEDULES + ACTIONS and kind not in map(fields.get, CHOICES):
             entry.pop(key, None)
         elif text != before[key].replace("\r\n", "\n").strip():
             try:
