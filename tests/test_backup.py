@@ -82,6 +82,25 @@ def test_format_1_opens_whole(site, way, request):
     ]
 
 
+def test_format_1_opens_in_mid_attempt_and_after_a_changed_schedule(site):
+    stored = json.loads((DATA / "format-1/store" / STATE).read_text())
+    stored["tasks"]["1"] |= {
+        "running": {
+            "slot": 60.0,
+            "attempt": 1,
+            "started": 61.0,
+            "deadline": 76.0,
+            "source": "tick",
+            "seen": 1.0,
+        },
+        "used_before": [[0.0, 60.0, {"type": "every", "period": 60.0, "start": 0.0}]],
+    }
+    site.write(f".webcron/{STATE}", json.dumps(stored))
+    with site.store() as store:
+        record = Ledger.read(store).state.records["counter"]
+    assert json.loads(msgspec.json.encode(record)) == stored["tasks"]["1"]
+
+
 def test_backup_works_as_a_task_and_overwrites_nothing_of_ours(any_site):
     location = any_site.variables.get("WEBCRON_STORE", ".webcron")
     command = "python -m webcron backup copy.json"
