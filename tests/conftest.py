@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 from playwright.sync_api import sync_playwright
 
 from tests.harness import Site, program
-from tests.peers import Handler, Postgres
+from tests.servers import Handler, Postgres
 
 settings.register_profile(
     "quick",

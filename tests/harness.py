@@ -17,11 +17,11 @@ import pytest
 import requests
 from msgspec.structs import replace
 
+from webcron.scheduler.dispatch import Dispatcher
+from webcron.scheduler.status import Status
 from webcron.settings import Settings
 from webcron.store import open_store
-from webcron.store.ledger import Ledger
-from webcron.trigger.hit import Trigger
-from webcron.trigger.view import View
+from webcron.store.state import StateStore
 
 REPO = Path(__file__).parents[1]
 DATA = REPO / "tests" / "data"
@@ -156,7 +156,7 @@ class Site:
         return int(wait_until(lambda: self.lines("pid"))[-1])
 
     def processes(self):
-        """The runners, keepers and tasks of this site."""
+        """The runners, watchdogs and tasks of this site."""
         found = []
         for environ in Path("/proc").glob("[0-9]*"):
             with suppress(OSError):
@@ -177,11 +177,11 @@ class Site:
         return open_store(self.settings.store)
 
     def view(self):
-        return View(self.settings)
+        return Status(self.settings)
 
     def tick(self, wait=None):
         """A hit from a new worker. With no `wait`, it returns when the runner has ended."""
-        return Trigger(self.settings).hit("cli", wait)
+        return Dispatcher(self.settings).hit("cli", wait)
 
     def outcomes(self):
         reply = self.tick()
@@ -199,7 +199,7 @@ class Site:
 
     def change(self, edit):
         with self.store() as store:
-            Ledger.read(store).change(edit)
+            StateStore.read(store).change(edit)
 
     def amend(self, name, **fields):
         """Stands in for the passing of time."""

@@ -9,7 +9,7 @@ from datetime import datetime
 import pytest
 
 from tests.harness import PASSWORD, TOKEN, alive, free_port, process_table, send, task, wait_until
-from webcron.runner.process import Group
+from webcron.runner.processgroup import ProcessGroup
 
 JOBS = """
     import ctypes, multiprocessing, os, re, resource, signal, sys, threading, time
@@ -176,7 +176,7 @@ def test_a_project_file_cannot_shadow_what_a_url_task_imports(site, web):
 def test_a_zombie_that_nobody_reaps_does_not_count_as_running():
     process_table()
     with subprocess.Popen(["sleep", "99"], start_new_session=True) as child:
-        group = Group(child.pid, 0, output=-1)
+        group = ProcessGroup(child.pid, 0, output=-1)
         group.exit_code = 0  # As if a leader had ended and left this process behind.
         assert not group.ended()
         os.kill(child.pid, signal.SIGKILL)

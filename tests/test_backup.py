@@ -6,7 +6,7 @@ import pytest
 
 from tests.harness import DATA, Site, task
 from webcron.store.base import STATE
-from webcron.store.ledger import Ledger
+from webcron.store.state import StateStore
 
 
 def contents(site):
@@ -68,7 +68,7 @@ def test_format_1_opens_whole(site, way, request):
         site.set(WEBCRON_STORE=(url := postgres.new_database()))
         postgres.query(url, (fixture / "database.sql").read_text())
     with site.store() as store:
-        state = Ledger.read(store).state
+        state = StateStore.read(store).state
     expected = json.loads((fixture / "store" / STATE).read_text())
     records = json.loads(msgspec.json.encode(list(state.records.values())))
     assert records == list(expected["tasks"].values())
@@ -97,7 +97,7 @@ def test_format_1_opens_in_mid_attempt_and_after_a_changed_schedule(site):
     }
     site.write(f".webcron/{STATE}", json.dumps(stored))
     with site.store() as store:
-        record = Ledger.read(store).state.records["counter"]
+        record = StateStore.read(store).state.records["counter"]
     assert json.loads(msgspec.json.encode(record)) == stored["tasks"]["1"]
 
 

@@ -10,7 +10,7 @@ from werkzeug.test import Client
 from tests.harness import PASSWORD, TOKEN, held, task, wait_until
 from tests.test_pages import host_app
 from webcron import create_app
-from webcron.core.reading import jsonc
+from webcron.tasksfile import jsonc
 from webcron.web.dashboard.form import fields_of
 
 

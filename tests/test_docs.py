@@ -4,8 +4,8 @@ import json
 import re
 
 from tests.harness import REPO, snippet
-from webcron.core.reading.keys import TASK_KEYS, TOP_KEYS
-from webcron.core.reading.tasks import read_file
+from webcron.tasksfile.keys import TASK_KEYS, TOP_KEYS
+from webcron.tasksfile.parse import parse_file
 
 
 def example(label, page="writing-tasks.md"):
@@ -40,5 +40,5 @@ def test_every_key_is_documented_and_every_example_is_valid():
     files = [b if '"tasks"' in b else f'{{"tasks": [{b}]}}' for b in blocks if '"name"' in b]
     assert len(files) > 4
     for text in (*files, (REPO / "webcron" / "cli" / "starter.json").read_text()):
-        reading = read_file(text.encode(), "example")
+        reading = parse_file(text.encode(), "example")
         assert reading.tasks and reading.problems == reading.warnings == []

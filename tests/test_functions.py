@@ -6,7 +6,7 @@ import time
 import pytest
 
 from tests.harness import task
-from webcron.core.rules import next_due
+from webcron.core.scheduling import next_due
 
 
 def kept(site, name="one"):

@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.harness import DATA
-from webcron.core.reading import jsonc
-from webcron.core.reading.tasks import read_file
-from webcron.editing.importers import FORMATS, new_tasks, read_jobs
-from webcron.editing.importers.findings import Unreadable, name_for
-from webcron.editing.spans import Container
+from webcron.tasksfile import jsonc
+from webcron.tasksfile.importers import FORMATS, new_tasks, read_jobs
+from webcron.tasksfile.importers.result import UnreadableFile, name_for
+from webcron.tasksfile.jsonedit import Container
+from webcron.tasksfile.parse import parse_file
 
 SAMPLES = {
     "crontab": "user.crontab",
@@ -158,10 +158,10 @@ def test_fuzz_importers(format, edits):
         raw = raw[: position % len(raw)] + inserted + raw[position % len(raw) + 2 :]
     try:
         tasks = new_tasks(read_jobs(raw, format, "http://x").jobs, [])
-    except Unreadable as error:
+    except UnreadableFile as error:
         assert str(error).startswith("It ")
     else:
-        reading = read_file(json.dumps({"tasks": tasks}).encode(), "f")
+        reading = parse_file(json.dumps({"tasks": tasks}).encode(), "f")
         assert not reading.problems and len(reading.tasks) == len(tasks)
 
 

@@ -10,8 +10,8 @@ from werkzeug.test import Client
 
 import webcron
 from tests.harness import TOKEN, free_port, held, snippet, task, wait_until
-from webcron.core import addresses
-from webcron.core.records import Notes
+from webcron.core.models import RequestState
+from webcron.scheduler import ratelimit
 
 
 def host_app(site, **options):
@@ -53,14 +53,14 @@ def test_with_background_off_a_visitor_carries_one_task_an_hour(any_site):
 
 
 def test_the_list_of_exempt_visitors_is_capped_and_expires():
-    notes = Notes(secret="s")
+    notes = RequestState(secret="s")
     for number in range(1200):
-        addresses.exempt(notes, str(number), 10_000)
-    assert len(notes.visitors) == 1000 and not addresses.is_exempt(notes, "0", 10_000)
-    assert addresses.is_exempt(notes, "1199", 13_599) and not addresses.is_exempt(
+        ratelimit.exempt(notes, str(number), 10_000)
+    assert len(notes.visitors) == 1000 and not ratelimit.is_exempt(notes, "0", 10_000)
+    assert ratelimit.is_exempt(notes, "1199", 13_599) and not ratelimit.is_exempt(
         notes, "1199", 13_600
     )
-    addresses.exempt(notes, "late", 20_000)
+    ratelimit.exempt(notes, "late", 20_000)
     assert len(notes.visitors) == 1
 
 

@@ -40,7 +40,7 @@ def test_bursts_start_each_slot_once_and_one_at_a_time(site):
     assert len(workers) == 4 and not [p for p in process_table().values() if p[1] in workers]
 
 
-@pytest.mark.parametrize("victim", ["runner", "keeper"])
+@pytest.mark.parametrize("victim", ["runner", "watchdog"])
 def test_the_limit_and_the_lock_outlast_a_killed_worker_and_runner(any_site, victim):
     site = any_site
     is_alone = "grep -qs '^State:.[^Z]' /proc/$(cat pid)/status || echo alone > ran"

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 from tests.harness import TOKEN, Site, alive, held, parent_of, send, task, wait_until
-from tests.peers import DATABASE_PASSWORD, Postgres
+from tests.servers import DATABASE_PASSWORD, Postgres
 from tests.test_passes import ALONE
 from webcron.store import StoreError
 from webcron.store.base import STATE
@@ -95,11 +95,11 @@ def test_a_frozen_holder_blocks_nobody_for_long_and_overwrites_nothing(site, dat
 
 def test_a_lapsed_holder_cannot_write_even_what_nobody_has_changed(site, postgres, database):
     with site.store() as old, site.store() as new:
-        assert old.lock() and old.swap("a", None, b"1")
+        assert old.lock() and old.compare_and_swap("a", None, b"1")
         postgres.query(database, "UPDATE webcron_lease SET expires = now()")
         assert new.lock()
         with pytest.raises(StoreError, match="another process"):
-            old.swap("a", b"1", b"2")
+            old.compare_and_swap("a", b"1", b"2")
         old.unlock()
         assert new.read("a") == b"1" and not old.lock()
 

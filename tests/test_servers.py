@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.harness import REPO, TOKEN, Site, free_port, held, program, snippet, wait_until
-from tests.peers import unprivileged
+from tests.servers import unprivileged
 
 MODULES = Path("/usr/lib/apache2/modules")
 SYSTEM_PYTHON = "/usr/bin/python3"

@@ -14,7 +14,7 @@ import pytest
 import requests
 
 from tests.harness import TOKEN, children_of, process_table, send, task, wait_until
-from tests.peers import Postgres
+from tests.servers import Postgres
 
 KILLS = int(os.environ.get("SOAK_KILLS", 20))
 NOTE = "echo $WEBCRON_TASK $WEBCRON_SLOT $WEBCRON_ATTEMPT >> ran"
@@ -48,8 +48,8 @@ class Faults:
         weights |= of_database if self.postgres else {self.fail_writes: 4}
         [fault] = self.random.choices(list(weights), list(weights.values()))
         # Most faults wait for a task to begin. The others meet starting runners and idle times.
-        begun, patience = len(self.site.lines()), time.monotonic() + self.random.choice([0, 3, 3])
-        wait_until(lambda: len(self.site.lines()) > begun or time.monotonic() > patience)
+        begun, timeout = len(self.site.lines()), time.monotonic() + self.random.choice([0, 3, 3])
+        wait_until(lambda: len(self.site.lines()) > begun or time.monotonic() > timeout)
         time.sleep(self.random.uniform(0, 0.1))
         fault()
         self.done[fault.__name__] += 1

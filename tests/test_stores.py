@@ -8,21 +8,25 @@ import pytest
 from tinydb import TinyDB
 
 from tests.harness import task
-from webcron.core.records import Entry
+from webcron.core.models import HistoryEntry
 from webcron.store import StoreError
 from webcron.store.base import STATE
-from webcron.store.ledger import Ledger
+from webcron.store.state import StateStore
 
 
 def entry(name, number):
-    return Entry(name, number, 1, number, 0.5, "ok", "", "\0é", "tick")
+    return HistoryEntry(name, number, 1, number, 0.5, "ok", "", "\0é", "tick")
 
 
 def test_a_swap_needs_the_present_content(any_site):
     with any_site.store() as store:
         assert store.read("a") is None
-        assert store.swap("a", None, b"1") and not store.swap("a", None, b"2")
-        assert store.swap("a", b"1", b"3") and not store.swap("a", b"1", b"4")
+        assert store.compare_and_swap("a", None, b"1") and not store.compare_and_swap(
+            "a", None, b"2"
+        )
+        assert store.compare_and_swap("a", b"1", b"3") and not store.compare_and_swap(
+            "a", b"1", b"4"
+        )
         assert store.read("a") == b"3"
 
 
@@ -44,7 +48,7 @@ def test_simultaneous_changes_are_all_kept(any_site):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(any_site.change, [count] * 40))
     with any_site.store() as store:
-        assert Ledger.read(store).state.meta.last_pass == 40
+        assert StateStore.read(store).state.meta.last_pass == 40
 
 
 def test_history_is_capped_and_apart_for_each_name(any_site):
@@ -78,7 +82,7 @@ def test_damaged_state_runs_nothing_and_is_left_as_it_is(any_site, damage, messa
     any_site.tasks(task("new"))
     with any_site.store() as store:
         good = store.read(STATE)
-        store.swap(STATE, good, damage(good))
+        store.compare_and_swap(STATE, good, damage(good))
         error = any_site.tick().error
         assert message in error and "restore" in error and any_site.view().problems() == [error]
         assert store.read(STATE) == damage(good) and any_site.lines() == ["one"]

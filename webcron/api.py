@@ -38,7 +38,7 @@ class Reschedule(BaseException):
     def __init__(
         self, after: str | float | timedelta | None = None, *, at: datetime | None = None
     ) -> None:
-        from webcron.core.reading.values import YEARS, duration
+        from webcron.tasksfile.values import YEARS, duration
 
         if at is not None and not (after is None and isinstance(at, datetime)):
             raise TypeError("Reschedule takes either after=<a duration> or at=<a datetime>")

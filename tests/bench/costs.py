@@ -17,7 +17,7 @@ from tests.bench.tools import (
     wrk,
 )
 from tests.harness import TOKEN, children_of, task, wait_until
-from webcron.core.records import Entry
+from webcron.core.models import HistoryEntry
 
 APPS = """
     import flask, webcron
@@ -68,7 +68,7 @@ def fill_history(site):
     with site.store() as store:
         for name in site.view().records:
             for number in range(50):
-                store.record(Entry(name, number, 1, number, 0, "ok", "", "x" * 8192, "tick"))
+                store.record(HistoryEntry(name, number, 1, number, 0, "ok", "", "x" * 8192, "tick"))
 
 
 def idle_hits(site, count):

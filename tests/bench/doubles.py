@@ -35,7 +35,7 @@ def extra_runs(lines):
     return sum(lines.count(slot) - 1 for slot in slots)
 
 
-def until_it_ran(site, url, number):
+def hit_until_run(site, url, number):
     burst(url)
 
     def has_run():
@@ -50,7 +50,7 @@ def double_runs(new_site):
     server = site.gunicorn("--threads=1", workers=4)
     for number in range(BURSTS):
         site.tasks(task("job", once=f"2020-01-{number + 1}", command="echo $WEBCRON_SLOT >> ran"))
-        until_it_ran(site, f"{server.url}/tick?token={TOKEN}&wait=0", number)
+        hit_until_run(site, f"{server.url}/tick?token={TOKEN}&wait=0", number)
     site.settle()
     yield "extra runs of 20 slots: webcron, 4 workers", extra_runs(site.lines())
 
@@ -58,7 +58,7 @@ def double_runs(new_site):
     site.write("peer.py", APSCHEDULER)
     server = site.gunicorn("--threads=1", app="peer:app", workers=4)
     for number in range(BURSTS + 3):  # The first slots come before all workers are up.
-        until_it_ran(site, server.url, number)
+        hit_until_run(site, server.url, number)
     lines = [line for line in site.lines() if int(line) < time.time() - 1]
     server.stop()
     yield "extra runs of 20 slots: Flask-APScheduler, 4 workers", extra_runs(lines)
@@ -74,5 +74,5 @@ def double_runs(new_site):
             subprocess.run(
                 ["php", "-r", f"require 'site/wp-load.php'; {schedule}"], cwd=folder, check=True
             )
-            until_it_ran(site, url, number)
+            hit_until_run(site, url, number)
     yield "extra runs of 20 slots: WP-Cron, 2 workers", extra_runs(site.lines())

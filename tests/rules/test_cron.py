@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.harness import DATA
-from webcron.core.reading.cron import read_cron
-from webcron.core.schedule import coming, latest
+from webcron.core.schedules import latest, next_slots
+from webcron.tasksfile.cron import parse_cron
 
 
 def test_known_answers():
@@ -17,8 +17,8 @@ def test_known_answers():
     assert len(cases) > 70
     for case in cases:
         both = case.get("day_and_weekday", False)
-        schedule = read_cron(case["cron"], case["timezone"], both_days=both)[0]
-        slots = coming(schedule, datetime.fromisoformat(case["after"]).timestamp(), 5)
+        schedule = parse_cron(case["cron"], case["timezone"], both_days=both)[0]
+        slots = next_slots(schedule, datetime.fromisoformat(case["after"]).timestamp(), 5)
         assert [datetime.fromtimestamp(s, UTC).isoformat() for s in slots] == case["expect"], case
 
 
@@ -36,7 +36,7 @@ def test_known_answers():
     ],
 )
 def test_spellings_of_one_schedule_are_equal(one, other):
-    assert read_cron(one, "Europe/Madrid")[0] == read_cron(other, "Europe/Madrid")[0]
+    assert parse_cron(one, "Europe/Madrid")[0] == parse_cron(other, "Europe/Madrid")[0]
 
 
 @pytest.mark.parametrize(
@@ -57,15 +57,15 @@ def test_spellings_of_one_schedule_are_equal(one, other):
 )
 def test_refusals(text, message):
     with pytest.raises(ValueError) as refusal:
-        read_cron(text, "America/New_York")
+        parse_cron(text, "America/New_York")
     assert message in str(refusal.value)
 
 
 def test_words_and_warnings():
-    assert read_cron("0 9 13 * fri", "UTC")[1].endswith("13th day of month or on Friday")
-    assert read_cron("0 9 13 * fri", "UTC", both_days=True)[1].endswith("if it's on Friday")
-    assert '"every"' in read_cron("*/90 * * * *", "UTC")[2][0]
-    assert read_cron("*/15 */24 * * *", "UTC")[2] == []
+    assert parse_cron("0 9 13 * fri", "UTC")[1].endswith("13th day of month or on Friday")
+    assert parse_cron("0 9 13 * fri", "UTC", both_days=True)[1].endswith("if it's on Friday")
+    assert '"every"' in parse_cron("*/90 * * * *", "UTC")[2][0]
+    assert parse_cron("*/15 */24 * * *", "UTC")[2] == []
 
 
 # The reference: fields are drawn with the values they stand for, and a clock is walked a minute
@@ -145,7 +145,7 @@ def test_agrees_with_a_minute_by_minute_walk(fields, both, zone, data):
     start += data.draw(st.integers(-600, 1500)) * MINUTE
     expected, end = list(reference(fields, both, zone, start)), (start + WALK * MINUTE).timestamp()
     try:
-        schedule = read_cron(" ".join(text for text, _ in fields), zone, both_days=both)[0]
+        schedule = parse_cron(" ".join(text for text, _ in fields), zone, both_days=both)[0]
     except ValueError as error:
         assert "never comes" in str(error) and not expected
         return

@@ -2,9 +2,9 @@ import random
 
 import pytest
 
-from tests.rules.world import World, at, read
-from webcron.core import agenda, changes, rules
-from webcron.core.records import State
+from tests.rules.simulator import Simulator, at, read
+from webcron.core import nextwork, reconcile, scheduling
+from webcron.core.models import State
 
 
 @pytest.mark.parametrize(
@@ -46,16 +46,16 @@ from webcron.core.records import State
     ],
 )
 def test_which_slot_each_hit_runs_for_a_task_first_seen_at_one(keys, hits):
-    world = World("01:00", **keys)
+    simulator = Simulator("01:00", **keys)
     for now, slot in hits.items():
-        assert world.hit(now) == (slot if slot in (None, "skipped") else at(slot)), now
+        assert simulator.hit(now) == (slot if slot in (None, "skipped") else at(slot)), now
 
 
 @pytest.mark.parametrize("phase", [0, 2, 150, 269, 270, 271, 285, 298])
 def test_a_jittery_pinger_with_the_same_period_misses_no_slot(phase):
-    world, jitter = World(every="5m", start="2027-03-01"), random.Random(phase)
+    simulator, jitter = Simulator(every="5m", start="2027-03-01"), random.Random(phase)
     hits = [at("00:00") + 300 * n + phase + jitter.uniform(-4, 4) for n in range(500)]
-    slots = [slot for now in hits if (slot := world.hit(now))]
+    slots = [slot for now in hits if (slot := simulator.hit(now))]
     assert len(slots) >= 499 and slots == [slots[0] + 300 * n for n in range(len(slots))]
 
 
@@ -78,82 +78,82 @@ def test_a_jittery_pinger_with_the_same_period_misses_no_slot(phase):
     ],
 )
 def test_edit_at_six_after_a_hit_at_three(before, after, due):
-    world = World(**before)
-    world.hit("03:00")
-    world.define("06:00", **after)
-    assert world.next_due == (due and at(due))
+    simulator = Simulator(**before)
+    simulator.hit("03:00")
+    simulator.define("06:00", **after)
+    assert simulator.next_due == (due and at(due))
 
 
 def test_undoing_an_edit_brings_back_no_slot():
-    world = World(once="2020-01-01")
-    assert world.hit("01:00")
-    world.define("02:00", once="2019-01-01")
-    assert world.hit("02:00")
-    world.define("03:00", once="2020-01-01")
-    assert world.hit("03:00") is None
+    simulator = Simulator(once="2020-01-01")
+    assert simulator.hit("01:00")
+    simulator.define("02:00", once="2019-01-01")
+    assert simulator.hit("02:00")
+    simulator.define("03:00", once="2020-01-01")
+    assert simulator.hit("03:00") is None
 
 
 @pytest.mark.parametrize("how", ["paused", "disabled", "removed"])
 def test_a_task_that_was_away_is_healthy_and_does_not_catch_up(how):
-    world = World(every="1h")
-    world.hit("00:00", "failed")
+    simulator = Simulator(every="1h")
+    simulator.hit("00:00", "failed")
     {
-        "paused": lambda: world.pause("00:10"),
-        "disabled": lambda: world.define("00:10", every="1h", enabled=False),
-        "removed": lambda: world.load("00:10", read()),
+        "paused": lambda: simulator.pause("00:10"),
+        "disabled": lambda: simulator.define("00:10", every="1h", enabled=False),
+        "removed": lambda: simulator.load("00:10", read()),
     }[how]()
-    assert world.verdict("09:00") == [] and world.hit("09:00") is None
-    world.pause("09:30", False)
-    world.define("09:30", every="1h")
-    assert world.next_due == at("10:00")
+    assert simulator.verdict("09:00") == [] and simulator.hit("09:00") is None
+    simulator.pause("09:30", False)
+    simulator.define("09:30", every="1h")
+    assert simulator.next_due == at("10:00")
 
 
 @pytest.mark.parametrize("mistake", [{"name": "job", "evry": "1h"}, {"nmae": "job"}])
 def test_a_broken_task_catches_up_once_mended(mistake):
-    world = World(daily="02:40")
-    world.load("01:00", read(mistake))
-    assert world.hit("03:00") is None
-    world.define("04:00", daily="02:40")
-    assert world.hit("04:00") == at("02:40")
+    simulator = Simulator(daily="02:40")
+    simulator.load("01:00", read(mistake))
+    assert simulator.hit("03:00") is None
+    simulator.define("04:00", daily="02:40")
+    assert simulator.hit("04:00") == at("02:40")
 
 
 def test_a_removed_task_is_kept_for_thirty_days():
-    world = World(daily="02:40")
-    world.load("01:00", read())
-    assert changes.tidy(world.state, at("2027-03-31 00:59")) == []
-    assert changes.tidy(world.state, at("2027-03-31 01:01")) == ["job"]
-    assert world.state.records == {}
+    simulator = Simulator(daily="02:40")
+    simulator.load("01:00", read())
+    assert reconcile.tidy(simulator.state, at("2027-03-31 00:59")) == []
+    assert reconcile.tidy(simulator.state, at("2027-03-31 01:01")) == ["job"]
+    assert simulator.state.records == {}
 
 
 def test_longest_overdue_first_then_file_order():
     times = {"c": "03:00", "b": "02:00", "a": "03:00", "later": "09:00"}
     state = State()
-    changes.apply(
+    reconcile.apply(
         state,
         read(*({"name": n, "daily": t, "command": "x"} for n, t in times.items())),
         at("00:00"),
     )
-    assert rules.due_tasks(state, at("04:00")) == ["b", "c", "a"]
-    assert agenda.next_work(state, [], at("00:00")) == at("02:00")
+    assert scheduling.due_tasks(state, at("04:00")) == ["b", "c", "a"]
+    assert nextwork.next_work(state, [], at("00:00")) == at("02:00")
 
 
 def test_overdue_counts_from_the_first_missed_slot():
-    world = World(cron="*/10 * * * *")
-    assert world.verdict("01:10") == []
-    assert "overdue since 2027-03-01 00:10:00 UTC" in world.verdict("01:11")[0]
-    assert World(once="2020-01-01").verdict("00:30") == []
+    simulator = Simulator(cron="*/10 * * * *")
+    assert simulator.verdict("01:10") == []
+    assert "overdue since 2027-03-01 00:10:00 UTC" in simulator.verdict("01:11")[0]
+    assert Simulator(once="2020-01-01").verdict("00:30") == []
 
 
 @pytest.mark.parametrize(("time", "runs"), [("01:00", False), ("01:30", True), ("02:00", False)])
 def test_a_past_once_runs_unless_it_was_a_slot_of_an_earlier_schedule(time, runs):
-    world = World(every="1h")
+    simulator = Simulator(every="1h")
     for now in ("00:00", "01:00", "02:00"):
-        world.hit(now)
-    world.define("02:10", once=f"2027-03-01 {time}")
-    assert world.hit("02:10") == (at(time) if runs else None)
+        simulator.hit(now)
+    simulator.define("02:10", once=f"2027-03-01 {time}")
+    assert simulator.hit("02:10") == (at(time) if runs else None)
 
 
 def test_a_slot_skipped_under_a_wrong_clock_does_not_strand_the_task():
-    world = World(daily="02:40", max_late="1h")
-    assert world.hit("2028-03-01 12:00") == "skipped"
-    assert world.hit("01:00") is None and world.hit("02:40") == at("02:40")
+    simulator = Simulator(daily="02:40", max_late="1h")
+    assert simulator.hit("2028-03-01 12:00") == "skipped"
+    assert simulator.hit("01:00") is None and simulator.hit("02:40") == at("02:40")

@@ -7,11 +7,11 @@ from typing import Any
 import click
 
 import webcron
-from webcron.cli import acting, looking, moving, setup
+from webcron.cli import data, runs, setup, tasks
 from webcron.cli.common import tasks_option
-from webcron.editing.draft import EditRefused
+from webcron.scheduler.control import NoSuchTask
 from webcron.store import StoreError
-from webcron.trigger.control import NoSuchTask
+from webcron.tasksfile.edit import EditRefused
 
 
 class _Commands(click.Group):
@@ -37,7 +37,7 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # A name may be in any alphabet.
 
 
-for _module in (setup, looking, acting, moving):
+for _module in (setup, tasks, runs, data):
     for _command in vars(_module).values():
         if isinstance(_command, click.Command):
             main.add_command(tasks_option(_command))

@@ -32,7 +32,7 @@ def load_settings() -> Settings:
     return Settings(click.get_current_context().meta.get("tasks"))
 
 
-def check_base(_: click.Context, __: click.Parameter, base: str | None) -> str | None:
+def validate_base_url(_: click.Context, __: click.Parameter, base: str | None) -> str | None:
     if base and not base.lower().startswith(("http://", "https://")):
         raise click.BadParameter("write the whole URL, as in https://example.org")
     return base
@@ -49,7 +49,7 @@ def print_table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         click.echo("  ".join(map(str.ljust, line, widths)).rstrip())
 
 
-def print_remarks(problems: Iterable[str], warnings: Iterable[str]) -> None:
+def print_problems(problems: Iterable[str], warnings: Iterable[str]) -> None:
     for label, colour, lines in (("Problem", "red", problems), ("Warning", "yellow", warnings)):
         for line in lines:
             click.echo(f"{click.style(label, fg=colour)}: {one_line(line)}")

@@ -13,12 +13,18 @@ from urllib.parse import quote
 
 import click
 
-from webcron.cli.common import check_base, json_option, load_settings, print_json, print_remarks
-from webcron.core.reading.keys import TASK_KEYS
+from webcron.cli.common import (
+    json_option,
+    load_settings,
+    print_json,
+    print_problems,
+    validate_base_url,
+)
 from webcron.core.text import utf8
-from webcron.settings import SHORTEST_TOKEN, Settings
+from webcron.scheduler.status import Status
+from webcron.settings import MIN_TOKEN_LENGTH, Settings
 from webcron.store.files import private
-from webcron.trigger.view import View
+from webcron.tasksfile.keys import TASK_KEYS
 from webcron.web.snippets import labelled, public_urls
 
 
@@ -93,9 +99,11 @@ def serve(host: str, port: int, ping: str | None) -> NoReturn:
 
 
 def _greet(settings: Settings, base: str) -> None:
-    view = View(settings)
-    lacking = [] if settings.token else [settings.lacking("TOKEN", SHORTEST_TOKEN)]
-    print_remarks(lacking + view.setup_problems, view.warnings())
+    view = Status(settings)
+    no_token = (
+        [] if settings.token else [settings.missing_secret_message("TOKEN", MIN_TOKEN_LENGTH)]
+    )
+    print_problems(no_token + view.setup_problems, view.warnings())
     if settings.token:
         urls = public_urls(settings, base)
         click.echo(f"Give a monitor:  {urls['tick']}\nHealth:          {urls['health']}")
@@ -118,14 +126,16 @@ def _ping(server: int, connection: HTTPConnection, token: str, period: float) ->
 
 
 @click.command()
-@click.option("--base", default="http://127.0.0.1:8000", show_default=True, callback=check_base)
+@click.option(
+    "--base", default="http://127.0.0.1:8000", show_default=True, callback=validate_base_url
+)
 @json_option
 def urls(base: str, as_json: bool) -> None:
     """Show what to paste into a monitor or a page."""
     settings = load_settings()
     found = public_urls(settings, base)
     if not found["image"]:
-        raise click.ClickException(settings.lacking("TOKEN", SHORTEST_TOKEN))
+        raise click.ClickException(settings.missing_secret_message("TOKEN", MIN_TOKEN_LENGTH))
     if as_json:
         print_json(found)
     else:

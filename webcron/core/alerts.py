@@ -2,14 +2,22 @@
 
 from msgspec.structs import replace
 
-from webcron.core.records import FAILURES, MANUAL, Alert, Claim, Ending, Record, State
-from webcron.core.rules import is_final
-from webcron.core.text import clock, plural
+from webcron.core.models import (
+    FAILURES,
+    MANUAL,
+    Alert,
+    AttemptResult,
+    RunningAttempt,
+    State,
+    TaskState,
+)
+from webcron.core.scheduling import is_final
+from webcron.core.text import format_time, plural
 
 REPEAT_AFTER = 12 * 3600
 KEPT_FOR = 86400
-MOST_KEPT = 1000
-SHORTEST_PAUSE, LONGEST_PAUSE = 60, 900
+MAX_KEPT = 1000
+MIN_PAUSE, MAX_PAUSE = 60, 900
 OUTPUT_SHOWN = 1000
 PROBLEMS_SHOWN = 20
 
@@ -17,12 +25,14 @@ PROBLEMS_SHOWN = 20
 def queue(state: State, subject: str, title: str, body: str, now: float, *, good: bool) -> None:
     if state.options.notify:
         alert = Alert(subject, f"webcron: {title}", body, now, now, good_news=good)
-        state.alerts = [*state.alerts, alert][-MOST_KEPT:]
+        state.alerts = [*state.alerts, alert][-MAX_KEPT:]
 
 
-def about_attempt(state: State, record: Record, claim: Claim, ending: Ending, now: float) -> Record:
+def about_attempt(
+    state: State, record: TaskState, claim: RunningAttempt, ending: AttemptResult, now: float
+) -> TaskState:
     """Queue what a finished attempt calls for."""
-    name, when = record.task.name, clock(claim.started, record.task.timezone)
+    name, when = record.task.name, format_time(claim.started, record.task.timezone)
     if record.alerted is not None and ending.outcome not in FAILURES and claim.source != MANUAL:
         body = f"{name} works again: its run at {when} succeeded."
         queue(state, name, f"{name} recovered", body, now, good=True)
@@ -53,7 +63,10 @@ def about_problems(state: State, problems: list[str], now: float) -> None:
     if problems:
         title, lines = plural(len(problems), "problem"), problems[:PROBLEMS_SHOWN]
     else:
-        title, lines = "recovered", [f"No problem is left at {clock(now, state.options.timezone)}."]
+        title, lines = (
+            "recovered",
+            [f"No problem is left at {format_time(now, state.options.timezone)}."],
+        )
     queue(state, "", title, "\n".join(lines), now, good=not problems)
     state.meta.problems_alerted, state.meta.problems_alerted_at = problems, now
 
@@ -67,7 +80,7 @@ def take_due(state: State, now: float, delivery_seconds: float) -> list[Alert]:
     """The alerts to deliver now. They are put off meanwhile, so no other pass sends them too."""
     fresh = [one for one in state.alerts if now - one.created < KEPT_FOR and state.options.notify]
     due = [alert for alert in fresh if try_at(alert, now) <= now]
-    later = now + delivery_seconds + SHORTEST_PAUSE
+    later = now + delivery_seconds + MIN_PAUSE
     state.alerts = [replace(a, try_at=later) if try_at(a, now) <= now else a for a in fresh]
     return due
 
@@ -85,7 +98,7 @@ def settle(state: State, tried: list[Alert], destinations: set[str], now: float)
         if result is None:
             waiting.append(alert)
         elif not destinations <= set(result.sent_to):
-            pause = min(max((now - alert.created) / 10, SHORTEST_PAUSE), LONGEST_PAUSE)
+            pause = min(max((now - alert.created) / 10, MIN_PAUSE), MAX_PAUSE)
             waiting.append(replace(result, try_at=now + pause))
     state.alerts = waiting
 

@@ -2,15 +2,15 @@
 
 import math
 
-from webcron.core.records import FAILURES, Record, State
-from webcron.core.rules import next_due
-from webcron.core.text import clock, quoted
+from webcron.core.models import FAILURES, State, TaskState
+from webcron.core.scheduling import next_due
+from webcron.core.text import format_time, quoted
 
 NO_HIT = "No hit has come yet: point an uptime monitor or a page at webcron."
 OVERRUN = 5  # An attempt that is this far past its limit has lost its runner.
 
 
-def late_at(record: Record, late_after: float) -> float:
+def late_at(record: TaskState, late_after: float) -> float:
     due = next_due(record)
     if record.running:
         due = record.running.deadline
@@ -18,8 +18,8 @@ def late_at(record: Record, late_after: float) -> float:
     return math.inf if due is None else max(due, record.seen) + late_after
 
 
-def trouble_from(record: Record, late_after: float) -> float:
-    if not record.switched_on:
+def trouble_from(record: TaskState, late_after: float) -> float:
+    if not record.is_active:
         return math.inf
     return -math.inf if record.failing else late_at(record, late_after)
 
@@ -40,12 +40,12 @@ def verdict(state: State, problems: list[str], last_hit: float | None, now: floa
         if record.failing:
             lines.append(f"Task {quoted(name)} failed: {record.failing}")
         if now > (late := late_at(record, late_after)):
-            since = clock(late - late_after, record.task.timezone)
+            since = format_time(late - late_after, record.task.timezone)
             lines.append(f"Task {quoted(name)} is overdue since {since}: has the pinger stopped?")
     return lines
 
 
-def condition(record: Record, late_after: float, now: float) -> str:
+def condition(record: TaskState, late_after: float, now: float) -> str:
     """A task's state in a word."""
     running = record.running and now < record.running.deadline + OVERRUN
     for word, applies in {

@@ -9,7 +9,7 @@ from urllib.parse import quote, quote_plus, unquote
 
 from webcron.core.text import utf8
 
-SHORTEST_MASKED = 8
+MIN_MASKED_LENGTH = 8
 MASK = "***"
 OWN_SECRETS = ("WEBCRON_TOKEN", "WEBCRON_PASSWORD", "WEBCRON_STORE")
 
@@ -56,7 +56,7 @@ def passwords_in(url: str) -> list[str]:
 
 class Masker:
     def __init__(self, secrets: Iterable[str]) -> None:
-        self._secrets = {secret for secret in secrets if len(secret) >= SHORTEST_MASKED}
+        self._secrets = {secret for secret in secrets if len(secret) >= MIN_MASKED_LENGTH}
         self._compiled: re.Pattern[str] | None = None
         # Escaping can turn each byte into six.
         self.reach = 6 * max((len(utf8(secret)) for secret in self._secrets), default=0)

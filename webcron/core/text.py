@@ -20,7 +20,7 @@ def iso(moment: float, zone: str = "UTC") -> str:
     return there.isoformat(timespec="milliseconds" if there.microsecond else "seconds")
 
 
-def clock(moment: float, zone: str = "UTC") -> str:
+def format_time(moment: float, zone: str = "UTC") -> str:
     return local(moment, zone).strftime("%Y-%m-%d %H:%M:%S %Z")
 
 
@@ -28,7 +28,7 @@ def plural(count: float, noun: str) -> str:
     return f"{count:g} {noun}{'' if count == 1 else 's'}"
 
 
-def span(seconds: float, units: int = 4) -> str:
+def format_duration(seconds: float, units: int = 4) -> str:
     """A duration in words, cut to its largest `units`."""
     words = []
     for unit, size in _UNITS:
@@ -38,11 +38,11 @@ def span(seconds: float, units: int = 4) -> str:
     return " ".join(words[:units]) or "0 seconds"
 
 
-def distance(moment: float, now: float) -> str:
+def format_relative(moment: float, now: float) -> str:
     seconds = round(abs(moment - now))
     if not seconds:
         return "now"
-    words = span(round(seconds / 60) * 60 if seconds >= 60 else seconds, units=2)
+    words = format_duration(round(seconds / 60) * 60 if seconds >= 60 else seconds, units=2)
     return f"in {words}" if moment > now else f"{words} ago"
 
 

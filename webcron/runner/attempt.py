@@ -11,24 +11,25 @@ import msgspec
 from msgspec.structs import replace
 
 from webcron.core import secrets
-from webcron.core.records import Claim, Ending, Options, State
+from webcron.core.models import AttemptResult, Options, RunningAttempt, State
 from webcron.core.secrets import Masker, UnsetVariable, expand
-from webcron.core.text import iso, shorten, span
+from webcron.core.text import format_duration, iso, shorten
 from webcron.runner import call
-from webcron.runner.process import TAIL, Group, Supervisor
-from webcron.runner.verdict import Failure, Verdict
+from webcron.runner.processgroup import TAIL_SIZE, ProcessGroup
+from webcron.runner.supervisor import Supervisor
+from webcron.runner.verdict import ChildMessage, Failure
 from webcron.store import StoreError
 
 OUTPUT_KEPT = 8 * 1024
-LONGEST_MESSAGE = 500
-TIDYING_UP = 1  # Seconds that a function's atexit handlers get.
+MAX_MESSAGE = 500
+ATEXIT_TIMEOUT = 1  # Seconds that a function's atexit handlers get.
 _STOPPED = {
     "lock": "stopped, because the lock in the database could not be renewed",
     "signal": "stopped, because webcron's runner was told to shut down",
 }
 
 
-class Surroundings:
+class RunEnvironment:
     """What the attempts of a pass have in common."""
 
     def __init__(self, folder: Path, options: Options) -> None:
@@ -40,38 +41,40 @@ class Surroundings:
 
 
 class Attempt:
-    def __init__(self, state: State, name: str, claim: Claim, surroundings: Surroundings) -> None:
+    def __init__(
+        self, state: State, name: str, claim: RunningAttempt, surroundings: RunEnvironment
+    ) -> None:
         self._record, self._claim, self._surroundings = state.records[name], claim, surroundings
         self._task, self._shared = self._record.task, state.meta.shared
         self._timeout = round(claim.deadline - claim.started, 3)
         self._kept: tuple[str, str] | None = None
-        self._ending: Ending | None = None
+        self._ending: AttemptResult | None = None
 
-    def run(self, supervisor: Supervisor, checkpoint: Callable[[], None]) -> Ending:
-        def on_message(group: Group, line: bytes) -> bytes:
+    def run(self, supervisor: Supervisor, checkpoint: Callable[[], None]) -> AttemptResult:
+        def on_message(group: ProcessGroup, line: bytes) -> bytes:
             try:
-                verdict = msgspec.json.decode(line, type=Verdict)
+                verdict = msgspec.json.decode(line, type=ChildMessage)
                 self._kept = verdict.kept or self._kept
                 if verdict.ending is None:
                     checkpoint()
                 elif not group.stopped or (group.stopped != "timeout" and self._task.call):
                     self._ending = verdict.ending
-                    group.deadline = min(group.deadline, time.monotonic() + TIDYING_UP)
+                    group.deadline = min(group.deadline, time.monotonic() + ATEXIT_TIMEOUT)
             except (ValueError, StoreError) as error:
                 return " ".join(str(error).split()).encode(errors="replace")
             return b""
 
         mask, began = self._surroundings.mask, time.monotonic()
         try:
-            group = supervisor.run(self._work, self._timeout, on_message, TAIL + mask.reach)
+            group = supervisor.run(self._work, self._timeout, on_message, TAIL_SIZE + mask.reach)
         except OSError as error:
-            return Ending("failed", f"its process could not start: {error.strerror}")
+            return AttemptResult("failed", f"its process could not start: {error.strerror}")
         ending = self._ending or self._ending_of(group, supervisor.stopping)
         output = group.tail.decode(errors="replace")
         output = mask(output, keep_from=max(0, len(output) - OUTPUT_KEPT))
         return replace(
             ending,
-            message=shorten(mask(ending.message), LONGEST_MESSAGE),
+            message=shorten(mask(ending.message), MAX_MESSAGE),
             output=output.encode()[-OUTPUT_KEPT:].decode(errors="ignore"),
             seconds=round(time.monotonic() - began, 3),
         )
@@ -82,19 +85,23 @@ class Attempt:
             state.records[self._task.name] = replace(record, kept=self._kept[0])
             state.meta.shared = self._kept[1]
 
-    def _ending_of(self, group: Group, shutting_down: bool) -> Ending:
+    def _ending_of(self, group: ProcessGroup, shutting_down: bool) -> AttemptResult:
         code = group.exit_code or 0
-        # The keeper kills an attempt whose runner is stuck; the runner then finds it ended.
+        # The watchdog kills an attempt whose runner is stuck; the runner then finds it ended.
         overran = code == -signal.SIGKILL and time.monotonic() > group.deadline
         if group.stopped == "timeout" or overran:
-            return Ending("timeout", f'stopped at its "timeout" of {span(self._timeout)}')
+            return AttemptResult(
+                "timeout", f'stopped at its "timeout" of {format_duration(self._timeout)}'
+            )
         if group.stopped or (shutting_down and code):
-            return Ending("interrupted", _STOPPED[group.stopped or "signal"])
+            return AttemptResult("interrupted", _STOPPED[group.stopped or "signal"])
         if code < 0:
-            return Ending("failed", f"killed by signal {-code} ({signal.strsignal(-code)})")
+            return AttemptResult("failed", f"killed by signal {-code} ({signal.strsignal(-code)})")
         if self._task.command is None:
-            return Ending("failed", f"its process ended with exit status {code} before returning")
-        return Ending("failed", f"exit status {code}") if code else Ending("ok")
+            return AttemptResult(
+                "failed", f"its process ended with exit status {code} before returning"
+            )
+        return AttemptResult("failed", f"exit status {code}") if code else AttemptResult("ok")
 
     def _work(self) -> None:
         """In the forked process."""
@@ -104,16 +111,16 @@ class Attempt:
             if task.command is not None:
                 _execute(task.command)
             elif task.url is not None:
-                from webcron.runner.fetch import fetch
+                from webcron.runner.url import fetch
 
                 fetch(task, variables)
-                Verdict(Ending("ok")).hand_in()
+                ChildMessage(AttemptResult("ok")).send()
             else:
                 sys.path[:0] = dict.fromkeys([os.getcwd(), str(self._surroundings.folder)])
                 arguments, app = expand(task.args, variables), self._surroundings.options.app
                 call.call(self._record, self._claim, self._shared, arguments, app)
         except (Failure, UnsetVariable, OSError, ValueError) as error:
-            Verdict.of_failure(str(error)).hand_in()
+            ChildMessage.of_failure(str(error)).send()
 
     def _enter(self) -> None:
         task, claim = self._task, self._claim

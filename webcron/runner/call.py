@@ -18,15 +18,17 @@ from typing import Any
 from zoneinfo import ZoneInfo
 
 from webcron.api import GiveUp, Reschedule, Run
-from webcron.core.records import Claim, Ending, Record
-from webcron.core.schedule import first_instant, truncated
+from webcron.core.models import AttemptResult, RunningAttempt, TaskState
+from webcron.core.schedules import first_instant, truncated
 from webcron.core.text import local
-from webcron.runner.verdict import Failure, Verdict
+from webcron.runner.verdict import ChildMessage, Failure
 
-LARGEST_STATE = 64 * 1024
+MAX_STATE_SIZE = 64 * 1024
 
 
-def call(record: Record, claim: Claim, shared: str, args: dict[str, Any], app: str | None) -> None:
+def call(
+    record: TaskState, claim: RunningAttempt, shared: str, args: dict[str, Any], app: str | None
+) -> None:
     task, pid = record.task, os.getpid()
     run = Run(
         name=task.name,
@@ -36,7 +38,7 @@ def call(record: Record, claim: Claim, shared: str, args: dict[str, Any], app: s
         state=json.loads(record.kept),
         shared=json.loads(shared),
         _deadline=time.monotonic() + claim.deadline - time.time(),
-        _save=lambda run: Verdict(None, _as_json(run)).hand_in(),
+        _save=lambda run: ChildMessage(None, _as_json(run)).send(),
     )
     _prepare_interpreter(task.name)
     verdict = _verdict_of(lambda: _invoke(str(task.call), args, app, run), task.timezone)
@@ -47,9 +49,11 @@ def call(record: Record, claim: Claim, shared: str, args: dict[str, Any], app: s
     except Failure as error:
         assert verdict.ending
         causes = dict.fromkeys([verdict.ending.message, str(error)])
-        verdict = Verdict.of_failure("; ".join(filter(None, causes)), final=verdict.ending.final)
+        verdict = ChildMessage.of_failure(
+            "; ".join(filter(None, causes)), final=verdict.ending.final
+        )
     _flush_files()
-    verdict.hand_in()
+    verdict.send()
     atexit._run_exitfuncs()
     _flush_files()
 
@@ -73,7 +77,7 @@ def _flush_files() -> None:
                 thing.flush()
 
 
-def _verdict_of(work: Callable[[], None], zone: str) -> Verdict:
+def _verdict_of(work: Callable[[], None], zone: str) -> ChildMessage:
     try:
         try:
             work()
@@ -88,15 +92,17 @@ def _verdict_of(work: Callable[[], None], zone: str) -> Verdict:
             again = (
                 wish.at.timestamp() if wish.at.tzinfo else first_instant(wish.at, ZoneInfo(zone))
             )
-        return Verdict(Ending("rescheduled", again=truncated(again)))
+        return ChildMessage(AttemptResult("rescheduled", again=truncated(again)))
     except GiveUp as reason:
-        return Verdict.of_failure(str(reason) or "it gave up", final=True)
+        return ChildMessage.of_failure(str(reason) or "it gave up", final=True)
     except Failure as failure:
-        return Verdict.of_failure(str(failure))
+        return ChildMessage.of_failure(str(failure))
     except SystemExit as request:
         if request.code not in (None, 0):
             code = request.code
-            return Verdict.of_failure(f"exit status {code}" if isinstance(code, int) else str(code))
+            return ChildMessage.of_failure(
+                f"exit status {code}" if isinstance(code, int) else str(code)
+            )
     except BaseException as error:
         import traceback
 
@@ -104,8 +110,8 @@ def _verdict_of(work: Callable[[], None], zone: str) -> Verdict:
         while frames and frames.tb_frame.f_code.co_filename == __file__:
             frames = frames.tb_next
         traceback.print_exception(type(error), error, frames)
-        return Verdict.of_failure(f"{type(error).__name__}: {error}".removesuffix(": "))
-    return Verdict(Ending("ok"))
+        return ChildMessage.of_failure(f"{type(error).__name__}: {error}".removesuffix(": "))
+    return ChildMessage(AttemptResult("ok"))
 
 
 def _invoke(reference: str, args: dict[str, Any], app: str | None, run: Run) -> None:
@@ -159,7 +165,7 @@ def _checked(label: str, value: object) -> str:
         _refuse_other_keys(value)
     except (TypeError, ValueError, RecursionError) as error:
         raise Failure(f"{label} is not JSON, so the last saved state stays: {error}") from None
-    if size > LARGEST_STATE:
+    if size > MAX_STATE_SIZE:
         raise Failure(
             f"{label} is too large, so the last saved state stays: {size:,} bytes, "
             "and the limit is 64 KB. Keep large data in a file or a database"

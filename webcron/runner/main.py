@@ -7,10 +7,10 @@ from contextlib import suppress
 
 import msgspec
 
-from webcron.runner import keeper
-from webcron.runner.messages import Job, Progress
-from webcron.runner.passes import Pass
-from webcron.runner.process import Supervisor
+from webcron.runner import watchdog
+from webcron.runner.loop import Pass
+from webcron.runner.protocol import Progress, RunnerArgs
+from webcron.runner.supervisor import Supervisor
 from webcron.store import StoreError, open_store
 
 
@@ -21,13 +21,13 @@ def report(progress: Progress) -> None:
 
 
 def main(argument: str) -> None:
-    job = msgspec.json.decode(argument, type=Job)
+    job = msgspec.json.decode(argument, type=RunnerArgs)
     # Web servers block and ignore signals, and both are inherited.
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     store = open_store(os.environ["WEBCRON_STORE"])
     store.take_over(job.lock)
-    supervisor = Supervisor(store, keeper.fork_runner(store))
+    supervisor = Supervisor(store, watchdog.fork_runner(store))
     report(Progress(pid=os.getpid()))
     try:
         this_pass = Pass(job, store, supervisor, report)
@@ -37,12 +37,12 @@ def main(argument: str) -> None:
         store.close()
         report(Progress(over=True, error=str(error)))
     else:
-        report(Progress(over=True, error=this_pass.error or this_pass.ledger.state.unusable))
+        report(Progress(over=True, error=this_pass.error or this_pass.state_store.state.unusable))
         if alerts:
-            from webcron.runner.courier import deliver
+            from webcron.runner.notify import deliver
 
             with suppress(StoreError):
-                deliver(alerts, this_pass.ledger, supervisor, this_pass.alert_seconds)
+                deliver(alerts, this_pass.state_store, supervisor, this_pass.alert_seconds)
         store.close()
     sys.stderr.flush()
     os._exit(0)  # Nothing is left to tidy, and a hit may be waiting for this end.

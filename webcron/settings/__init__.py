@@ -10,7 +10,7 @@ from webcron.settings import hosts
 from webcron.settings.environment import read_environment
 from webcron.store import is_database
 
-SHORTEST_TOKEN, SHORTEST_PASSWORD = 16, 12
+MIN_TOKEN_LENGTH, MIN_PASSWORD_LENGTH = 16, 12
 TasksPath = str | os.PathLike[str] | None
 
 
@@ -23,19 +23,19 @@ class Settings:
         self.env_file = self.tasks.parent / ".env"
         self.environment = read_environment(self.env_file)[0]
         self.errors: list[str] = []
-        self.token = self._secret("TOKEN", SHORTEST_TOKEN)
-        self.password = self._secret("PASSWORD", SHORTEST_PASSWORD)
+        self.token = self._secret("TOKEN", MIN_TOKEN_LENGTH)
+        self.password = self._secret("PASSWORD", MIN_PASSWORD_LENGTH)
         self.page_key = self._page_key()
         self.store = self._store()
         self.background = self._switch("BACKGROUND", hosts.allows_background(self.environment))
         self.edit = self._switch("EDIT", False)
         self.proxies = self._proxies()
-        self.python = os.path.expanduser(self.get("PYTHON")) or hosts.own_interpreter()
+        self.python = os.path.expanduser(self.get("PYTHON")) or hosts.default_interpreter()
 
     def get(self, name: str) -> str:
         return self.environment.get(f"WEBCRON_{name}", "").strip()
 
-    def lacking(self, name: str, shortest: int) -> str:
+    def missing_secret_message(self, name: str, shortest: int) -> str:
         state = "too short" if self.get(name) else "not set"
         return (
             f"WEBCRON_{name} is {state}: put {shortest} or more characters in the environment or "

@@ -47,7 +47,7 @@ def problems(
     return found
 
 
-def own_interpreter() -> str:
+def default_interpreter() -> str:
     # Under uWSGI and mod_wsgi, sys.executable is the server or another Python.
     version = f"python{sys.version_info.major}.{sys.version_info.minor}"
     candidates = (Path(sys.exec_prefix, "bin", name) for name in (version, "python3", "python"))

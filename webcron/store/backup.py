@@ -6,10 +6,10 @@ import time
 import msgspec
 from msgspec import Raw, Struct
 
-from webcron.core.records import Entry
+from webcron.core.models import HistoryEntry
 from webcron.store.base import STATE, Store, StoreError
-from webcron.store.ledger import EMPTY, Ledger
-from webcron.store.notes import change_notes, read_notes
+from webcron.store.requeststate import read_request_state, update_request_state
+from webcron.store.state import EMPTY, StateStore
 
 FORMAT = 1
 KEPT_PREFIX = "replaced-"
@@ -18,17 +18,19 @@ KEPT_PREFIX = "replaced-"
 class _Backup(Struct):
     webcron_backup: int
     state: Raw
-    history: list[Entry]  # Each task's newest first.
+    history: list[HistoryEntry]  # Each task's newest first.
     last_hit: float | None
 
 
 def make_backup(store: Store) -> bytes:
     """The caller holds the lock."""
-    return _pack(store, Ledger.read(store).raw)
+    return _pack(store, StateStore.read(store).raw)
 
 
 def _pack(store: Store, state: bytes | None) -> bytes:
-    backup = _Backup(FORMAT, Raw(state or EMPTY), store.history(), read_notes(store).last_hit)
+    backup = _Backup(
+        FORMAT, Raw(state or EMPTY), store.history(), read_request_state(store).last_hit
+    )
     return msgspec.json.encode(backup)
 
 
@@ -36,7 +38,7 @@ def restore_backup(store: Store, data: bytes) -> list[str]:
     """The caller holds the lock. Returns the documents that keep what was replaced."""
     try:
         backup = msgspec.json.decode(data, type=_Backup)
-        Ledger(store, bytes(backup.state))
+        StateStore(store, bytes(backup.state))
     except (ValueError, RecursionError, StoreError):
         backup = None
     if backup is None or backup.webcron_backup > FORMAT:
@@ -46,21 +48,23 @@ def restore_backup(store: Store, data: bytes) -> list[str]:
         )
     old = store.read(STATE)
     kept = _keep(store, old)
-    if not store.swap(STATE, old, bytes(backup.state)):
+    if not store.compare_and_swap(STATE, old, bytes(backup.state)):
         raise StoreError("The state changed meanwhile, so nothing was restored. Try again.")
     store.forget(None)
     for entry in reversed(backup.history):
         store.record(entry)
-    change_notes(store, lambda notes: setattr(notes, "last_hit", notes.last_hit or backup.last_hit))
+    update_request_state(
+        store, lambda notes: setattr(notes, "last_hit", notes.last_hit or backup.last_hit)
+    )
     return kept
 
 
 def _keep(store: Store, old: bytes | None) -> list[str]:
     stem = f"{KEPT_PREFIX}{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(2).hex()}"
     try:
-        documents = {f"{stem}.json": _pack(store, Ledger(store, old).raw)}
+        documents = {f"{stem}.json": _pack(store, StateStore(store, old).raw)}
     except StoreError:
         documents = {f"{stem}.json": _pack(store, None), f"{stem}.damaged": old or b""}
     for name, body in documents.items():
-        store.swap(name, None, body)
+        store.compare_and_swap(name, None, body)
     return list(documents)

@@ -9,7 +9,7 @@ from typing import Self
 
 import msgspec
 
-from webcron.core.records import Entry
+from webcron.core.models import HistoryEntry
 
 STATE = "state.json"
 HISTORY_LENGTH = 50
@@ -22,21 +22,25 @@ class StoreError(Exception):
 class Store(ABC):
     """Named documents, the history, and the lock that one pass at a time holds."""
 
-    safe_until = math.inf  # On the monotonic clock: how long the lock is certain to be ours.
+    lease_expires_at = math.inf  # On the monotonic clock: how long the lock is certain to be ours.
 
     @abstractmethod
     def read(self, name: str) -> bytes | None: ...
 
     @abstractmethod
-    def swap(self, name: str, old: bytes | None, new: bytes, *, durable: bool = True) -> bool:
+    def compare_and_swap(
+        self, name: str, old: bytes | None, new: bytes, *, durable: bool = True
+    ) -> bool:
         """Replace a document atomically, unless it is no longer `old`."""
 
     @abstractmethod
-    def record(self, entry: Entry) -> None:
+    def record(self, entry: HistoryEntry) -> None:
         """Add to a task's history, and cap it."""
 
     @abstractmethod
-    def history(self, names: list[str] | None = None, limit: int = HISTORY_LENGTH) -> list[Entry]:
+    def history(
+        self, names: list[str] | None = None, limit: int = HISTORY_LENGTH
+    ) -> list[HistoryEntry]:
         """The last `limit` attempts of these tasks (or of all), each task's newest first."""
 
     @abstractmethod
@@ -60,7 +64,7 @@ class Store(ABC):
     def take_over(self, handle: str) -> None: ...
 
     def renew(self) -> None:  # noqa: B027
-        """Extend `safe_until`, if that is needed and possible. Cheap to call often."""
+        """Extend `lease_expires_at`, if that is needed and possible. Cheap to call often."""
 
     def log(self, line: str) -> None:  # noqa: B027
         """Note an attempt in the store's own log, if it has one."""
@@ -83,9 +87,9 @@ class Store(ABC):
         self.close()
 
 
-def entries_in(bodies: Iterable[bytes]) -> list[Entry]:
+def entries_in(bodies: Iterable[bytes]) -> list[HistoryEntry]:
     entries = []
     for body in bodies:
         with suppress(ValueError):  # A damaged entry hides no other.
-            entries.append(msgspec.json.decode(body, type=Entry))
+            entries.append(msgspec.json.decode(body, type=HistoryEntry))
     return entries

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-LOCK_PATIENCE = 3
+LOCK_TIMEOUT = 3
 
 
 def private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
-def write_whole(path: Path, data: bytes, *, durable: bool = True, mode: int = 0o600) -> None:
+def write_atomically(path: Path, data: bytes, *, durable: bool = True, mode: int = 0o600) -> None:
     """The caller holds a lock. So the temporary name can be fixed, and crashes leave no pile."""
     temporary = path.with_name(f".{path.name}.new")
     try:
@@ -51,7 +51,7 @@ def try_lock(descriptor: int) -> bool:
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
     """A lock for the moment of a write. The wait is bounded, as its holder may be frozen."""
-    deadline = time.monotonic() + LOCK_PATIENCE
+    deadline = time.monotonic() + LOCK_TIMEOUT
     with open(path, "ab", buffering=0, opener=private) as file:
         while not try_lock(file.fileno()):
             if time.monotonic() > deadline:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from webcron.core.records import Entry
+from webcron.core.models import HistoryEntry
 from webcron.store import files
 from webcron.store.base import HISTORY_LENGTH, STATE, Store, StoreError, entries_in
 
@@ -49,26 +49,30 @@ class FolderStore(Store):
             return (self._folder / name).read_bytes()
         return None
 
-    def swap(self, name: str, old: bytes | None, new: bytes, *, durable: bool = True) -> bool:
+    def compare_and_swap(
+        self, name: str, old: bytes | None, new: bytes, *, durable: bool = True
+    ) -> bool:
         with self._doing("write"), files.locked(self._folder / "write.lock"):
             if self.read(name) != old:
                 return False
-            files.write_whole(self._folder / name, new, durable=durable)
+            files.write_atomically(self._folder / name, new, durable=durable)
         return True
 
-    def record(self, entry: Entry) -> None:
+    def record(self, entry: HistoryEntry) -> None:
         [folder] = self._history_folders([entry.task])
         with self._doing("write"):
             for level in (folder.parent, folder):
                 level.mkdir(0o700, exist_ok=True)
             numbers = _numbers(folder)
-            files.write_whole(
+            files.write_atomically(
                 folder / f"{max(numbers, default=0) + 1}.json", msgspec.json.encode(entry)
             )
             for number in numbers[HISTORY_LENGTH - 1 :]:
                 (folder / f"{number}.json").unlink(missing_ok=True)
 
-    def history(self, names: list[str] | None = None, limit: int = HISTORY_LENGTH) -> list[Entry]:
+    def history(
+        self, names: list[str] | None = None, limit: int = HISTORY_LENGTH
+    ) -> list[HistoryEntry]:
         bodies = []
         with self._doing("read"):
             for folder in self._history_folders(names):

@@ -16,7 +16,7 @@ import msgspec
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
-from webcron.core.records import Entry
+from webcron.core.models import HistoryEntry
 from webcron.core.secrets import MASK, passwords_in
 from webcron.store.base import HISTORY_LENGTH, Store, StoreError, entries_in
 
@@ -56,7 +56,9 @@ class PostgresStore(Store):
         rows = self._query("SELECT body FROM webcron_documents WHERE name = %(name)s", name=name)
         return rows[0][0] if rows else None
 
-    def swap(self, name: str, old: bytes | None, new: bytes, *, durable: bool = True) -> bool:
+    def compare_and_swap(
+        self, name: str, old: bytes | None, new: bytes, *, durable: bool = True
+    ) -> bool:
         # Accepting `new` too makes it safe to repeat after a reply that was lost.
         versions = [hashlib.sha256(body).digest() for body in (old, new) if body is not None]
         return self._write(
@@ -69,7 +71,7 @@ class PostgresStore(Store):
             versions=versions,
         )
 
-    def record(self, entry: Entry) -> None:
+    def record(self, entry: HistoryEntry) -> None:
         self._write(
             f"""done AS (
                 INSERT INTO webcron_history (task, body) SELECT %(task)s, %(body)s WHERE {_ALLOWED}
@@ -82,7 +84,9 @@ class PostgresStore(Store):
             body=msgspec.json.encode(entry),
         )
 
-    def history(self, names: list[str] | None = None, limit: int = HISTORY_LENGTH) -> list[Entry]:
+    def history(
+        self, names: list[str] | None = None, limit: int = HISTORY_LENGTH
+    ) -> list[HistoryEntry]:
         if names is None:
             names = [row[0] for row in self._query("SELECT DISTINCT task FROM webcron_history")]
         sql = """SELECT body FROM unnest(%(names)s::text[]) AS name, LATERAL (
@@ -116,7 +120,7 @@ class PostgresStore(Store):
             if holder:
                 self._query("DELETE FROM webcron_lease WHERE holder = %(holder)s", holder=holder)
         finally:
-            self._in_pass, self.safe_until = False, Store.safe_until
+            self._in_pass, self.lease_expires_at = False, Store.lease_expires_at
 
     @contextmanager
     def handing_over(self) -> Iterator[tuple[str, list[int]]]:
@@ -127,7 +131,7 @@ class PostgresStore(Store):
     def take_over(self, handle: str) -> None:
         # The first write confirms the lease. Until then this only bounds the wait for the server.
         self._holder, self._in_pass = handle, True
-        self.safe_until = time.monotonic() + CONNECT_TIMEOUT
+        self.lease_expires_at = time.monotonic() + CONNECT_TIMEOUT
 
     def renew(self) -> None:
         if self._holder and time.monotonic() - self._renewed > RENEW_EVERY:
@@ -152,10 +156,10 @@ class PostgresStore(Store):
             **values,
         )
         if not allowed:
-            self.safe_until = 0
+            self.lease_expires_at = 0
             raise StoreError("The lock has passed to another process, so this one wrote nothing.")
         if self._holder:
-            self._renewed, self.safe_until = asked, asked + LEASE
+            self._renewed, self.lease_expires_at = asked, asked + LEASE
         return bool(done)
 
     def _query(self, sql: str, **values: object) -> list[tuple[Any, ...]]:
@@ -166,7 +170,7 @@ class PostgresStore(Store):
                 self._disconnect()
                 # A pass outwaits a restart: giving up would lose the outcome of an attempt.
                 passing = isinstance(error, psycopg.OperationalError)
-                if not (passing and self._in_pass and time.monotonic() < self.safe_until):
+                if not (passing and self._in_pass and time.monotonic() < self.lease_expires_at):
                     raise StoreError(self._explain(error)) from None
                 time.sleep(0.2)
 

@@ -2,20 +2,19 @@
 
 import time
 from collections.abc import Iterable
-from hmac import compare_digest
 from http import HTTPStatus
-from urllib.parse import unquote
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 import msgspec
 
 from webcron.core.text import FLAG_WORDS, utf8
-from webcron.settings import SHORTEST_TOKEN
-from webcron.trigger.glance import Origin
-from webcron.trigger.hit import LONGEST_WAIT, USUAL_WAIT, Trigger
-from webcron.trigger.launch import Reply
-from webcron.trigger.pageviews import PageViews
-from webcron.trigger.view import View
+from webcron.scheduler.dispatch import DEFAULT_WAIT, MAX_WAIT, Dispatcher
+from webcron.scheduler.duecache import RequestInfo
+from webcron.scheduler.launch import Reply
+from webcron.scheduler.pageviews import PageViews
+from webcron.scheduler.status import Status
+from webcron.settings import MIN_TOKEN_LENGTH
+from webcron.web.request import has_token, matches, parse_query, request_info, visitor_address
 
 ONE_LOOK_SERVES = 0.01
 
@@ -50,11 +49,11 @@ _WRONG_TOKEN = (
 class Routes:
     """Serves its own paths, and leaves all others to `rest`."""
 
-    def __init__(self, trigger: Trigger, rest: WSGIApplication) -> None:
-        self._trigger, self._settings, self._rest = trigger, trigger.settings, rest
-        self._token = utf8(trigger.settings.token or "")
-        self._page_key = utf8(trigger.settings.page_key or "")
-        self._page_views = PageViews(trigger)
+    def __init__(self, dispatcher: Dispatcher, rest: WSGIApplication) -> None:
+        self._dispatcher, self._settings, self._rest = dispatcher, dispatcher.settings, rest
+        self._token = utf8(dispatcher.settings.token or "")
+        self._page_key = utf8(dispatcher.settings.page_key or "")
+        self._page_views = PageViews(dispatcher)
         self._is_looking, self._served_until = False, 0.0
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
@@ -79,17 +78,17 @@ class Routes:
             return
         self._is_looking = True
         try:
-            is_idle = self._trigger.is_idle(origin := _origin(environ))
+            is_idle = self._dispatcher.is_idle(origin := request_info(environ))
         finally:
             self._is_looking = False
         if not is_idle:
-            address = _visitor_address(environ, self._settings.proxies)
-            self._page_views.hit(source, Origin(*origin), address)
+            address = visitor_address(environ, self._settings.proxies)
+            self._page_views.hit(source, RequestInfo(*origin), address)
 
     def _for_page(self, path: str, environ: WSGIEnvironment) -> Response:
         """Always 200 and the same body, because a server pastes whatever it gets into the page."""
         status, headers, body = _EMBEDS[path]
-        if not (self._page_key and _matches(self._page_key, _query(environ).get("key", ""))):
+        if not (self._page_key and matches(self._page_key, parse_query(environ).get("key", ""))):
             return status, [*headers, ("X-Webcron", "wrong key")], body
         self.page_hit(path.removeprefix("tick/"), environ)
         return status, headers, body
@@ -98,64 +97,31 @@ class Routes:
         if environ["REQUEST_METHOD"] not in ("GET", "HEAD", "POST"):
             return _refusal(path, 405, "Use GET, HEAD or POST.", ("Allow", "GET, HEAD, POST"))
         if not self._token:
-            return _refusal(path, 503, self._settings.lacking("TOKEN", SHORTEST_TOKEN))
-        query = _query(environ)
-        if not _has_token(self._token, query.get("token", ""), environ):
+            return _refusal(
+                path, 503, self._settings.missing_secret_message("TOKEN", MIN_TOKEN_LENGTH)
+            )
+        query = parse_query(environ)
+        if not has_token(self._token, query.get("token", ""), environ):
             return _refusal(path, 401, _WRONG_TOKEN, ("WWW-Authenticate", "Bearer"))
         if path == "tick":
-            return self._tick(query, _origin(environ))
-        problems = View(self._settings).problems()
+            return self._tick(query, request_info(environ))
+        problems = Status(self._settings).problems()
         return _json(503 if problems else 200, {"healthy": not problems, "problems": problems})
 
     def _tick(self, query: dict[str, str], origin: tuple[str, bool]) -> Response:
         try:
-            wait = float(query.get("wait") or USUAL_WAIT)
+            wait = float(query.get("wait") or DEFAULT_WAIT)
         except ValueError:
             wait = -1
-        if not 0 <= wait <= LONGEST_WAIT:
-            return _refusal("tick", 400, f"wait must be from 0 to {LONGEST_WAIT} seconds.")
+        if not 0 <= wait <= MAX_WAIT:
+            return _refusal("tick", 400, f"wait must be from 0 to {MAX_WAIT} seconds.")
         strict = "strict" in query and FLAG_WORDS.get(query["strict"].lower(), True)
-        if self._trigger.is_idle(origin):
-            unhealthy = strict and time.time() > self._trigger.glance.unhealthy_from
+        if self._dispatcher.is_idle(origin):
+            unhealthy = strict and time.time() > self._dispatcher.cache.unhealthy_from
             return _IDLE_BUT_UNHEALTHY if unhealthy else _IDLE
-        reply = self._trigger.hit("tick", wait, Origin(*origin))
-        failed = reply.error or (strict and View(self._settings).problems())
+        reply = self._dispatcher.hit("tick", wait, RequestInfo(*origin))
+        failed = reply.error or (strict and Status(self._settings).problems())
         return _json(503 if failed else 200, reply.as_dict())
-
-
-def _visitor_address(environ: WSGIEnvironment, proxies: int) -> str:
-    """A client can forge all of X-Forwarded-For but what the trusted proxies have appended."""
-    hops = environ.get("HTTP_X_FORWARDED_FOR", "").split(",")
-    forwarded = hops[-proxies].strip() if 0 < proxies <= len(hops) else ""
-    return str(forwarded or environ.get("REMOTE_ADDR", ""))
-
-
-def _origin(environ: WSGIEnvironment) -> tuple[str, bool]:
-    # The host app may have put the visitor's address in place already, with ProxyFix.
-    forwarded = environ.get("HTTP_X_FORWARDED_FOR")
-    is_proxied = bool(forwarded and (environ.get("REMOTE_ADDR") or "?") not in forwarded)
-    return environ.get("DOCUMENT_ROOT", ""), is_proxied
-
-
-def _query(environ: WSGIEnvironment) -> dict[str, str]:
-    """Unlike parse_qs, this leaves a + alone: people paste base64 tokens into URLs unescaped."""
-    query = {}
-    for pair in environ.get("QUERY_STRING", "").split("&"):
-        name, _, value = pair.partition("=")
-        query[name] = unquote(value, "latin-1") if "%" in value else value
-    return query
-
-
-def _has_token(token: bytes, from_query: str, environ: WSGIEnvironment) -> bool:
-    if _matches(token, from_query) or _matches(token, from_query.replace("+", " ")):
-        return True
-    scheme, _, credentials = environ.get("HTTP_AUTHORIZATION", "").partition(" ")
-    is_bearer = scheme.lower() == "bearer" and _matches(token, credentials)
-    return is_bearer or _matches(token, environ.get("HTTP_X_WEBCRON_TOKEN", ""))
-
-
-def _matches(secret: bytes, offer: str) -> bool:
-    return compare_digest(offer.encode("latin-1", "replace").strip(), secret)
 
 
 def _refusal(path: str, code: int, why: str, *headers: Header) -> Response:

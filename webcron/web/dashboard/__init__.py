@@ -5,13 +5,13 @@ from werkzeug.exceptions import HTTPException
 from werkzeug.middleware.proxy_fix import ProxyFix
 
 from webcron.core import text
-from webcron.editing.draft import EditRefused
+from webcron.scheduler.control import NoSuchTask
+from webcron.scheduler.dispatch import Dispatcher
+from webcron.scheduler.duecache import DueCache
 from webcron.store import StoreError
-from webcron.store.tasksfile import LARGEST
-from webcron.trigger.control import NoSuchTask
-from webcron.trigger.glance import Glance
-from webcron.trigger.hit import Trigger
-from webcron.web.dashboard import door, editor, pages
+from webcron.tasksfile import MAX_FILE_SIZE
+from webcron.tasksfile.edit import EditRefused
+from webcron.web.dashboard import auth, editor, views
 
 _HEADERS = {
     "Cache-Control": "no-store",
@@ -25,12 +25,21 @@ _HEADERS = {
 _REFUSALS = {NoSuchTask: 404, EditRefused: 409, StoreError: 503}
 
 
-def dashboard_app(trigger: Trigger) -> Flask:
-    settings, app = trigger.settings, Flask(__name__)
-    app.config["MAX_CONTENT_LENGTH"] = LARGEST
+def dashboard_app(dispatcher: Dispatcher) -> Flask:
+    settings, app = dispatcher.settings, Flask(__name__)
+    app.config["MAX_CONTENT_LENGTH"] = MAX_FILE_SIZE
     app.jinja_env.trim_blocks = app.jinja_env.lstrip_blocks = True
     app.jinja_env.filters.update(
-        {f.__name__: f for f in (text.clock, text.distance, text.iso, text.plural, text.span)}
+        {
+            f.__name__: f
+            for f in (
+                text.format_time,
+                text.format_relative,
+                text.iso,
+                text.plural,
+                text.format_duration,
+            )
+        }
     )
     if settings.proxies:
         # Proxies append to X-Forwarded-For, but commonly replace the others.
@@ -45,7 +54,7 @@ def dashboard_app(trigger: Trigger) -> Flask:
     def finish(response: Response) -> Response:
         response.headers.update(_HEADERS)
         if g.get("has_changed"):
-            trigger.glance = Glance()  # With a database, nothing else tells this worker.
+            dispatcher.cache = DueCache()  # With a database, nothing else tells this worker.
         return response
 
     def refuse(error: Exception) -> tuple[str, int]:
@@ -58,7 +67,7 @@ def dashboard_app(trigger: Trigger) -> Flask:
 
     for kind in (HTTPException, *_REFUSALS):
         app.register_error_handler(kind, refuse)
-    door.install(app, settings)
-    app.register_blueprint(pages.blueprint)
+    auth.install(app, settings)
+    app.register_blueprint(views.blueprint)
     app.register_blueprint(editor.blueprint)
     return app

@@ -7,17 +7,17 @@ from typing import Any
 from flask import Blueprint, abort, flash, g, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
-from webcron.core import changes
-from webcron.core.reading.keys import CHOICES, GOES_WITH, SCHEDULES, TASK_KEYS
-from webcron.core.reading.tasks import read_task
-from webcron.core.records import Record, Task
-from webcron.core.schedule import coming
+from webcron.core import reconcile
+from webcron.core.models import Task, TaskState
+from webcron.core.schedules import next_slots
 from webcron.core.text import quoted
-from webcron.editing.draft import Draft, EditRefused
-from webcron.trigger import control
-from webcron.trigger.view import View
+from webcron.scheduler import control
+from webcron.scheduler.status import Status
+from webcron.tasksfile.edit import EditRefused, TasksFileEditor
+from webcron.tasksfile.keys import CHOICES, PARENT_KEYS, SCHEDULES, TASK_KEYS
+from webcron.tasksfile.parse import parse_task
 from webcron.web.dashboard import form
-from webcron.web.dashboard.pages import SLOTS, back_to_task
+from webcron.web.dashboard.views import SLOTS, back_to_task
 
 blueprint = Blueprint("editor", __name__)
 
@@ -30,18 +30,18 @@ def only_if_on() -> None:
 
 @blueprint.route("/edit", methods=["GET", "POST"])
 def edit() -> ResponseReturnValue:
-    draft, name = Draft(g.settings.tasks), request.args.get("name")
+    draft, name = TasksFileEditor(g.settings.tasks), request.args.get("name")
     if name is not None and name not in draft.reading.typed:
         raise EditRefused(f"The tasks file has no task {quoted(name)} any more.")
     old = draft.reading.typed.get(name or "", {})
     is_sent = request.method == "POST"
     fields = request.form.to_dict() if is_sent else form.fields_of(old) | {"version": draft.version}
     entry, errors = form.entry_of(fields, old, request.form.getlist("drop"))
-    task, remarks = read_task(entry, draft.zone)
+    task, diagnostics = parse_task(entry, draft.zone)
     if is_sent:
-        errors = _beside_fields(remarks.problems, fields) | errors
+        errors = _beside_fields(diagnostics.problems, fields) | errors
     elif old:
-        errors = _beside_fields(read_task(old, draft.zone)[1].problems, fields)
+        errors = _beside_fields(parse_task(old, draft.zone)[1].problems, fields)
     if task and task.name != name and task.name in draft.reading.typed:
         errors["name"] = "another task has this name"
     status = 422 if errors and is_sent else 200
@@ -56,9 +56,9 @@ def edit() -> ResponseReturnValue:
         name=name,
         fields=fields,
         errors=errors,
-        warnings=remarks.warnings,
+        warnings=diagnostics.warnings,
         keys=TASK_KEYS,
-        goes_with=GOES_WITH,
+        parent_keys=PARENT_KEYS,
         choices=CHOICES,
         unknown=[key for key in old if key not in TASK_KEYS],
         **_preview(entry, draft.zone),
@@ -76,33 +76,33 @@ def _beside_fields(problems: dict[str, str], fields: Mapping[str, str]) -> dict[
 
 def _preview(entry: dict[str, Any], zone: str) -> dict[str, Any]:
     """From the schedule alone, so that it shows while the rest of the form is still empty."""
-    timing = {k: v for k, v in entry.items() if GOES_WITH.get(k, k) in (*SCHEDULES, "timezone")}
-    task, now = read_task(timing | {"name": "-", "command": "-"}, zone)[0], time.time()
+    timing = {k: v for k, v in entry.items() if PARENT_KEYS.get(k, k) in (*SCHEDULES, "timezone")}
+    task, now = parse_task(timing | {"name": "-", "command": "-"}, zone)[0], time.time()
     if task is None:
         return {"timing": None}
-    known = View(g.settings).state.records.get(request.args.get("name", ""))
-    record = changes.redefine(known or Record(Task(task.name), {}, now), task, now)
+    known = Status(g.settings).state.records.get(request.args.get("name", ""))
+    record = reconcile.redefine(known or TaskState(Task(task.name), {}, now), task, now)
     at_once = record.next_slot is not None and record.next_slot <= now
-    return {"timing": task, "at_once": at_once, "slots": coming(record.schedule, now, SLOTS)}
+    return {"timing": task, "at_once": at_once, "slots": next_slots(record.schedule, now, SLOTS)}
 
 
-def _save(draft: Draft, name: str, message: str) -> ResponseReturnValue:
-    control.take_in(g.settings)
+def _save(draft: TasksFileEditor, name: str, message: str) -> ResponseReturnValue:
+    control.sync_tasks_file(g.settings)
     draft.save(request.form.get("version", ""))
     return back_to_task(name, message)
 
 
 @blueprint.post("/delete")
 def delete() -> ResponseReturnValue:
-    draft, name = Draft(g.settings.tasks), request.form["name"]
+    draft, name = TasksFileEditor(g.settings.tasks), request.form["name"]
     draft.remove(name)
     return _save(draft, name, "Deleted. Its definition and history are kept for 30 days.")
 
 
 @blueprint.post("/undelete")
 def undelete() -> ResponseReturnValue:
-    draft, name = Draft(g.settings.tasks), request.form["name"]
-    record = control.find(View(g.settings).state, name, removed_too=True)
+    draft, name = TasksFileEditor(g.settings.tasks), request.form["name"]
+    record = control.find(Status(g.settings).state, name, removed_too=True)
     if record.removed is None:
         raise EditRefused(f"{quoted(name)} is in the tasks file already.")
     draft.add([record.typed])

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from webcron.core.reading import jsonc
-from webcron.core.reading.keys import ACTIONS, CHOICES, GOES_WITH, SCHEDULES, TASK_KEYS
+from webcron.tasksfile import jsonc
+from webcron.tasksfile.keys import ACTIONS, CHOICES, PARENT_KEYS, SCHEDULES, TASK_KEYS
 
 CHECKBOXES = {"enabled": True, "day_and_weekday": False}  # With their defaults.
 _JSON_FIELDS = ("headers", "args", "env")
@@ -37,7 +37,7 @@ def entry_of(
     entry = {key: value for key, value in old.items() if key not in dropped}
     before, errors = fields_of(old), {}
     for key in TASK_KEYS:
-        kind, text = GOES_WITH.get(key, key), fields.get(key, "").replace("\r\n", "\n").strip()
+        kind, text = PARENT_KEYS.get(key, key), fields.get(key, "").replace("\r\n", "\n").strip()
         if kind in SCHEDULES + ACTIONS and kind not in map(fields.get, CHOICES):
             entry.pop(key, None)
         elif text != before[key].replace("\r\n", "\n").strip():

@@ -1,0 +1,216 @@
+import json
+from datetime import time
+
+import jsonschema
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.rules.simulator import at, read
+from webcron.core.secrets import Masker, UnsetVariable, expand, literal
+from webcron.tasksfile import values
+from webcron.tasksfile.cron import parse_cron
+from webcron.tasksfile.keys import TASK_KEYS, TOP_KEYS, json_schema
+from webcron.tasksfile.parse import parse_file
+
+GOOD = {"name": "good", "every": "1h", "command": "echo é"}
+CLEAN = json.dumps({"tasks": [GOOD | {"retries": 2}]}, indent=2, ensure_ascii=False)
+
+
+@pytest.mark.parametrize(
+    ("typed", "seconds"),
+    [(90, 90), ("90", 90), ("90s", 90), (" 10\xa0min", 600), ("1h30m", 5400), ("2 Days", 172800)]
+    + [("1.5h", 5400), ("10 MIN", 600), ("1 hour, 5 minutes", 3900), ("500ms", 0.5)],
+)
+def test_durations(typed, seconds):
+    assert values.duration(typed) == seconds
+
+
+@pytest.mark.parametrize(
+    "typed",
+    ["1M", "01:30", "1 month", "2y", "soon", "", "-5", "nan", "inf", "1.2.3s", "1,5h", 1e99],
+)
+def test_refused_durations_say_what_to_write(typed):
+    with pytest.raises(ValueError, match="write"):
+        values.duration(typed)
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [("02:40", "02:40"), ("2:40", "02:40"), ("2:40 pm", "14:40"), ("2:40\u202fP.M.", "14:40")]
+    + [("12am", "00:00"), ("12:30 pm", "12:30"), ("Midnight", "00:00"), ("14h30", "14:30")],
+)
+def test_times_of_day(typed, meant):
+    assert values.time_of_day(typed) == time.fromisoformat(meant)
+
+
+@pytest.mark.parametrize(
+    ("typed", "utc"),
+    [
+        ("2027-03-01 2:56", "01:56"),
+        ("2027-03-01T02:56:00+02:00", "00:56"),
+        ("2027-03-01T02:56:00.000Z", "02:56"),
+        ("2027/3/1 2:56 pm", "13:56"),
+        ("2027-03-01", "2027-02-28 23:00"),
+        ("2027-03-28 02:30", "2027-03-28 01:00"),  # Skipped: at the jump.
+        ("2027-10-31 02:30", "2027-10-31 00:30"),  # Repeated: the first time.
+    ],
+)
+def test_dates_in_madrid(typed, utc):
+    assert values.moment(typed, "Europe/Madrid") == at(utc)
+
+
+@pytest.mark.parametrize(
+    "raw",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", " // note\r\n").encode(),
+        CLEAN.replace("\n", " // note\r").encode(),
+        CLEAN.replace("2\n", '"2", /* twice */ "timeout": null,\n').replace("]", ",]").encode(),
+        CLEAN.replace('"good"', '" good "').replace("2\n", '2.0, "enabled": "Yes"').encode(),
+    ],
+)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(raw):
+    reading = parse_file(raw, "tasks.json")
+    assert reading.problems == reading.warnings == []
+    assert reading.tasks == parse_file(CLEAN.encode(), "tasks.json").tasks != {}
+
+
+@pytest.mark.parametrize(
+    ("raw", "message"),
+    [
+        (b"", "the file is empty"),
+        (b'{"tasks": [\n  {"name": "a" "every": 1}]}', "line 2, column 15: a comma is missing"),
+        (CLEAN.encode("cp1252"), "line 6, column 24: this is not UTF-8"),
+        (rb'{"tasks": [{"cwd": "C:\shop"}]}', "backslash"),
+        ("{“tasks”: []}".encode(), "plain double quotes"),
+        (b"[]", '{"tasks"'),
+        (b"{}", '"tasks": it is missing'),
+        (b'{"tasks": [], "tasks": []}', "repeated"),
+        (b'{"tasks": [], "timezone": "Madrid"}', '"timezone": "Madrid" is not a time zone'),
+        (b'{"tasks": [], "timzone": "UTC"}', "did you mean `timezone`?"),
+        (b'{"tasks": [], "retries": 3}', "belongs inside a task"),
+        (b'{"tasks": [], "budget": 1e999}', "too large"),
+        pytest.param(b"[" * 500_000, "nested", id="very deep"),
+        (b"[" * 40 + b"]" * 40, "nested"),
+        pytest.param(json.dumps({"tasks": [GOOD] * 1001}).encode(), "1,000", id="many"),
+    ],
+)
+def test_a_bad_file_is_one_problem(raw, message):
+    reading = parse_file(raw, "tasks.json")
+    assert reading.options is None
+    assert len(reading.problems) == 1 and message in reading.problems[0]
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"enabeld": False}, "did you mean `enabled`?"),
+        ({"disabled": True}, "did you mean `enabled`?"),
+        ({"interval": 5}, "did you mean `every`?"),
+        ({"retryDelay": 5}, "did you mean `retry_delay`?"),
+        ({"notify": "x"}, "belongs at the top level"),
+        ({"every": None}, 'one of "daily", "every", "cron", "once" is needed'),
+        ({"cron": "@daily"}, "keep one of them"),
+        ({"every": 0.5}, '"every": it must be at least 1 second'),
+        ({"every": True}, 'write it like "10m"'),
+        ({"start": "01/03/2027"}, '"start": "01/03/2027" is ambiguous'),
+        ({"start": "2027-02-30"}, "is not a date and time"),
+        ({"every": None, "daily": "25:00"}, "not a time of day"),
+        ({"timeout": "2h"}, "at most 1 hour"),
+        ({"retries": -1}, "whole number"),
+        ({"retries": 1.5}, "whole number"),
+        ({"enabled": "maybe"}, "neither true nor false"),
+        ({"command": []}, "empty"),
+        ({"command": None, "url": "ftp://x"}, "http://"),
+        ({"command": None, "call": "reports.send"}, "module:function"),
+        ({"env": {"A=B": "c"}}, "not a valid name"),
+        ({"timezone": "../../etc/passwd"}, "not a time zone"),
+    ],
+)
+def test_a_bad_task_stops_alone(keys, message):
+    reading = read(GOOD | {"name": "bad"} | keys, GOOD)
+    assert list(reading.tasks) == ["good"]
+    [problem] = reading.problems
+    assert problem.startswith('Task "bad"') and message in problem
+
+
+def test_repeated_names_and_keys():
+    reading = read(GOOD, GOOD | {"name": "other"}, GOOD)
+    assert list(reading.tasks) == ["other"] and "repeated" in reading.problems[0]
+    raw = b'{"tasks": [{"name": "a", "every": 5, "command": "x", "env": {"A": "1", "A": "2"}}]}'
+    assert parse_file(raw, "f").problems == ['Task "a", key "A": it is repeated: keep one']
+
+
+@pytest.mark.parametrize("key", ["owner", "tags", "notes", "comment", "id", "body"])
+def test_a_key_that_changes_nothing_is_a_warning(key):
+    reading = read(GOOD | {key: "x"})
+    assert list(reading.tasks) == ["good"] and not reading.problems
+    assert f'"{key}"' in reading.warnings[0]
+
+
+def test_the_schema_takes_what_the_reader_takes():
+    validator = jsonschema.Draft202012Validator(json_schema())
+    validator.check_schema(json_schema())
+    examples = {key: json.loads(TASK_KEYS[key].example) for key in TASK_KEYS}
+    for key, example in examples.items():
+        others = {"every": None} if key in ("daily", "cron", "once") else {}
+        others |= {"command": None} if key in ("url", "call") else {}
+        entry = GOOD | others | {key: example}
+        assert not read(entry).problems and validator.is_valid({"tasks": [entry]})
+    for bad in ({"every": None}, {"cron": "@daily"}, {"name": None}, {"env": []}, {"timeout": {}}):
+        assert read(GOOD | bad).problems and not validator.is_valid({"tasks": [GOOD | bad]})
+
+
+def test_variables():
+    value = {"a": ["${KEY}/$${KEY}/$KEY", 5]}
+    assert expand(value, {"KEY": "${OTHER}"}) == {"a": ["${OTHER}/${KEY}/$KEY", 5]}
+    with pytest.raises(UnsetVariable, match="KEY"):
+        expand(value, {})
+    assert expand(literal("${A} $${B}"), {}) == "${A} $${B}"
+
+
+def test_masking():
+    mask = Masker(["p@ss wörd/1", "short"])
+    assert mask("p@ss wörd/1 p%40ss+w%C3%B6rd%2F1 p@ss%20w%c3%b6rd/1 short") == "*** *** *** short"
+    assert mask(json.dumps(["p@ss wörd/1", "p@ss wÃ¶rd/1"])) == '["***", "***"]'
+    assert mask("a p@ss wörd/1 b", keep_from=6) == "*** b"
+
+
+FRAGMENTS = st.sampled_from([*"0123456789*/-,#L?: .@hmsdT+", "mon", "jan", "2027-", "pm", "٣", "²"])
+WORDS = st.lists(FRAGMENTS, max_size=8).map("".join)
+ANYTHING = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=9) | WORDS,
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=4), inner, max_size=3)
+    ),
+    max_leaves=4,
+)
+
+
+@given(st.lists(WORDS | st.just("*"), min_size=5, max_size=5).map(" ".join), st.booleans())
+def test_fuzz_cron(text, both):
+    try:
+        schedule, words, _ = parse_cron(text, "America/Santiago", both_days=both)
+    except ValueError as error:
+        assert any(cause in str(error) for cause in ("fields", "valid", "never", "is not one"))
+    else:
+        assert words and schedule.after(at("00:00")) > at("00:00")
+
+
+@given(
+    st.dictionaries(st.sampled_from(list(TASK_KEYS)), ANYTHING, max_size=3),
+    st.dictionaries(st.sampled_from(list(TOP_KEYS)), ANYTHING, max_size=1),
+)
+def test_fuzz_values(keys, top):
+    raw = json.dumps({"tasks": [GOOD | keys]} | top).encode()
+    reading = parse_file(raw, "tasks.json")
+    assert reading.problems or reading.tasks or top.get("tasks") == []
+
+
+@given(st.integers(0, len(CLEAN)), st.integers(0, 5), st.binary(max_size=4))
+def test_fuzz_bytes(position, length, inserted):
+    raw = CLEAN.encode()
+    reading = parse_file(raw[:position] + inserted + raw[position + length :], "tasks.json")
+    assert reading.problems or reading.tasks

@@ -1,0 +1,97 @@
+"""The commands that run tasks, or hold them back."""
+
+import sys
+import time
+
+import click
+
+from webcron.cli.common import (
+    LOCK_WAIT,
+    json_option,
+    load_settings,
+    print_json,
+    print_output,
+    print_table,
+)
+from webcron.core.models import FAILURES, MANUAL, Alert
+from webcron.core.text import one_line, plural
+from webcron.runner.loop import ALERT_SECONDS
+from webcron.scheduler import control
+from webcron.scheduler.dispatch import Dispatcher
+from webcron.scheduler.status import Status, open_configured_store
+
+_WORDS = {"idle": "Nothing was due.", "busy": "Another pass is under way."}
+
+
+@click.command()
+@json_option
+def tick(as_json: bool) -> None:
+    """Run what is due, and wait for the end."""
+    settings = load_settings()
+    settings.background = True
+    reply = Dispatcher(settings).hit("cli", wait=None)
+    if as_json:
+        print_json(reply.as_dict())
+    else:
+        rows = ([run.task, run.outcome, f"{run.seconds:.2f}"] for run in reply.runs)
+        print_table(["TASK", "OUTCOME", "SECONDS"], rows)
+        if reply.error:
+            raise click.ClickException(one_line(reply.error))
+        if reply.pending or reply.status in _WORDS:
+            click.echo(_WORDS.get(reply.status) or f"{plural(reply.pending, 'task')} pending.")
+        for problem in Status(settings).setup_problems:
+            click.echo(f"Problem: {one_line(problem)}", err=True)
+    sys.exit(bool(reply.error) or any(run.outcome in FAILURES for run in reply.runs))
+
+
+@click.command()
+@click.argument("name")
+def run(name: str) -> None:
+    """Run a task now, and show its output."""
+    settings = load_settings()
+    settings.background = True
+    reply = control.run_now(settings, name, lock_wait=LOCK_WAIT, wait=None)
+    if reply.error or not reply.runs:
+        raise click.ClickException(one_line(reply.error or "The task left the file meanwhile."))
+    with open_configured_store(settings) as store:
+        entry = next(e for e in store.history([reply.runs[-1].task]) if e.source == MANUAL)
+    print_output(entry.output)
+    click.echo(one_line(f"{entry.task}: {entry.outcome} in {entry.seconds:.2f}s {entry.message}"))
+    sys.exit(entry.outcome in FAILURES)
+
+
+@click.command()
+@click.argument("name")
+def pause(name: str) -> None:
+    """Keep a task from running on its schedule."""
+    control.set_paused(load_settings(), name, True)
+    click.echo(f"Paused {name}.")
+
+
+@click.command()
+@click.argument("name")
+def resume(name: str) -> None:
+    """Let a paused task run again, from its next slot."""
+    record = control.set_paused(load_settings(), name, False)
+    click.echo(f"Resumed {name}." + ("" if record.task.enabled else ' But "enabled" is false.'))
+
+
+@click.command("notify-test")
+def notify_test() -> None:
+    """Send a trial alert to each entry of "notify"."""
+    from webcron.runner.notify import Undeliverable, send, service
+
+    settings, now = load_settings(), time.time()
+    state = Status(settings).state
+    if not state.options.notify:
+        raise click.ClickException(state.unusable or 'The tasks file has no "notify" URL: add one.')
+    alert = Alert("", "webcron: test", "Alerts from webcron reach you here.", now, now, True)
+    failed = False
+    for number, entry in enumerate(state.options.notify, 1):
+        try:
+            send(number, service(number, entry, settings.environment), alert, ALERT_SECONDS)
+            click.echo(f'"notify" entry {number}: delivered')
+        except Undeliverable as error:
+            failed = True
+            click.echo(str(error))
+    sys.exit(failed)

@@ -1,0 +1,177 @@
+"""The commands that change nothing."""
+
+import sys
+
+import click
+import msgspec
+
+from webcron.cli.common import (
+    json_option,
+    load_settings,
+    print_json,
+    print_output,
+    print_problems,
+    print_table,
+)
+from webcron.core import scheduling
+from webcron.core.health import condition
+from webcron.core.models import TaskState
+from webcron.core.schedules import next_slots
+from webcron.core.secrets import variables
+from webcron.core.text import format_relative, format_time, iso, plural
+from webcron.scheduler.control import find
+from webcron.scheduler.status import Status, open_configured_store
+from webcron.settings import Settings
+from webcron.store.base import HISTORY_LENGTH
+from webcron.tasksfile import TasksFile, values
+from webcron.tasksfile.keys import json_schema
+
+
+def _next_in_words(record: TaskState, now: float) -> str:
+    due = scheduling.next_due(record)
+    if due is None:
+        return "-"
+    return "at the next hit" if due <= now else format_time(due, record.task.timezone)
+
+
+def _unreadable_notify(settings: Settings) -> list[str]:
+    from webcron.runner.notify import Undeliverable, service
+
+    options, problems = TasksFile(settings.tasks).read().options, []
+    for number, entry in enumerate(options.notify if options else [], 1):
+        try:
+            # An unset variable has its warning already.
+            if all(name in settings.environment for name in variables(entry)):
+                service(number, entry, settings.environment)
+        except Undeliverable as error:
+            problems.append(str(error))
+    return problems
+
+
+@click.command()
+@json_option
+def check(as_json: bool) -> None:
+    """Read the tasks file, and say each schedule in words."""
+    settings = load_settings()
+    view = Status(settings)
+    problems = view.setup_problems + _unreadable_notify(settings)
+    if as_json:
+        print_json({"problems": problems, "warnings": view.warnings()})
+    else:
+        good = {name: record for name, record in view.records.items() if not record.broken}
+        rows = ([name, one.task.when, _next_in_words(one, view.now)] for name, one in good.items())
+        print_table(["TASK", "SCHEDULE", "NEXT"], rows)
+        print_problems(problems, view.warnings())
+        click.echo(f"{plural(len(good), 'task')}, {plural(len(problems), 'problem')}.")
+    sys.exit(bool(problems))
+
+
+@click.command("next")
+@click.argument("name")
+@click.option("--after", metavar="TIME", help="A date and time, year first.  [default: now]")
+@click.option("--count", type=click.IntRange(1, 10_000), default=5, show_default=True)
+@json_option
+def next_command(name: str, after: str | None, count: int, as_json: bool) -> None:
+    """List a task's coming slots."""
+    view = Status(load_settings())
+    record = find(view.state, name)
+    if record.broken:
+        raise click.ClickException(f"{name} has a problem: `webcron check` names it.")
+    zone = record.task.timezone
+    try:
+        moment = values.moment(after, zone) if after else view.now
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="--after") from None
+    slots = next_slots(record.schedule, moment, count)
+    if as_json:
+        print_json([iso(slot, zone) for slot in slots])
+    else:
+        click.echo("\n".join(format_time(slot, zone) for slot in slots) or "No slot is left.")
+
+
+@click.command()
+@json_option
+def status(as_json: bool) -> None:
+    """Show the health, the last hit and each task."""
+    view = Status(load_settings())
+    problems, last_hit, now = view.problems(), view.notes.last_hit, view.now
+    if as_json:
+        tasks = [
+            {
+                "name": name,
+                "schedule": record.task.when,
+                "next_due": (due := scheduling.next_due(record)) and iso(due, record.task.timezone),
+                "last_run": record.last_start and iso(record.last_start, record.task.timezone),
+                "last_outcome": record.last_outcome,
+                "paused": record.paused,
+            }
+            for name, record in view.records.items()
+        ]
+        verdict = {"healthy": not problems, "problems": problems, "warnings": view.warnings()}
+        print_json(verdict | {"last_hit": last_hit and iso(last_hit), "tasks": tasks})
+    else:
+        since = format_relative(last_hit, now) if last_hit else "never"
+        click.echo(f"{'Unhealthy' if problems else 'Healthy'}. Last hit: {since}.")
+        print_problems(problems, view.warnings())
+        rows = (
+            [
+                name,
+                condition(record, view.state.options.late_after, now),
+                format_relative(record.last_start, now) if record.last_start else "never",
+                _next_in_words(record, now),
+                record.task.when,
+            ]
+            for name, record in view.records.items()
+        )
+        print_table(["TASK", "STATE", "LAST RUN", "NEXT", "SCHEDULE"], rows)
+    sys.exit(bool(problems))
+
+
+@click.command()
+@click.argument("name", required=False)
+@json_option
+def history(name: str | None, as_json: bool) -> None:
+    """List attempts, newest first."""
+    settings = load_settings()
+    view = Status(settings)
+    # With damaged state the names are unknown, and the history matters all the more.
+    if name and not view.store_error:
+        name = find(view.state, name, removed_too=True).task.name
+    with open_configured_store(settings) as store:
+        entries = store.history([name] if name else None)
+    if not name:
+        entries.sort(key=lambda entry: entry.started, reverse=True)
+    zones = {name: record.task.timezone for name, record in view.state.records.items()}
+    if as_json:
+        rows = msgspec.to_builtins(entries)
+        for row in rows:
+            row |= {
+                key: iso(row[key], zones.get(row["task"], "UTC")) for key in ("slot", "started")
+            }
+        print_json(rows)
+        return
+    table = (
+        [
+            format_time(e.started, zones.get(e.task, "UTC")),
+            e.task,
+            str(e.attempt),
+            e.outcome,
+            f"{e.seconds:.2f}",
+            e.message,
+        ]
+        for e in entries[:HISTORY_LENGTH]
+    )
+    print_table(["STARTED", "TASK", "ATTEMPT", "OUTCOME", "SECONDS", "MESSAGE"], table)
+    if len(entries) > HISTORY_LENGTH:
+        click.echo(f"{len(entries) - HISTORY_LENGTH} more: name a task, or use --json.")
+    elif not entries:
+        click.echo("No attempts yet.")
+    elif name and entries[0].output:
+        click.echo("\nOutput of the last attempt:")
+        print_output(entries[0].output)
+
+
+@click.command()
+def schema() -> None:
+    """Print the JSON Schema of the tasks file."""
+    print_json(json_schema())

@@ -1,0 +1,98 @@
+"""Schedules. Each knows one thing: its first slot after a moment, in seconds since 1970.
+
+Two schedules that mean the same are equal, however they were spelt.
+"""
+
+import math
+from datetime import datetime, timedelta
+from zoneinfo import ZoneInfo
+
+from cronsim import CronSim
+from msgspec import Struct
+
+CRON_HORIZON_YEARS = 50
+
+
+def milliseconds(moment: float) -> int:
+    """Slots are counted in these, because in floats a slot can come out as later than itself."""
+    return math.floor(moment * 1000 + 0.01)
+
+
+def truncated(moment: float) -> float:
+    return milliseconds(moment) / 1000
+
+
+class Once(Struct, frozen=True, tag="once"):
+    at: float
+
+    def after(self, moment: float) -> float | None:
+        return self.at if self.at > moment else None
+
+
+class Every(Struct, frozen=True, tag="every", omit_defaults=True):
+    period: float
+    start: float | None = None
+
+    def after(self, moment: float) -> float | None:
+        assert self.start is not None, "TaskState.schedule supplies a start where the file has none"
+        start, period = milliseconds(self.start), milliseconds(self.period)
+        periods = max(0, (milliseconds(moment) - start) // period + 1)
+        return (start + periods * period) / 1000
+
+
+class Cron(Struct, frozen=True, tag="cron", omit_defaults=True):
+    fields: str
+    zone: str
+    either_day: bool = False
+    fixed_time: bool = False
+
+    def after(self, moment: float) -> float | None:
+        # Given a zone, cronsim can answer with a past time inside a repeated hour.
+        # So it gets naive wall time, and the mapping to instants is done here.
+        zone = ZoneInfo(self.zone)
+        here = datetime.fromtimestamp(moment, zone)
+        will_repeat = max(0.0, here.replace(fold=1).timestamp() - here.timestamp())
+        walls = CronSim(self.fields, here.replace(tzinfo=None, fold=0) - timedelta(0, will_repeat))
+        walls.day_and = not self.either_day
+        coming: list[float] = []
+        for wall in walls:
+            slots = [first_instant(wall, zone)] if self.fixed_time else instants(wall, zone)
+            coming += [slot for slot in slots if slot > moment]
+            if (slots and slots[0] > moment) or wall.year > here.year + CRON_HORIZON_YEARS:
+                break
+        return min(coming, default=None)
+
+
+Schedule = Once | Every | Cron
+
+
+def instants(wall: datetime, zone: ZoneInfo) -> list[float]:
+    """When the zone's clocks show `wall`: never in a skipped hour, twice in a repeated one."""
+    first, second = (wall.replace(tzinfo=zone, fold=fold).timestamp() for fold in (0, 1))
+    return [] if first > second else sorted({first, second})
+
+
+def first_instant(wall: datetime, zone: ZoneInfo) -> float:
+    """When the zone's clocks first show `wall`, or jump over it."""
+    while not (found := instants(wall, zone)):
+        wall = wall.replace(second=0, microsecond=0) + timedelta(minutes=1)
+    return found[0]
+
+
+def latest(schedule: Schedule, slot: float, limit: float) -> float:
+    """The last slot from `slot` up to `limit`, by halving: missed years cost a few dozen steps."""
+    while (following := schedule.after(slot)) is not None and following <= limit:
+        middle = (following + limit) / 2
+        found = schedule.after(middle)
+        if found is not None and found <= limit:
+            slot = found
+        else:
+            slot, limit = following, middle
+    return slot
+
+
+def next_slots(schedule: Schedule, moment: float, count: int) -> list[float]:
+    slots: list[float] = []
+    while len(slots) < count and (slot := schedule.after(moment)) is not None:
+        slots.append(moment := slot)
+    return slots

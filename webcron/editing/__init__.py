@@ -1,1 +1,0 @@
-"""Changing the tasks file: from the dashboard, or by importing another scheduler's jobs."""

@@ -1,0 +1,65 @@
+"""A task's processes, and the end of their output."""
+
+import os
+from contextlib import suppress
+from typing import Literal
+
+TAIL_SIZE = 64 * 1024
+Stop = Literal["timeout", "lock", "signal"]
+
+
+class ProcessGroup:
+    """A running process group, and the end of its output."""
+
+    def __init__(self, pid: int, deadline: float, output: int, tail_size: int = TAIL_SIZE) -> None:
+        self.pid, self.deadline = pid, deadline
+        self.output: int | None = output
+        self.tail, self.tail_size = b"", tail_size
+        self.exit_code: int | None = None
+        self.stopped: Stop | None = None
+
+    def send(self, number: int) -> bool:
+        """Returns whether anybody is left to get the signal."""
+        with suppress(OSError):
+            os.killpg(self.pid, number)
+            return True
+        return False
+
+    def leader_ended(self) -> bool:
+        if self.exit_code is not None:
+            return True
+        try:
+            pid, status = os.waitpid(self.pid, os.WNOHANG)
+        except ChildProcessError:  # The watchdog can't wait for its grandchild.
+            return not self._has_living_member()
+        self.exit_code = os.waitstatus_to_exitcode(status) if pid else None
+        return bool(pid)
+
+    def ended(self) -> bool:
+        return self.leader_ended() and not self._has_living_member()
+
+    def _has_living_member(self) -> bool:
+        if not self.send(0):
+            return False
+        # Signals still reach zombies, and in a container nobody may ever reap an orphan.
+        if not os.path.isdir("/proc/self"):
+            return True
+        for pid in filter(str.isdigit, os.listdir("/proc")):
+            with suppress(OSError):
+                if os.getpgid(int(pid)) == self.pid:
+                    with open(f"/proc/{pid}/stat", "rb") as stat:
+                        if not stat.read().rpartition(b")")[2].startswith(b" Z"):
+                            return True
+        return False
+
+    def read(self) -> None:
+        assert self.output is not None
+        if data := os.read(self.output, TAIL_SIZE):
+            self.tail = (self.tail + data)[-self.tail_size :]
+        else:
+            self.close()
+
+    def close(self) -> None:
+        if self.output is not None:
+            os.close(self.output)
+        self.output = None

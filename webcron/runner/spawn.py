@@ -1,0 +1,63 @@
+"""Starting a detached Python process, and reading what it writes."""
+
+import os
+import select
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import webcron
+from webcron.core.text import utf8
+from webcron.settings import Settings
+from webcron.settings.environment import read_environment
+
+# Imports make no garbage, so collecting during them would only delay the first task.
+_BOOT = (
+    "import gc, sys; gc.disable(); sys.path[{place}] = sys.argv[2:]; "
+    "from {module} import main; main(sys.argv[1])"
+)
+
+
+class Pipe:
+    def __init__(self, descriptor: int) -> None:
+        self._file = open(descriptor, "rb", buffering=0)  # noqa: SIM115
+        self._poll = select.poll()
+        self._poll.register(descriptor, select.POLLIN)
+
+    def read(self, deadline: float | None) -> bytes | None:
+        """More bytes, b"" at the end, or None if the deadline comes first."""
+        timeout = None if deadline is None else max(0, deadline - time.monotonic()) * 1000
+        return self._file.read(65536) if self._poll.poll(timeout) else None
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def spawn(settings: Settings, module: str, argument: str, keep: Sequence[int] = ()) -> Pipe:
+    """Call `module.main(argument)` in a new interpreter that imports whatever this one can."""
+    paths = [*map(os.path.abspath, sys.path), str(Path(webcron.__file__).parents[1])]
+    # Another interpreter has to find its own standard library first.
+    place = "len(sys.path):" if settings.get("PYTHON") else ":0"
+    code = _BOOT.format(place=place, module=module)
+    environment = read_environment(settings.env_file)[0] | {"WEBCRON_STORE": settings.store}
+    command = [settings.python, "-Xutf8", "-P", "-c", code, argument, *paths]
+    reader, writer = os.pipe()
+    try:
+        # The shell ends at once, so the process is init's to reap, and never the worker's zombie.
+        subprocess.run(
+            ["/bin/sh", "-c", '"$@" &', "sh", *map(utf8, command)],
+            stdin=subprocess.DEVNULL,
+            stdout=writer,
+            stderr=writer,
+            env={utf8(name): utf8(value) for name, value in environment.items()},
+            pass_fds=keep,
+            start_new_session=True,
+        )
+    except BaseException:
+        os.close(reader)
+        raise
+    finally:
+        os.close(writer)
+    return Pipe(reader)

@@ -1,0 +1,141 @@
+"""Cron expressions: Debian's, plus the spellings that cronsim lacks."""
+
+import re
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from cronsim import CronSim, CronSimError
+
+from webcron.core.schedules import Cron
+from webcron.core.text import quoted
+
+MAX_LENGTH = 500
+_MACROS = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+}
+_MONTHS = "january february march april may june july august september october november december"
+_DAYS = "sunday monday tuesday wednesday thursday friday saturday"
+_SOME_DAY = 1_800_000_000  # Any start does for finding out whether a date ever comes.
+
+
+def _numbered(names: str, first: int) -> dict[str, str]:
+    numbered = enumerate(names.split(), first)
+    return {spelling: str(n) for n, name in numbered for spelling in (name, name[:3])}
+
+
+class _Field(NamedTuple):
+    label: str
+    values: range
+    words: dict[str, str]
+
+
+_WEEKDAY_WORDS = {"weekday": "1-5", "weekdays": "1-5", "weekend": "0,6", "weekends": "0,6"}
+_FIELDS = (
+    _Field("minute", range(60), {}),
+    _Field("hour", range(24), {}),
+    _Field("day of the month", range(1, 32), {"?": "*"}),
+    _Field("month", range(1, 13), _numbered(_MONTHS, 1)),
+    _Field("weekday", range(7), {"?": "*", **_WEEKDAY_WORDS, **_numbered(_DAYS, 0)}),
+)
+
+
+def parse_cron(text: str, zone: str, *, both_days: bool = False) -> tuple[Cron, str, list[str]]:
+    """The schedule, its meaning in words, and warnings."""
+    typed = _split(text)
+    parts = [_for_cronsim(part, field) for part, field in zip(typed, _FIELDS, strict=True)]
+    try:
+        parsed = CronSim(" ".join(parts), datetime.min)
+    except CronSimError:
+        raise ValueError(_complaint(text, typed, parts)) from None
+    either = not (parsed.day_and or both_days)
+    schedule = _by_meaning(parsed, zone, either)
+    try:
+        comes = schedule.after(_SOME_DAY) is not None
+    except CronSimError:
+        comes = False
+    if not comes:
+        raise ValueError(_never(text))
+    warnings = [
+        f"a step of {step} is more than the {field.label} field spans, so only its first value "
+        'counts; for a fixed period use "every"'
+        for part, field in zip(parts, _FIELDS, strict=True)
+        for step in re.findall(r"/(\d+)", part)
+        if int(step) > len(field.values)
+    ]
+    words = (CronSim(schedule.fields, datetime.min) if warnings else parsed).explain()
+    return schedule, words.replace(" and on ", " or on " if either else " if it's on "), warnings
+
+
+def _split(text: str) -> list[str]:
+    lower = text.strip().lower()
+    if lower == "@reboot":
+        raise ValueError("@reboot has no meaning here, as no process stays up: use a schedule")
+    if lower.startswith("@") and lower not in _MACROS:
+        raise ValueError(f"{quoted(text)} is not one of {', '.join(_MACROS)}")
+    parts = _MACROS.get(lower, lower).split()
+    if len(text) > MAX_LENGTH:
+        raise ValueError(f"it is longer than {MAX_LENGTH} characters")
+    if len(parts) != len(_FIELDS):
+        raise ValueError(
+            f"{quoted(text)} has {len(parts)} fields, not five: write minute, hour, day, month "
+            "and weekday, with no seconds or year, and no space after a comma"
+        )
+    return parts
+
+
+def _for_cronsim(part: str, field: _Field) -> str:
+    def unwrap(term: str) -> str:
+        found = re.fullmatch(r"([0-9]+)-([0-9]+)(?:/(0*[1-9][0-9]*))?", term)
+        highest = 7 if field.label == "weekday" else field.values[-1]
+        if not found or not field.values.start <= int(found[2]) < int(found[1]) <= highest:
+            return term
+        values = [*range(int(found[1]), field.values.stop)]
+        values += range(field.values.start, int(found[2]) + 1)
+        return ",".join(map(str, values[:: int(found[3] or 1)]))
+
+    numbers = re.sub(r"[a-z]+|\?", lambda word: field.words.get(word[0], word[0]), part)
+    return ",".join(map(unwrap, numbers.split(",")))
+
+
+def _by_meaning(parsed: CronSim, zone: str, either: bool) -> Cron:
+    def spell(value: int | tuple[int, int]) -> str:
+        if isinstance(value, tuple):
+            return f"{value[0] % 7}L" if value[1] == CronSim.LAST else f"{value[0] % 7}#{value[1]}"
+        return {CronSim.LAST: "L", CronSim.LAST_WEEKDAY: "LW"}.get(value, str(value))
+
+    weekdays = {0 if day == 7 else day for day in parsed.weekdays}
+    sets: list[set[Any]] = [parsed.minutes, parsed.hours, parsed.days, parsed.months, weekdays]
+    parts = [
+        "*" if values >= set(field.values) else ",".join(sorted(set(map(spell, values))))
+        for values, field in zip(sets, _FIELDS, strict=True)
+    ]
+    if either and "*" in (parts[2], parts[4]):
+        parts[2], parts[4], either = "*", "*", False
+    fixed = not any(part.startswith("*") for part in parsed.parts[1:3])
+    # UTC has no daylight saving, so there a fixed time means nothing else than any other.
+    return Cron(" ".join(parts), zone, either_day=either, fixed_time=fixed and zone != "UTC")
+
+
+def _complaint(text: str, typed: list[str], parts: list[str]) -> str:
+    """cronsim's own message leaves out the value, so each field is tried alone."""
+    for position, field in enumerate(_FIELDS):
+        alone = [part if index == position else "*" for index, part in enumerate(parts)]
+        try:
+            CronSim(" ".join(alone), datetime.min)
+        except CronSimError:
+            values = f"{field.values[0]} to {field.values[-1]}"
+            return (
+                f"{quoted(typed[position])} is not a valid {field.label}: "
+                f"write * or {values}, as a list (1,3), a range (1-3) or a step (*/2)"
+            )
+    return _never(text)
+
+
+def _never(text: str) -> str:
+    return f"{quoted(text)} names a date that never comes: check the day, month and weekday"

@@ -1,0 +1,72 @@
+"""Other schedulers' files as tasks."""
+
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import charset_normalizer
+
+from webcron.tasksfile import MAX_FILE_SIZE
+from webcron.tasksfile.importers.crontab import read_crontab, read_winbatch
+from webcron.tasksfile.importers.ini import read_ini
+from webcron.tasksfile.importers.result import ImportResult, UnreadableFile
+from webcron.tasksfile.importers.vercel import read_vercel
+
+FORMATS = ("crontab", "cron.d", "winbatch", "ini", "vercel")
+_ENCODINGS = ["utf_8", "cp1252", "utf_16"]
+
+
+def format_of(filename: str) -> str:
+    name = filename.lower()
+    return (
+        "ini" if name.endswith(".ini") else "vercel" if name.endswith("vercel.json") else "crontab"
+    )
+
+
+def read_jobs(raw: bytes, format: str, base: str = "") -> ImportResult:
+    if len(raw) > MAX_FILE_SIZE:
+        raise UnreadableFile("It is over the limit of 1 MB.")
+    # These formats mark no encoding. The library ranks by how much a text looks like prose, which
+    # shell lines don't: so its threshold is off, and UTF-8 goes first wherever it fits.
+    fitting = charset_normalizer.from_bytes(raw, cp_isolation=_ENCODINGS, threshold=math.inf)
+    found = max(fitting, key=lambda match: match.encoding == "utf_8", default=None)
+    if found is None or "\0" in str(found):
+        raise UnreadableFile("It is not text: save it as UTF-8.")
+    result = ImportResult()
+    # No-break spaces come with lines that were pasted from a web page, and no shell splits at them.
+    text = re.sub(r"\r\n?", "\n", str(found)).replace("\xa0", " ")
+    if format == "vercel":
+        read_vercel(text, result, base=base)
+    elif format == "ini":
+        read_ini(text, result)
+    elif format == "winbatch":
+        read_winbatch(text, result)
+    else:
+        read_crontab(text, result, has_user=format == "cron.d")
+    return result
+
+
+def new_tasks(
+    jobs: list[dict[str, Any]], present: Iterable[dict[str, Any]]
+) -> list[dict[str, Any]]:
+    """The jobs that are not among the present tasks yet, under names that are free."""
+    present = list(present)
+    unmatched = Counter(map(_essence, present))
+    taken, tasks = {str(task["name"]).strip() for task in present}, []
+    for job in jobs:
+        if unmatched[_essence(job)] > 0:
+            unmatched[_essence(job)] -= 1
+            continue
+        numbered = (f"{job['name'][:95]}-{number}" for number in range(2, len(taken) + 3))
+        name = next(free for free in (job["name"], *numbered) if free not in taken)
+        taken.add(name)
+        tasks.append(job | {"name": name})
+    return tasks
+
+
+def _essence(task: dict[str, Any]) -> str:
+    """What stays when someone renames an imported task, or tunes its limits."""
+    return json.dumps([task.get(key) for key in ("cron", "every", "start", "command", "url")])

@@ -1,0 +1,63 @@
+"""What an importer has found in a file."""
+
+import re
+from typing import Any
+
+from webcron.core.text import quoted
+from webcron.tasksfile.parse import MAX_TASKS, parse_task
+
+
+class UnreadableFile(Exception):
+    """The file as a whole."""
+
+
+class ImportResult:
+    def __init__(self) -> None:
+        self.jobs: list[dict[str, Any]] = []
+        self.notes: list[str] = []
+        self.left_out = 0
+
+    def note(self, line: int, text: str) -> None:
+        self.notes.append(f"Line {line}: {text}")
+
+    def leave_out(self, line: int, why: str) -> None:
+        self.left_out += 1
+        self.note(line, f"left out: {why}")
+
+    def add(self, line: int, **keys: Any) -> bool:
+        """The job passes the same checks as in a tasks file, or it is left out."""
+        job = {key: value for key, value in keys.items() if value}
+        _, diagnostics = parse_task(job, "UTC")
+        for key, text in diagnostics.warnings.items():
+            self.note(line, f"{key}: {text}")
+        if diagnostics.problems:
+            self.leave_out(line, "; ".join(diagnostics.problems.values()))
+        elif len(self.jobs) == MAX_TASKS:
+            raise UnreadableFile(f"It has more jobs than the limit of {MAX_TASKS:,}.")
+        else:
+            self.jobs.append(job)
+        return not diagnostics.problems
+
+    def with_slashes(self, line: int, path: str) -> str:
+        if "\\" in path:
+            path = path.replace("\\", "/")
+            self.note(line, f"\\ became /: check that {quoted(path)} is right on this host")
+        return path
+
+
+_NOT_THE_POINT = re.compile(
+    r"(cd|test|\[|export|source|\.|sleep)\s.*?(&&|;)|\w+=\S*|-\S*"
+    r"|(\S*/)?(env|nice|exec|nohup|sh|bash|python[\d.]*|php[\d.]*|node|perl|ruby)(?=\s)"
+    r"|(\S*/)?(curl|wget)\s.*?https?://(\S*@)?(?=[\w.-]+)"
+)
+
+
+def name_for(command: str) -> str:
+    """The program or page that a command is about. Names go into logs, and arguments hold keys."""
+    rest = command[:1000].strip()
+    while skipped := _NOT_THE_POINT.match(rest):
+        rest = rest[skipped.end() :].lstrip()
+    parts = re.split(r"[\s?]", rest, maxsplit=1)[0].strip("'\"/").split("/")
+    # In a heartbeat's URL the last part is the key.
+    word = next((part for part in reversed(parts) if len(re.findall(r"\d", part)) < 5), "")
+    return "-".join(re.findall(r"\w+", re.sub(r"\.\w{1,4}$", "", word)))[:60].lower() or "job"

@@ -1,0 +1,230 @@
+"""The keys of a tasks file. One table serves the reader, the JSON Schema and the form."""
+
+import re
+import unicodedata
+from collections.abc import Callable
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+from msgspec import Meta
+
+from webcron.core.text import FLAG_WORDS, format_duration, one_line, quoted
+from webcron.tasksfile import values
+
+MAX_NAME_LENGTH = 100
+MAX_TIMEOUT = 3600
+METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE", "HEAD", "OPTIONS")
+NAMED_PERIODS = {"hourly": "1h", "daily": "1d", "weekly": "1w"}
+
+Duration = float | str
+Texts = dict[str, str | int | float | bool | None]
+
+
+class Key(NamedTuple):
+    type: Any  # The JSON that it takes.
+    read: Callable[[Any], Any]  # From there to its meaning, or a ValueError.
+    help: str
+    example: str
+
+    def parse(self, value: object) -> Any:
+        try:
+            return self.read(msgspec.convert(value, self.type))
+        except msgspec.ValidationError:
+            raise ValueError(
+                f"it is the wrong kind of value: write it like {self.example}"
+            ) from None
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+
+
+def _name(value: str | int) -> str:
+    name = unicodedata.normalize("NFC", str(value).strip())
+    if not 0 < len(name) <= MAX_NAME_LENGTH or one_line(name) != name:
+        raise ValueError(f"it needs 1 to {MAX_NAME_LENGTH} characters, on one line")
+    return name
+
+
+def _flag(value: bool | int | str) -> bool:
+    if (flag := FLAG_WORDS.get(str(value).strip().lower())) is None:
+        raise ValueError(f"{quoted(value)} is neither true nor false")
+    return flag
+
+
+def _number(kind: type[float], least: int, most: int) -> Callable[[float | str], float]:
+    def read(value: float | str) -> float:
+        text = str(value).strip()
+        number = float(text) if re.fullmatch(r"\d{1,9}(\.\d*)?", text) else -1
+        if not least <= number <= most or kind(number) != number:
+            what = "a whole number" if kind is int else "a number"
+            raise ValueError(f"{quoted(value)} is not {what} from {least} to {most}")
+        return kind(number)
+
+    return read
+
+
+def _duration(least: float, most: float = values.MAX_DURATION) -> Callable[[Duration], float]:
+    def read(value: Duration) -> float:
+        seconds = values.duration(value)
+        if not least <= seconds <= most:
+            bound = (
+                f"at least {format_duration(least)}"
+                if seconds < least
+                else f"at most {format_duration(most)}"
+            )
+            raise ValueError(f"it must be {bound}, not {format_duration(seconds)}")
+        return seconds
+
+    return read
+
+
+def _period(value: Duration) -> float:
+    return _duration(1)(NAMED_PERIODS.get(str(value).strip().lower(), value))
+
+
+def _command(value: str | list[str | int | float]) -> str | list[str]:
+    command = value if isinstance(value, str) else [_text(part) for part in value]
+    if not "".join(command).strip() or "\0" in "".join(command):
+        raise ValueError("it is empty, or holds a NUL character")
+    return command
+
+
+def _url(value: str) -> str:
+    # The value stays out of the message: people put keys in their URLs.
+    if not re.match(r"(?i)https?://([^/?#\s\[]|\[.+\])|\$\{", value.strip()):
+        raise ValueError("it must begin with http:// or https://, and a host")
+    return value.strip()
+
+
+def _method(value: str) -> str:
+    if value.strip().upper() not in METHODS:
+        raise ValueError(f"{quoted(value)} is not one of {', '.join(METHODS)}")
+    return value.strip().upper()
+
+
+def _texts(name_pattern: str) -> Callable[[Texts], dict[str, str]]:
+    def read(pairs: Texts) -> dict[str, str]:
+        for name in pairs:
+            if not re.fullmatch(name_pattern, name):
+                raise ValueError(f"{quoted(name)} is not a valid name")
+        return {name: _text(value) for name, value in pairs.items() if value is not None}
+
+    return read
+
+
+def _reference(pattern: str, forms: str) -> Callable[[str], str]:
+    def read(value: str) -> str:
+        if not re.fullmatch(pattern, value.strip()):
+            raise ValueError(f"{quoted(value)} is not of the form {forms}")
+        return value.strip()
+
+    return read
+
+
+def _notify(value: str | list[str]) -> list[str]:
+    urls = [value] if isinstance(value, str) else value
+    return list(dict.fromkeys(url.strip() for url in urls if url.strip()))
+
+
+_call = _reference(r"([\w.-]+|[^:]+\.py):[\w.]+", "module:function or path/to/script.py:function")
+_app = _reference(r"[\w.]+:[\w.]+(\(\))?", "module:object or module:factory()")
+_Flag = bool | int | str
+
+TOP_KEYS = {
+    "tasks": Key(list[Any], _same, "The tasks.", '[{"name": "backup", ...}]'),
+    "timezone": Key(str, values.zone, "The zone of all tasks. Default: UTC.", '"Europe/Madrid"'),
+    "budget": Key(Duration, _duration(0.001), "A pass starts no task after this.", '"20s"'),
+    "notify": Key(str | list[str], _notify, "Apprise URLs for alerts.", '["${ALERT_URL}"]'),
+    "late_after": Key(Duration, _duration(0), "A task this overdue is unhealthy.", '"1h"'),
+    "app": Key(str, _app, "An app to load before each call.", '"mysite.wsgi:application"'),
+    "$schema": Key(str, _same, "The file that `webcron schema` printed.", '"schema.json"'),
+}
+TASK_KEYS = {
+    "name": Key(str | int, _name, "The task's identity: a new name has a new history.", '"backup"'),
+    "description": Key(str | int | float, _text, "What the task is for.", '"Copy the orders"'),
+    "daily": Key(str, values.time_of_day, "A time of day.", '"02:40"'),
+    "every": Key(Duration, _period, "A duration, or hourly, daily or weekly.", '"10m"'),
+    "start": Key(str, _same, "A date and time that anchors the slots.", '"2027-03-01 02:56"'),
+    "cron": Key(str, _same, "Minute, hour, day, month and weekday.", '"0 10 * * weekday"'),
+    "day_and_weekday": Key(_Flag, _flag, "Whether both day fields must match.", "true"),
+    "once": Key(str, _same, "A date and time, year first.", '"2027-03-01 02:56"'),
+    "command": Key(
+        str | list[str | int | float], _command, "A shell line, or a JSON list.", '"./backup.sh"'
+    ),
+    "url": Key(str, _url, "An http or https URL to request.", '"https://example.org/sync"'),
+    "method": Key(str, _method, "Default: GET, or POST with a body.", '"POST"'),
+    "headers": Key(Texts, _texts(r"[!-9;-~]+"), "Request headers.", '{"X-Key": "${KEY}"}'),
+    "body": Key(str | dict[str, Any] | list[Any], _same, "Text, or JSON to send.", '"full=1"'),
+    "call": Key(str, _call, "As module:function or script.py:function.", '"reports:send"'),
+    "args": Key(dict[str, Any], _same, "Keyword arguments.", '{"to": "sales"}'),
+    "timeout": Key(Duration, _duration(0.001, MAX_TIMEOUT), "Default: 15s. At most 1h.", '"15s"'),
+    "retries": Key(int | float | str, _number(int, 0, 100), "Further tries after a failure.", "2"),
+    "retry_delay": Key(Duration, _duration(0), "The wait before a retry. Default: 5m.", '"5m"'),
+    "retry_backoff": Key(
+        int | float | str, _number(float, 1, 100), "Factor on each further wait.", "2"
+    ),
+    "max_late": Key(Duration, _duration(1), "Skip a slot that is older than this.", '"2h"'),
+    "min_gap": Key(Duration, _duration(0), "The least time between two starts.", '"10m"'),
+    "enabled": Key(_Flag, _flag, "Whether the task runs on its schedule.", "false"),
+    "timezone": Key(str, values.zone, "Default: the file's zone.", '"Europe/Madrid"'),
+    "env": Key(Texts, _texts(r"[^=\0]+"), "Environment variables.", '{"MODE": "full"}'),
+    "cwd": Key(str, _same, "Default: the tasks file's folder.", '"~/shop"'),
+}
+SCHEDULES = ("daily", "every", "cron", "once")
+ACTIONS = ("command", "url", "call")
+CHOICES = {"schedule": SCHEDULES, "action": ACTIONS}  # A task has one key of each.
+PARENT_KEYS = {"start": "every", "day_and_weekday": "cron", "args": "call"}
+PARENT_KEYS |= dict.fromkeys(("method", "headers", "body"), "url")
+
+_LIKELY_MEANT = {
+    "tasks": "jobs crons",
+    "name": "title",
+    "daily": "at time",
+    "every": "interval period frequency repeat hourly weekly minutes hours seconds",
+    "cron": "schedule crontab expression when monthly",
+    "once": "date run_at",
+    "start": "starts_at start_at start_date start_time",
+    "command": "cmd run exec shell script",
+    "url": "uri endpoint webhook",
+    "body": "data payload json",
+    "call": "function func callable handler",
+    "args": "arguments kwargs params parameters",
+    "timeout": "time_limit max_runtime max_time",
+    "retries": "retry max_retries attempts max_attempts tries",
+    "retry_delay": "delay retry_after retry_interval",
+    "retry_backoff": "backoff",
+    "enabled": "disabled disable active inactive paused skip",
+    "timezone": "tz zone",
+    "env": "environment environ",
+    "cwd": "dir directory workdir working_dir working_directory",
+    "notify": "alert alerts notification notifications mailto",
+}
+SYNONYMS = {word: key for key, words in _LIKELY_MEANT.items() for word in words.split()}
+
+
+def json_schema() -> dict[str, Any]:
+    def properties(keys: dict[str, Key]) -> dict[str, Any]:
+        return {
+            name: msgspec.json.schema(Annotated[key.type | None, Meta(description=key.help)])
+            for name, key in keys.items()
+        }
+
+    def one_of(names: tuple[str, ...]) -> dict[str, Any]:
+        is_set = {"not": {"type": "null"}}
+        return {"oneOf": [{"required": [name], "properties": {name: is_set}} for name in names]}
+
+    needed = [one_of(("name",)), one_of(SCHEDULES), one_of(ACTIONS)]
+    task = {"type": "object", "properties": properties(TASK_KEYS), "allOf": needed}
+    tasks = {"type": "array", "items": task}
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "webcron tasks file",
+        "type": "object",
+        "properties": properties(TOP_KEYS) | {"tasks": tasks},
+        "required": ["tasks"],
+    }

@@ -1,0 +1,40 @@
+"""Reading a WSGI request: its query, its token and the visitor's address."""
+
+from hmac import compare_digest
+from urllib.parse import unquote
+from wsgiref.types import WSGIEnvironment
+
+
+def visitor_address(environ: WSGIEnvironment, proxies: int) -> str:
+    """A client can forge all of X-Forwarded-For but what the trusted proxies have appended."""
+    hops = environ.get("HTTP_X_FORWARDED_FOR", "").split(",")
+    forwarded = hops[-proxies].strip() if 0 < proxies <= len(hops) else ""
+    return str(forwarded or environ.get("REMOTE_ADDR", ""))
+
+
+def request_info(environ: WSGIEnvironment) -> tuple[str, bool]:
+    # The host app may have put the visitor's address in place already, with ProxyFix.
+    forwarded = environ.get("HTTP_X_FORWARDED_FOR")
+    is_proxied = bool(forwarded and (environ.get("REMOTE_ADDR") or "?") not in forwarded)
+    return environ.get("DOCUMENT_ROOT", ""), is_proxied
+
+
+def parse_query(environ: WSGIEnvironment) -> dict[str, str]:
+    """Unlike parse_qs, this leaves a + alone: people paste base64 tokens into URLs unescaped."""
+    query = {}
+    for pair in environ.get("QUERY_STRING", "").split("&"):
+        name, _, value = pair.partition("=")
+        query[name] = unquote(value, "latin-1") if "%" in value else value
+    return query
+
+
+def has_token(token: bytes, from_query: str, environ: WSGIEnvironment) -> bool:
+    if matches(token, from_query) or matches(token, from_query.replace("+", " ")):
+        return True
+    scheme, _, credentials = environ.get("HTTP_AUTHORIZATION", "").partition(" ")
+    is_bearer = scheme.lower() == "bearer" and matches(token, credentials)
+    return is_bearer or matches(token, environ.get("HTTP_X_WEBCRON_TOKEN", ""))
+
+
+def matches(secret: bytes, offer: str) -> bool:
+    return compare_digest(offer.encode("latin-1", "replace").strip(), secret)
