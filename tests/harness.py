@@ -21,7 +21,8 @@ from webcron.scheduler.dispatch import Dispatcher
 from webcron.scheduler.status import Status
 from webcron.settings import Settings
 from webcron.store import open_store
-from webcron.store.state import StateStore
+from webcron.store.state import update_state
+from webcron.store.userstate import UserState
 
 REPO = Path(__file__).parents[1]
 DATA = REPO / "tests" / "data"
@@ -92,7 +93,7 @@ def task(name, **keys):
     return {"name": name, **keys}
 
 
-def held(name, **keys):
+def blocking_task(name, **keys):
     """A task that writes its process id, and then runs until the file `go` exists."""
     command = "echo $$ >> pid; until [ -e go ]; do echo waiting; sleep 0.05; done"
     return task(name, command=command, **{"timeout": "60s", **keys})
@@ -166,7 +167,7 @@ class Site:
                     found.append(int(environ.name))
         return found
 
-    def settle(self):
+    def wait_for_runners(self):
         wait_until(lambda: not self.processes())
 
     @property
@@ -176,7 +177,7 @@ class Site:
     def store(self):
         return open_store(self.settings.store)
 
-    def view(self):
+    def status(self):
         return Status(self.settings)
 
     def tick(self, wait=None):
@@ -190,28 +191,36 @@ class Site:
 
     def history(self, name=None):
         with self.store() as store:
-            return store.history(name and [name])
+            return list(store.history(name and [name]))
 
     def run_one(self, **keys):
         self.tasks(task("one", **keys))
         assert len(self.outcomes()) == 1
         return self.history("one")[0]
 
-    def change(self, edit):
+    def update_state(self, edit):
         with self.store() as store:
-            StateStore.read(store).change(edit)
+            update_state(store, edit)
 
-    def amend(self, name, **fields):
+    def set_position(self, name, **fields):
         """Stands in for the passing of time."""
-        self.change(lambda s: s.records.update({name: replace(s.records[name], **fields)}))
+        self.update_state(lambda s: s.tasks.update({name: s.tasks[name].with_position(**fields)}))
+
+    def user_state(self, name):
+        """A task's `run.state`, or `run.shared` for None."""
+        with self.store() as store:
+            return json.loads(UserState(store, self.status().state.meta.store_id).read(name))
 
     def make_due(self, *names):
         def edit(state):
             for name in names:
-                state.records[name] = replace(state.records[name], rescheduled_at=now)
+                state.tasks[name] = state.tasks[name].with_position(reschedule_at=now)
 
         now = round(time.time() - 0.001, 3)
-        self.change(edit)
+        self.update_state(edit)
+
+    def make_alerts_due(self):
+        self.update_state(lambda s: setattr(s, "alerts", [replace(a, try_at=0) for a in s.alerts]))
 
     def cli(self, *arguments, code=0, **options):
         command = [sys.executable, "-m", "webcron", *map(str, arguments)]

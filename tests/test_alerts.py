@@ -4,7 +4,6 @@ from types import SimpleNamespace
 
 import pytest
 from aiosmtpd.controller import Controller
-from msgspec.structs import replace
 
 from tests.harness import free_port, task, wait_until
 
@@ -15,10 +14,6 @@ def hook(web, path="/"):
 
 def titles(web):
     return [json.loads(request.body)["title"] for request in web.requests if request.code == 200]
-
-
-def a_minute_passes(site):
-    site.change(lambda s: setattr(s, "alerts", [replace(a, try_at=0) for a in s.alerts]))
 
 
 @pytest.fixture
@@ -78,12 +73,12 @@ def test_a_dead_service_loses_no_alert_and_a_live_one_gets_no_copy(site, web, ma
     site.tasks(task("job", command="false"), notify=[hook(web), mailbox.url])
     site.tick()
     assert site.tick().status == "idle" and len(web.requests) == 1
-    assert "1 alert not delivered" in site.view().warnings()[0]
+    assert "1 alert not delivered" in site.status().warnings()[0]
     web.refuse = False
-    a_minute_passes(site)
+    site.make_alerts_due()
     site.tick()
     assert titles(web) == ["webcron: job failed"] and len(mailbox.mails) == 1
-    assert site.view().state.alerts == []
+    assert site.status().state.alerts == []
 
 
 def test_a_hanging_service_holds_up_no_task(site, web):
@@ -94,7 +89,7 @@ def test_a_hanging_service_holds_up_no_task(site, web):
     site.make_due("next")
     assert site.outcomes() == [("next", "ok")] and len(web.requests) == 1
     web.closing.set()
-    wait_until(lambda: not site.view().state.alerts)
+    wait_until(lambda: not site.status().state.alerts)
 
 
 def test_notify_test_and_check_never_show_the_url(site, web):

@@ -74,7 +74,7 @@ def test_contained(site, keys, outcome, text):
     assert site.outcomes() == [("first", outcome), ("next", "ok")]
     [entry] = site.history("first")
     assert text in entry.message + entry.output and len(entry.output.encode()) <= 8192
-    site.settle()
+    site.wait_for_runners()
 
 
 def test_a_child_gets_its_two_seconds_although_the_shell_dies_at_once(site):
@@ -181,4 +181,4 @@ def test_a_zombie_that_nobody_reaps_does_not_count_as_running():
         assert not group.ended()
         os.kill(child.pid, signal.SIGKILL)
         wait_until(lambda: not alive(child.pid))
-        assert group.send(0) and group.ended()
+        assert group.send_signal(0) and group.ended()

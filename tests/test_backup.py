@@ -1,22 +1,26 @@
 import json
-import shutil
+import tracemalloc
 
-import msgspec
 import pytest
+from msgspec.structs import replace
 
-from tests.harness import DATA, Site, task
-from webcron.store.base import STATE
+from tests.harness import Site, alive, blocking_task, task
+from webcron.core.models import HistoryEntry
+from webcron.store.backup import make_backup, restore_backup
 from webcron.store.state import StateStore
 
 
 def contents(site):
     with site.store() as store:
-        return store.read(STATE), sorted(store.history(), key=lambda entry: entry.started)
+        state = StateStore(store).state
+    saved = [site.user_state(name) for name in (None, *state.tasks)]
+    return state.tasks, saved, sorted(site.history(), key=lambda entry: entry.started)
 
 
 def test_from_a_folder_to_either_store_and_back(any_site, tmp_path):
     with Site(tmp_path / "old") as old:
-        old.tasks(task("a"), task("b", command="false", retries=1, retry_delay=0))
+        old.write("jobs.py", "def job(run): run.state['é'] = run.shared['n'] = 1")
+        old.tasks(task("a", call="jobs:job"), task("b", command="false", retries=1, retry_delay=0))
         old.tick()
         old.tick()
         old.cli("backup", tmp_path / "one")
@@ -38,7 +42,7 @@ def test_a_bad_backup_changes_nothing(site):
     site.cli("backup", "good")
     good, before = (site.folder / "good").read_text(), contents(site)
     bad = ["", good[:-5], site.path.read_text(), good.replace('"outcome":"ok"', '"outcome":1')]
-    bad += [good.replace('"format":1', '"format":2'), good.replace('backup":1', 'backup":2')]
+    bad += [good.replace('"format":2', '"format":3'), good.replace('backup":2', 'backup":3')]
     for text in bad:
         assert "Nothing was changed" in site.cli("restore", site.write("bad", text), code=1).stderr
     assert "No such file" in site.cli("restore", "absent", code=1).stderr
@@ -55,56 +59,78 @@ def test_restore_is_the_way_out_of_damaged_state(site):
     assert next(site.state_file.parent.glob("*.damaged")).read_text() == "{damaged"
 
 
-@pytest.mark.parametrize("way", ["folder", "backup", "database"])
-def test_format_1_opens_whole(site, way, request):
-    fixture = DATA / "format-1"
-    shutil.copy(fixture / "tasks.json", site.path)
-    if way == "folder":
-        shutil.copytree(fixture / "store", site.state_file.parent)
-    elif way == "backup":
-        site.cli("restore", fixture / "backup.json")
-    else:
-        postgres = request.getfixturevalue("postgres")
-        site.set(WEBCRON_STORE=(url := postgres.new_database()))
-        postgres.query(url, (fixture / "database.sql").read_text())
-    with site.store() as store:
-        state = StateStore.read(store).state
-    expected = json.loads((fixture / "store" / STATE).read_text())
-    records = json.loads(msgspec.json.encode(list(state.records.values())))
-    assert records == list(expected["tasks"].values())
-    assert state.records["paused"].paused and state.records["counter"].kept == '{"n":1}'
-    assert state.meta.shared == '{"by":"counter"}' and len(state.alerts) == 1
-    assert sorted(entry.outcome for entry in site.history()) == [
-        "failed",
-        "failed",
-        "ok",
-        "rescheduled",
-    ]
+def test_a_task_backs_up_the_store_that_it_runs_under(any_site, tmp_path, monkeypatch):
+    site = any_site
+    location = site.variables.pop("WEBCRON_STORE", str(tmp_path / "store"))
+    site.set()
+    site.tasks(task("leftover"))
+    site.tick()
+    monkeypatch.setenv("WEBCRON_STORE", location)
+    command = f"python -m webcron backup {site.folder}/copy.json; env"
+    entry = site.run_one(command=command, cwd=str(tmp_path))
+    backup = json.loads((site.folder / "copy.json").read_text())
+    assert entry.outcome == "ok" and "postgres://" not in entry.output
+    assert "leftover" not in str(backup) and '"name":"one"' in site.lines("copy.json")[1]
+    site.cli("restore", "copy.json")
+    assert site.tick().status == "idle" and site.status().problems() == []
 
 
-def test_format_1_opens_in_mid_attempt_and_after_a_changed_schedule(site):
-    stored = json.loads((DATA / "format-1/store" / STATE).read_text())
-    stored["tasks"]["1"] |= {
-        "running": {
-            "slot": 60.0,
-            "attempt": 1,
-            "started": 61.0,
-            "deadline": 76.0,
-            "source": "tick",
-            "seen": 1.0,
-        },
-        "used_before": [[0.0, 60.0, {"type": "every", "period": 60.0, "start": 0.0}]],
-    }
-    site.write(f".webcron/{STATE}", json.dumps(stored))
-    with site.store() as store:
-        record = StateStore.read(store).state.records["counter"]
-    assert json.loads(msgspec.json.encode(record)) == stored["tasks"]["1"]
+@pytest.mark.parametrize(
+    "how", ["cd ../other && webcron tick", "webcron tick --tasks ../other/tasks.json"]
+)
+def test_a_task_that_names_another_tasks_file_gets_that_files_store(site, tmp_path, how):
+    with Site(tmp_path / "other") as other:
+        other.tasks(task("elsewhere"))
+        assert site.run_one(command=how.replace("webcron", "python -m webcron")).outcome == "ok"
+        assert other.history("elsewhere") and list(site.status().state.tasks) == ["one"]
 
 
-def test_backup_works_as_a_task_and_overwrites_nothing_of_ours(any_site):
-    location = any_site.variables.get("WEBCRON_STORE", ".webcron")
-    command = "python -m webcron backup copy.json"
-    assert any_site.run_one(command=command, env={"WEBCRON_STORE": location}).outcome == "ok"
-    assert "webcron_backup" in any_site.lines("copy.json")[0]
+def test_backup_overwrites_nothing_of_ours(site):
+    site.run_one()
     for name in ("tasks.json", ".env", ".webcron/state.json", "absent/copy.json"):
-        any_site.cli("backup", name, code=2)
+        site.cli("backup", name, code=2)
+
+
+def test_backup_waits_for_no_task(any_site):
+    any_site.tasks(blocking_task("long"))
+    any_site.tick(wait=0)
+    pid = any_site.task_pid()
+    any_site.cli("backup", "copy.json")
+    assert alive(pid)
+
+
+def test_restore_keeps_the_newest_three_copies(any_site):
+    any_site.run_one()
+    any_site.cli("backup", "copy.json")
+    with any_site.store() as store, open(any_site.folder / "copy.json", "rb") as file:
+        copies = []
+        for _ in range(5):
+            copies += restore_backup(store, file, 0)
+            store.close()
+        assert store.list_documents("replaced-") == copies[2:]
+
+
+def test_backup_and_restore_hold_little_in_memory(any_site):
+    any_site.run_one()
+    with any_site.store() as store, open(any_site.folder / "copy.json", "w+b") as file:
+        entry = HistoryEntry("", 0, 1, 0, 0, "ok", "", "x" * 8192, "tick")
+        store.replace_history(
+            (n, replace(entry, task=str(t))) for t in range(60) for n in range(50)
+        )
+        tracemalloc.start()
+        file.writelines(make_backup(store))
+        [copy] = restore_backup(store, file, 0)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert sum(1 for _ in store.history()) == 3000
+        assert sum(map(len, store.read_chunks(copy))) > 24_000_000 > 2 * peak
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_backup_that_an_editor_saved_or_a_pipe_brings_restores_the_same(site, encoding):
+    site.run_one(description="café")
+    site.cli("backup", "copy.json")
+    before, data = contents(site), json.loads((site.folder / "copy.json").read_text())
+    raw = json.dumps(data, indent=2, sort_keys=True).replace("\n", "\r\n").encode(encoding)
+    site.cli("restore", "/dev/stdin", input=raw.decode("latin-1"), encoding="latin-1")
+    assert contents(site) == before

@@ -7,7 +7,7 @@ import sys
 import pytest
 import requests
 
-from tests.harness import TOKEN, Site, alive, free_port, held, listens, task, wait_until
+from tests.harness import TOKEN, Site, alive, blocking_task, free_port, listens, task, wait_until
 from webcron.settings import Settings
 
 
@@ -60,12 +60,12 @@ def test_tick_status_and_history(any_site):
 
 def test_pause_works_beside_a_running_pass_and_run_works_while_paused(any_site):
     site = any_site
-    site.tasks(held("long"), task("job", command="echo by hand"), budget=60)
+    site.tasks(blocking_task("long"), task("job", command="echo by hand"), budget=60)
     site.tick(wait=0)
     site.task_pid()
     site.cli("pause", "job")
     site.write("go", "")
-    site.settle()
+    site.wait_for_runners()
     assert [entry.task for entry in site.history()] == ["long"]
     assert "by hand" in site.cli("run", "job").stdout
     assert site.json("status")["tasks"][1]["paused"] and site.history("job")[0].source == "manual"
@@ -74,7 +74,7 @@ def test_pause_works_beside_a_running_pass_and_run_works_while_paused(any_site):
 
 
 def test_ctrl_c_stops_a_manual_run(site):
-    site.tasks(held("long"))
+    site.tasks(blocking_task("long"))
     command = [sys.executable, "-m", "webcron", "--tasks", site.path, "run", "long"]
     default = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
     with subprocess.Popen(command, preexec_fn=default) as process:
@@ -129,7 +129,7 @@ def test_the_environment_wins_and_is_not_changed(tmp_path, monkeypatch):
     before, settings = dict(os.environ), Settings(site.path)
     assert (settings.store, settings.edit, dict(os.environ)) == ("postgres://db/x", False, before)
     monkeypatch.setenv("DATABASE_URL", "folder")
-    assert site.view().warnings() == [".env, line 4: write it as NAME=value"]
+    assert site.status().warnings() == [".env, line 4: write it as NAME=value"]
 
 
 def test_the_package_and_the_runner_import_little():

@@ -7,14 +7,14 @@ from freezegun import freeze_time
 from playwright.sync_api import expect
 from werkzeug.test import Client
 
-from tests.harness import PASSWORD, TOKEN, held, task, wait_until
+from tests.harness import PASSWORD, TOKEN, blocking_task, task, wait_until
 from tests.test_pages import host_app
 from webcron import create_app
 from webcron.tasksfile import jsonc
 from webcron.web.dashboard.form import fields_of
 
 
-class Visitor:
+class DashboardClient:
     def __init__(self, site, client=None, base="", **request):
         self.client, self.base, self.request = (
             client or Client(create_app(site.path)),
@@ -48,12 +48,12 @@ class Visitor:
 @pytest.fixture
 def admin(site):
     site.set(WEBCRON_EDIT="on")
-    return Visitor(site).log_in()
+    return DashboardClient(site).log_in()
 
 
 def test_only_the_password_opens_it(site):
     site.tasks(task("job"))
-    visitor = Visitor(site)
+    visitor = DashboardClient(site)
     for wrong in (TOKEN, site.settings.page_key, "é"):
         assert visitor.post("/login", password=wrong).status_code == 401
     app = create_app(site.path)
@@ -74,22 +74,24 @@ def test_without_a_password_it_is_off(site, password):
 
 def test_guesses_are_throttled_across_workers(any_site):
     # Built in turn: compiling routes calls ast.parse, which Python 3.11.7 can't do in threads.
-    workers = [Visitor(any_site) for _ in range(8)]
+    workers = [DashboardClient(any_site) for _ in range(8)]
     with ThreadPoolExecutor(8) as pool:
         replies = pool.map(lambda visitor: visitor.post("/login", password="no"), workers)
         assert sorted(reply.status_code for reply in replies) == [401] * 5 + [429] * 3
-    assert Visitor(any_site).post("/login", password=PASSWORD).status_code == 429
-    Visitor(any_site, environ_base={"REMOTE_ADDR": "203.0.113.1"}).log_in()
+    assert DashboardClient(any_site).post("/login", password=PASSWORD).status_code == 429
+    DashboardClient(any_site, environ_base={"REMOTE_ADDR": "203.0.113.1"}).log_in()
     with freeze_time(tz_offset=0) as clock:
         clock.tick(301)
-        Visitor(any_site).log_in()
+        DashboardClient(any_site).log_in()
 
 
 def test_the_cookie_under_a_prefix_and_behind_a_proxy(site):
     site.set(WEBCRON_PROXIES=1)
     site.tasks()
     forwarded = {"X-Forwarded-Proto": "https", "X-Forwarded-Host": "shop.example"}
-    visitor = Visitor(site, host_app(site, prefix="/cron"), "/cron", headers=forwarded).log_in()
+    visitor = DashboardClient(
+        site, host_app(site, prefix="/cron"), "/cron", headers=forwarded
+    ).log_in()
     cookie = visitor.client.get_cookie("webcron_session", path="/cron")
     assert (cookie.http_only, cookie.secure, cookie.same_site) == (True, True, "Lax")
     assert f"https://shop.example/cron/tick?token={TOKEN}" in visitor.get("/connect").text
@@ -102,7 +104,7 @@ def test_the_cookie_under_a_prefix_and_behind_a_proxy(site):
 
 def test_changes_need_a_csrf_token_and_edits_need_the_switch(site):
     site.tasks(task("job"))
-    visitor, before = Visitor(site).log_in(), site.path.read_text()
+    visitor, before = DashboardClient(site).log_in(), site.path.read_text()
     for path in ("/run", "/pause", "/resume", "/logout", "/edit", "/delete", "/undelete", "/purge"):
         assert visitor.post(path, name="job", csrf_token="forged").status_code == 400
     for path in ("/edit", "/delete", "/undelete", "/purge"):
@@ -139,7 +141,7 @@ def test_the_overview_leads_with_set_up_and_then_with_trouble(site, admin):
 
 
 def test_run_now_does_not_hold_the_page(site, admin):
-    site.tasks(held("long"))
+    site.tasks(blocking_task("long"))
     assert admin.post("/run", name="long").status_code == 302 and site.task_pid()
     assert "still running" in admin.get("/task", name="long").text
     site.write("go", "")
@@ -201,7 +203,7 @@ def test_only_a_deleted_task_can_be_purged(site, admin):
     assert admin.post("/purge", name="one").status_code == 404 and site.history()
     site.tasks()
     admin.post("/purge", name="one")
-    assert site.history() == [] and site.view().state.records == {}
+    assert site.history() == [] and site.status().state.tasks == {}
 
 
 def test_in_a_browser(site, browser):

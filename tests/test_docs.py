@@ -40,5 +40,5 @@ def test_every_key_is_documented_and_every_example_is_valid():
     files = [b if '"tasks"' in b else f'{{"tasks": [{b}]}}' for b in blocks if '"name"' in b]
     assert len(files) > 4
     for text in (*files, (REPO / "webcron" / "cli" / "starter.json").read_text()):
-        reading = parse_file(text.encode(), "example")
-        assert reading.tasks and reading.problems == reading.warnings == []
+        parsed = parse_file(text.encode(), "example")
+        assert parsed.tasks and parsed.problems == []

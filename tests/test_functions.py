@@ -1,4 +1,3 @@
-import json
 import subprocess
 import sys
 import time
@@ -7,10 +6,6 @@ import pytest
 
 from tests.harness import task
 from webcron.core.scheduling import next_due
-
-
-def kept(site, name="one"):
-    return json.loads(site.view().state.records[name].kept)
 
 
 def test_run_state_and_shared(site):
@@ -36,13 +31,15 @@ def test_run_state_and_shared(site):
     site.tick()
     second, first = site.history("a")
     assert (first.output, second.output) == ("a 1 None\n", f"a 1 {first.started}\n")
-    assert (kept(site, "a"), kept(site, "b")) == ({"n": 4}, {"saw": 2})
+    assert (site.user_state("a"), site.user_state("b")) == ({"n": 4}, {"saw": 2})
 
 
 def test_a_checkpoint_outlasts_a_kill(any_site):
     steps = "run.state['at'] = 1; run.save(); run.state['at'] = 2; os.kill(0, 9)"
     any_site.write("jobs.py", f"import os\ndef job(run): {steps}")
-    assert any_site.run_one(call="jobs:job").outcome == "failed" and kept(any_site) == {"at": 1}
+    assert any_site.run_one(call="jobs:job").outcome == "failed" and any_site.user_state("one") == {
+        "at": 1
+    }
 
 
 @pytest.mark.parametrize(
@@ -59,13 +56,15 @@ def test_bad_state_fails_the_attempt_and_the_last_good_state_stays(site, line, m
     site.write("jobs.py", f"def job(run): run.state['good'] = 1; run.save(); {line}")
     entry = site.run_one(call="jobs:job")
     assert entry.outcome == "failed" and entry.message.count(message) == 1
-    assert kept(site) == {"good": 1}
+    assert site.user_state("one") == {"good": 1}
 
 
 @pytest.mark.parametrize(
     ("raised", "outcome", "due_in"),
     [
         ("Reschedule()", "rescheduled", 0),
+        ("Reschedule(after=timedelta(seconds=-0.2))", "rescheduled", 0),
+        ("Reschedule(after=-1)", "rescheduled", 0),
         ("Reschedule(after='2h')", "rescheduled", 7200),
         ("Reschedule(at=datetime.now(UTC) + timedelta(hours=3))", "rescheduled", 10800),
         ("Reschedule(after='1M')", "failed", 300),
@@ -88,7 +87,7 @@ def test_reschedule_and_give_up(site, raised, outcome, due_in):
     )
     entry = site.run_one(call="jobs:job", retries=3)
     assert entry.outcome == outcome and ("caught" in entry.message) == ("1M" in raised)
-    due = next_due(site.view().records["one"])
+    due = next_due(site.status().tasks["one"])
     assert due == pytest.approx(time.time() + due_in, abs=30)
 
 
@@ -151,3 +150,45 @@ def test_a_django_project(site):
     )
     assert [outcome for _, outcome in site.outcomes()] == ["ok"] * 3
     assert [site.history(name)[0].output for name in ("add", "count")] == ["1\n", "0\n"]
+
+
+def test_many_threads_can_save(any_site):
+    any_site.write(
+        "jobs.py",
+        """
+        from concurrent.futures import ThreadPoolExecutor
+
+        def job(run):
+            def step(number):
+                run.state[str(number)] = run.shared[str(number)] = "x" * 300
+                run.save()
+
+            with ThreadPoolExecutor(8) as pool:
+                list(pool.map(step, range(100)))
+        """,
+    )
+    assert any_site.run_one(call="jobs:job", timeout=60).outcome == "ok"
+    assert len(any_site.user_state("one")) == len(any_site.user_state(None)) == 100
+
+
+def test_saved_state_is_apart_from_the_schedules_and_written_only_on_a_change(site):
+    site.write("jobs.py", "def job(run): run.state['a'] = run.shared['a'] = 'x' * 60_000")
+    site.run_one(call="jobs:job")
+    before = {path: path.stat().st_ino for path in site.folder.glob(".webcron/user-state/*")}
+    site.make_due("one")
+    site.tick()
+    assert len(before) == 2 and before == {path: path.stat().st_ino for path in before}
+    assert site.state_file.stat().st_size < 2000
+
+
+def test_shared_keys_can_be_removed_and_can_change_their_type(site):
+    site.write(
+        "jobs.py",
+        """
+        def first(run): run.shared.update(a=1, b=2, c=3)
+        def second(run): del run.shared["a"]; run.shared["b"] = 2.0; run.shared["d"] = None
+        """,
+    )
+    site.tasks(task("first", call="jobs:first"), task("second", call="jobs:second"))
+    site.tick()
+    assert repr(site.user_state(None)) == "{'b': 2.0, 'c': 3, 'd': None}"

@@ -7,7 +7,7 @@ import pytest
 from freezegun import freeze_time
 from werkzeug.test import Client
 
-from tests.harness import REPO, TOKEN, free_port, held, task, wait_until
+from tests.harness import REPO, TOKEN, blocking_task, free_port, task, wait_until
 from webcron import create_app
 
 TICK, HEALTH = f"/tick?wait=25&token={TOKEN}", f"/health?token={TOKEN}"
@@ -76,14 +76,14 @@ def test_a_bad_setting_is_a_503_that_names_it(site, setting):
 
 
 def test_started_busy_idle_and_ran(site):
-    site.tasks(task("quick"), held("long"), task("last"), budget=60)
+    site.tasks(task("quick"), blocking_task("long"), task("last"), budget=60)
     client = client_of(site)
     started = client.get(f"/tick?token={TOKEN}&wait=3").json
     assert (started["status"], started["pending"]) == ("started", 1)
     assert [run["task"] for run in started["runs"]] == ["quick"]
     assert client.get(TICK).json["status"] == "busy"
     site.write("go", "")
-    site.settle()
+    site.wait_for_runners()
     assert client.get(TICK).json == {"status": "idle", "runs": [], "pending": 0}
     site.tasks(task("added", command="echo private; false"))
     reply = client.get(TICK)
@@ -101,7 +101,7 @@ def test_idle_hits_open_no_file_even_while_a_retry_and_an_alert_wait(site):
     tasks = task("retried", command="false", retries=1), task("final", command="false")
     site.tasks(*tasks, notify=f"json://127.0.0.1:{free_port()}")
     site.tick()
-    assert site.view().state.alerts
+    assert site.status().state.alerts
     client, opened = client_of(site), []
     sys.addaudithook(lambda event, args: opened.append(args[0]) if event == "open" else None)
 

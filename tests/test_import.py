@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.harness import DATA
+from tests.rules.simulator import messages
 from webcron.tasksfile import jsonc
 from webcron.tasksfile.importers import FORMATS, new_tasks, read_jobs
 from webcron.tasksfile.importers.result import UnreadableFile, name_for
@@ -161,8 +162,8 @@ def test_fuzz_importers(format, edits):
     except UnreadableFile as error:
         assert str(error).startswith("It ")
     else:
-        reading = parse_file(json.dumps({"tasks": tasks}).encode(), "f")
-        assert not reading.problems and len(reading.tasks) == len(tasks)
+        parsed = parse_file(json.dumps({"tasks": tasks}).encode(), "f")
+        assert not messages(parsed) and len(parsed.tasks) == len(tasks)
 
 
 GAPS = st.sampled_from(["", " ", "\n  ", "\r\n", " // c, ]\n", "/* c, } */"])

@@ -9,7 +9,7 @@ from freezegun import freeze_time
 from werkzeug.test import Client
 
 import webcron
-from tests.harness import TOKEN, free_port, held, snippet, task, wait_until
+from tests.harness import TOKEN, blocking_task, free_port, snippet, task, wait_until
 from webcron.core.models import RequestState
 from webcron.scheduler import ratelimit
 
@@ -30,7 +30,7 @@ def test_embeds_look_the_same_whatever_goes_wrong(site, path, body):
 
     key = site.settings.page_key
     _, with_no_tasks_file = load(key)
-    site.tasks(held("job"))
+    site.tasks(blocking_task("job"))
     assert load(TOKEN) == load("") == ("wrong key", with_no_tasks_file)
     assert not site.state_file.parent.exists()
     assert load(key) == (None, with_no_tasks_file) and site.task_pid()
@@ -46,22 +46,22 @@ def test_with_background_off_a_visitor_carries_one_task_an_hour(any_site):
         assert host_app(site).get("/", headers={"X-Forwarded-For": address}).text == "the page"
         return "".join(site.lines())
 
-    comers = ["203.0.113.1", "203.0.113.1", "forged, 203.0.113.1", "203.0.113.2"]
-    assert [visit(address) for address in comers] == ["a", "a", "a", "ab"]
+    visitors = ["203.0.113.1", "203.0.113.1", "forged, 203.0.113.1", "203.0.113.2"]
+    assert [visit(address) for address in visitors] == ["a", "a", "a", "ab"]
     with site.store() as store:
         assert b"203.0" not in store.read("notes.json")
 
 
 def test_the_list_of_exempt_visitors_is_capped_and_expires():
-    notes = RequestState(secret="s")
+    requests = RequestState(secret="s")
     for number in range(1200):
-        ratelimit.exempt(notes, str(number), 10_000)
-    assert len(notes.visitors) == 1000 and not ratelimit.is_exempt(notes, "0", 10_000)
-    assert ratelimit.is_exempt(notes, "1199", 13_599) and not ratelimit.is_exempt(
-        notes, "1199", 13_600
+        ratelimit.exempt(requests, str(number), 10_000)
+    assert len(requests.visitors) == 1000 and not ratelimit.is_exempt(requests, "0", 10_000)
+    assert ratelimit.is_exempt(requests, "1199", 13_599) and not ratelimit.is_exempt(
+        requests, "1199", 13_600
     )
-    ratelimit.exempt(notes, "late", 20_000)
-    assert len(notes.visitors) == 1
+    ratelimit.exempt(requests, "late", 20_000)
+    assert len(requests.visitors) == 1
 
 
 @pytest.mark.parametrize("trouble", ["no file", "bad file", "damage", "store", "setting", "python"])
@@ -123,7 +123,7 @@ def test_a_host_app_streams_while_a_task_runs(site, framework):
         urls = "urlpatterns = [path('', lambda request: StreamingHttpResponse(parts()))]"
         site.write("mysite/urls.py", STREAM + imports + urls)
         site.write("mysite/wsgi.py", "\n".join([*site.lines("mysite/wsgi.py"), wrapping]))
-    site.tasks(held("job"))
+    site.tasks(blocking_task("job"))
     server = site.gunicorn(app="mysite.wsgi:application")
     lines = server.get("/", stream=True).iter_lines(1)
     assert next(lines) == b"first" and site.task_pid()
@@ -143,13 +143,13 @@ def test_tick_from_python(site, monkeypatch):
 def test_a_worker_notes_the_last_hit_once_a_minute(site):
     site.tasks(task("job"))
     site.tick()
-    client, first = host_app(site), site.view().notes.last_hit
+    client, first = host_app(site), site.status().requests.last_hit
     with freeze_time(tz_offset=0) as clock:
         client.get("/")
-        assert site.view().notes.last_hit == first
+        assert site.status().requests.last_hit == first
         clock.tick(61)
         client.get("/")
-    assert site.view().notes.last_hit >= first + 61
+    assert site.status().requests.last_hit >= first + 61
 
 
 @pytest.mark.parametrize(
@@ -167,18 +167,19 @@ def test_knowing_the_host(site, variables, background, problem):
     site.set(**variables)
     site.run_one()
     assert site.settings.background == background and site.lines() == ["one"]
-    assert [line.partition(",")[0] for line in site.view().problems()] == [problem] * bool(problem)
+    assert [line.partition(",")[0] for line in site.status().problems()] == [problem] * bool(
+        problem
+    )
 
 
-def test_what_requests_give_away(site):
+def test_what_requests_reveal_about_the_host(site):
     site.run_one()
-    client = host_app(site)
-    client.get("/", environ_base={"DOCUMENT_ROOT": f"{site.folder}/public"})
-    assert site.view().problems() == site.view().warnings() == []
-    client.get("/", environ_base={"DOCUMENT_ROOT": str(site.folder)})
-    client.get("/", headers={"X-Forwarded-For": "203.0.113.1"})
-    assert [".env" in line for line in site.view().problems()] == [True, False]
-    assert "WEBCRON_PROXIES" in site.view().warnings()[0]
+    host_app(site).get("/", environ_base={"DOCUMENT_ROOT": f"{site.folder}/public"})
+    assert site.status().problems() == site.status().warnings() == []
+    host_app(site).get("/", environ_base={"DOCUMENT_ROOT": str(site.folder)})
+    host_app(site).get("/", headers={"X-Forwarded-For": "203.0.113.1"})
+    assert [".env" in line for line in site.status().problems()] == [True, False]
+    assert "WEBCRON_PROXIES" in site.status().warnings()[0]
 
 
 def test_the_image_loads_from_another_origin_every_time(site, browser):
@@ -196,3 +197,13 @@ def test_the_image_loads_from_another_origin_every_time(site, browser):
         assert page.evaluate("document.images[0].naturalWidth") == 1
     wait_until(lambda: server.log.read_text().count("GET /tick/image") == 2)
     assert wait_until(site.history)[0].source == "image"
+
+
+def test_tick_replies_after_its_working_folder_was_deleted(site, tmp_path, monkeypatch):
+    site.tasks(task("job"))
+    (release := tmp_path / "old release").mkdir()
+    monkeypatch.chdir(release)
+    monkeypatch.syspath_prepend("")
+    release.rmdir()
+    assert "working folder is gone" in webcron.tick()["error"]
+    assert webcron.tick(25, tasks=site.path)["runs"][0]["outcome"] == "ok"

@@ -11,16 +11,17 @@ import pytest
 from tests.harness import (
     LONG_AGO,
     alive,
+    blocking_task,
     children_of,
-    held,
     parent_of,
     process_table,
     send,
     task,
     wait_until,
 )
+from webcron.tasksfile import TasksFile
 
-ALONE = """mkdir busy || echo overlap >> ran
+EXCLUSIVE_COMMAND = """mkdir busy || echo overlap >> ran
 echo $WEBCRON_TASK $WEBCRON_SLOT >> ran; sleep 0.02; rmdir busy"""
 
 
@@ -29,13 +30,18 @@ def test_bursts_start_each_slot_once_and_one_at_a_time(site):
     server = site.gunicorn("--threads=1", workers=4)
     with ThreadPoolExecutor(50) as pool:
         for burst in range(20):
-            site.tasks(*(task(name, once=f"2020-01-{burst + 1}", command=ALONE) for name in "abc"))
+            site.tasks(
+                *(
+                    task(name, once=f"2020-01-{burst + 1}", command=EXCLUSIVE_COMMAND)
+                    for name in "abc"
+                )
+            )
             replies = list(pool.map(lambda _: server.tick(wait=0), range(50)))
             assert {reply.status_code for reply in replies} == {200}
             wait_until(lambda: server.tick().json()["status"] == "idle")
     slots = [f"2020-01-{day:02}T00:00:00+00:00" for day in range(1, 21)]
     assert site.lines() == [f"{name} {slot}" for slot in slots for name in "abc"]
-    site.settle()
+    site.wait_for_runners()
     workers = children_of(server.process.pid)
     assert len(workers) == 4 and not [p for p in process_table().values() if p[1] in workers]
 
@@ -44,12 +50,12 @@ def test_bursts_start_each_slot_once_and_one_at_a_time(site):
 def test_the_limit_and_the_lock_outlast_a_killed_worker_and_runner(any_site, victim):
     site = any_site
     is_alone = "grep -qs '^State:.[^Z]' /proc/$(cat pid)/status || echo alone > ran"
-    site.tasks(held("long", timeout=4), task("next", command=is_alone))
+    site.tasks(blocking_task("long", timeout=4), task("next", command=is_alone))
     server = site.gunicorn()
     server.tick(wait=0)
     runner = parent_of(pid := site.task_pid())
-    doomed = runner if victim == "runner" else parent_of(runner)
-    send(signal.SIGKILL, doomed, *children_of(server.process.pid))
+    victim_pid = runner if victim == "runner" else parent_of(runner)
+    send(signal.SIGKILL, victim_pid, *children_of(server.process.pid))
     assert site.tick().status == "busy" and alive(pid)
     wait_until(lambda: site.tick() and site.lines())
     assert site.lines() == ["alone"] and len(site.lines("pid")) == 1
@@ -74,22 +80,22 @@ def test_the_limit_holds_when_the_runner_is_stuck_or_both_are_killed(site, numbe
     ("retries", "outcomes"), [(0, ["interrupted"]), (1, ["interrupted", "ok"])]
 )
 def test_killing_everything_leaves_an_interrupted_attempt(site, retries, outcomes):
-    site.tasks(held("long", retries=retries, retry_delay=0))
+    site.tasks(blocking_task("long", retries=retries, retry_delay=0))
     site.tick(wait=0)
     site.task_pid()
     send(signal.SIGKILL, *site.processes())
     site.write("go", "")
-    site.settle()
+    site.wait_for_runners()
     assert [outcome for _, outcome in site.outcomes()] == outcomes
     assert len(site.lines("pid")) == retries + 1 and site.tick().status == "idle"
 
 
 def test_a_runner_told_to_shut_down_stops_its_attempt_and_starts_no_other(site):
-    site.tasks(held("long"), task("next"))
+    site.tasks(blocking_task("long"), task("next"))
     site.tick(wait=0)
     runner = parent_of(site.task_pid())
     send(signal.SIGTERM, runner, parent_of(runner), runner)
-    site.settle()
+    site.wait_for_runners()
     assert [(entry.task, entry.outcome) for entry in site.history()] == [("long", "interrupted")]
     assert site.outcomes() == [("next", "ok")]
 
@@ -116,7 +122,7 @@ def test_a_task_that_fills_the_budget_starves_no_other(site):
 def test_ten_missed_years_are_one_run(site):
     site.tasks(task("often", cron="* * * * *"))
     site.tick()
-    site.amend("often", next_slot=(time.time() // 60 - 10 * 525_600) * 60)
+    site.set_position("often", next_slot=(time.time() // 60 - 10 * 525_600) * 60)
     assert site.outcomes() == [("often", "ok")]
     entry = site.history()[0]
     assert entry.slot == entry.started // 60 * 60
@@ -134,7 +140,7 @@ def test_with_background_off_all_ends_before_the_reply(site):
     reply = site.tick(wait=0)
     assert (reply.status, reply.pending, site.lines()) == ("ran", 1, ["first", "small"])
     assert site.outcomes() == [("big", "timeout")] and "3 seconds" in site.history("big")[0].message
-    assert sum("cut to the budget" in line for line in site.view().warnings()) == 2
+    assert sum("cut to the budget" in line for line in site.status().warnings()) == 2
 
 
 def test_mistakes_in_the_file_stay_small(site):
@@ -146,12 +152,12 @@ def test_mistakes_in_the_file_stay_small(site):
     for text in ("{", '{"tasks": [], "budget": "soon"}', " " * 1_100_000):
         site.path.write_text(text)
         site.make_due("job")
-        assert site.outcomes() == [("job", "ok")] and len(site.view().problems()) == 1
+        assert site.outcomes() == [("job", "ok")] and len(site.status().problems()) == 1
     site.path.unlink()
     site.make_due("job")
     assert "is missing" in site.tick().error and len(site.lines()) == 4
     site.tasks(task("job"))
-    assert site.outcomes() == [("job", "ok")] and site.view().problems() == []
+    assert site.outcomes() == [("job", "ok")] and site.status().problems() == []
 
 
 def test_a_runner_that_cannot_start_is_reported_and_not_started_by_each_hit(site):
@@ -164,15 +170,17 @@ def test_a_runner_that_cannot_start_is_reported_and_not_started_by_each_hit(site
     replies = [server.tick() for _ in range(20)]
     assert all(r.status_code == 503 and "no such library" in r.text for r in replies)
     assert len(site.lines("starts")) <= 1 + (time.monotonic() - began) / 2
-    assert "WEBCRON_PYTHON" in site.view().problems()[0]
+    assert "WEBCRON_PYTHON" in site.status().problems()[0]
 
 
 def test_a_file_taken_in_beside_a_pass_has_its_secrets_masked(site):
     site.set(KEY="a-long-secret")
-    site.tasks(held("long"), budget=60)
+    site.tasks(blocking_task("long"), budget=60)
     site.tick(wait=0)
     site.task_pid()
-    site.tasks(held("long"), task("new", command="echo $X", env={"X": "${KEY}"}), budget=60)
+    site.tasks(
+        blocking_task("long"), task("new", command="echo $X", env={"X": "${KEY}"}), budget=60
+    )
     site.cli("pause", "long")
     site.write("go", "")
     assert wait_until(lambda: site.history("new"))[0].output == "***\n"
@@ -189,3 +197,15 @@ def test_a_history_that_cannot_be_written_ends_the_pass_but_not_its_alerts(site,
     site.write(".webcron/history", "a file in the folder's place")
     site.tasks(task("a", command="false"), task("b"), notify=web.url.replace("http", "json"))
     assert "Can't write" in site.tick().error and len(web.requests) == 1 and not site.lines()
+
+
+def test_a_newer_release_reads_the_file_again(site):
+    site.tasks(task("job"))
+
+    def as_if_an_older_release_had_refused_it(state):
+        TasksFile(site.path).sync(state, time.time())
+        state.tasks["job"] = state.tasks["job"].with_definition(broken=True)
+        state.meta.read_by = "0.0.9"
+
+    site.update_state(as_if_an_older_release_had_refused_it)
+    assert site.outcomes() == [("job", "ok")]

@@ -5,9 +5,9 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.harness import TOKEN, Site, alive, held, parent_of, send, task, wait_until
+from tests.harness import TOKEN, Site, alive, blocking_task, parent_of, send, task, wait_until
 from tests.servers import DATABASE_PASSWORD, Postgres
-from tests.test_passes import ALONE
+from tests.test_passes import EXCLUSIVE_COMMAND
 from webcron.store import StoreError
 from webcron.store.base import STATE
 
@@ -33,7 +33,11 @@ def test_three_servers_behind_a_pooler_start_each_slot_once(tmp_path, postgres):
             site.set(WEBCRON_STORE=url)
         servers = [site.gunicorn() for site in sites]
         for day in range(1, 5):
-            keys = {"once": f"2020-01-{day}", "command": ALONE, "cwd": str(sites[0].folder)}
+            keys = {
+                "once": f"2020-01-{day}",
+                "command": EXCLUSIVE_COMMAND,
+                "cwd": str(sites[0].folder),
+            }
             for site in sites:
                 site.tasks(*(task(name, **keys) for name in "abc"))
             assert {r.status_code for r in pool.map(lambda s: s.tick(wait=0), servers * 8)} == {200}
@@ -49,7 +53,7 @@ def test_a_wiped_disk_loses_nothing(site, database):
         site.set(DYNO="web.1")
         site.tasks(task("job", command="echo kept"))
         assert site.outcomes() == expected and site.history()[0].output == "kept\n"
-    assert site.view().problems() == [] and not site.state_file.parent.exists()
+    assert site.status().problems() == [] and not site.state_file.parent.exists()
 
 
 def test_idle_hits_leave_the_database_asleep(site, postgres, database):
@@ -69,23 +73,23 @@ def test_page_views_run_tasks_and_then_leave_the_database_asleep(site, postgres,
     server, image = site.gunicorn(), f"/tick/image?key={site.settings.page_key}"
     server.get(image)
     wait_until(site.lines)
-    site.settle()
+    site.wait_for_runners()
     before = postgres.connections_to(database)
     assert all(server.get(image).ok for _ in range(30)) and not site.processes()
     assert postgres.connections_to(database) == before
 
 
 def test_a_frozen_holder_blocks_nobody_for_long_and_overwrites_nothing(site, database):
-    site.tasks(held("long"), task("next"), budget=600)
+    site.tasks(blocking_task("long"), task("next"), budget=600)
     site.tick(wait=0)
     pid, frozen = site.task_pid(), site.processes()
     send(signal.SIGSTOP, *frozen)
     wait_until(lambda: site.tick().status != "busy", 40)
     with site.store() as store:
-        before = store.read(STATE), store.history()
+        before = store.read(STATE), site.history()
         send(signal.SIGCONT, *frozen)
-        site.settle()
-        assert (store.read(STATE), store.history()) == before and not alive(pid)
+        site.wait_for_runners()
+        assert (store.read(STATE), site.history()) == before and not alive(pid)
     assert {entry.task: entry.outcome for entry in before[1]} == {
         "long": "interrupted",
         "next": "ok",
@@ -95,17 +99,18 @@ def test_a_frozen_holder_blocks_nobody_for_long_and_overwrites_nothing(site, dat
 
 def test_a_lapsed_holder_cannot_write_even_what_nobody_has_changed(site, postgres, database):
     with site.store() as old, site.store() as new:
-        assert old.lock() and old.compare_and_swap("a", None, b"1")
+        lock = old.try_lock("main")
+        assert lock and old.compare_and_swap("a", None, b"1")
         postgres.query(database, "UPDATE webcron_lease SET expires = now()")
-        assert new.lock()
+        assert new.try_lock("main")
         with pytest.raises(StoreError, match="another process"):
             old.compare_and_swap("a", b"1", b"2")
-        old.unlock()
-        assert new.read("a") == b"1" and not old.lock()
+        old.unlock(lock)
+        assert new.read("a") == b"1" and not old.try_lock("main")
 
 
 def test_a_killed_holder_blocks_nobody_once_its_lease_is_over(site, postgres, database):
-    site.tasks(held("long"))
+    site.tasks(blocking_task("long"))
     site.tick(wait=0)
     site.task_pid()
     send(signal.SIGKILL, *site.processes())
@@ -118,7 +123,7 @@ def test_a_killed_holder_blocks_nobody_once_its_lease_is_over(site, postgres, da
 
 
 def test_an_attempt_is_stopped_before_a_lease_that_cannot_be_renewed_ends(site, own_postgres):
-    site.tasks(held("long"))
+    site.tasks(blocking_task("long"))
     site.tick(wait=0)
     runner = parent_of(pid := site.task_pid())
     send(signal.SIGSTOP, *(stopped := own_postgres.pids()))
@@ -132,7 +137,7 @@ def test_an_attempt_is_stopped_before_a_lease_that_cannot_be_renewed_ends(site, 
 
 
 def test_an_outcome_outlasts_a_restart_of_the_database(site, own_postgres):
-    site.tasks(held("long"))
+    site.tasks(blocking_task("long"))
     site.tick(wait=0)
     pid = site.task_pid()
     own_postgres.stop()
@@ -154,3 +159,47 @@ def test_with_the_database_down_hits_fail_pages_do_not_and_all_resumes(site, own
     assert DATABASE_PASSWORD not in "".join(shown) + server.log.read_text()
     own_postgres.start()
     assert server.tick().json()["status"] == "ran" and site.lines() == ["job"]
+
+
+def test_a_role_with_one_connection_is_enough(site, postgres, database):
+    role = f"single_{database.rpartition('/')[2]}"
+    postgres.query(database, f"CREATE ROLE {role} LOGIN PASSWORD 'secret' CONNECTION LIMIT 1")
+    postgres.query(database, f"GRANT ALL ON SCHEMA public TO {role}")
+    site.set(DATABASE_URL=database.replace(f"webcron:{DATABASE_PASSWORD}", f"{role}:secret"))
+    site.tasks(task("backup", command="python -m webcron backup copy.json"), task("job"))
+    assert [run["outcome"] for run in site.json("tick")["runs"]] == ["ok", "ok"]
+    site.tasks(blocking_task("long"))
+    server = site.gunicorn()
+    server.get(f"/tick/image?key={site.settings.page_key}")
+    site.task_pid()
+    assert server.tick().json()["status"] == "busy" and server.get(f"/health?token={TOKEN}").ok
+
+
+def test_a_frozen_database_does_not_stall_a_task_that_prints(site, own_postgres):
+    prints = "for n in $(seq 30); do head -c 10000 /dev/zero; sleep 0.1; done; echo > printed"
+    site.tasks(task("job", command=f"echo $$ > pid; {prints}", timeout=6))
+    site.tick(wait=0)
+    site.task_pid()
+    send(signal.SIGSTOP, *(stopped := own_postgres.pids()))
+    try:
+        wait_until(lambda: site.lines("printed"), 12)
+    finally:
+        send(signal.SIGCONT, *stopped)
+    assert wait_until(site.history)[0].outcome == "ok"
+
+
+def test_the_database_grows_no_more_than_the_saved_state(site, postgres, database):
+    site.write("jobs.py", "import os\ndef job(run): run.state['x'] = os.urandom(30_000).hex()")
+    site.tasks(*(task(f"t{n}", call="jobs:job") for n in range(40)), budget=99)
+    assert len(site.outcomes()) == 40
+    [(size,)] = postgres.query(database, "SELECT pg_total_relation_size('webcron_documents')")
+    assert size < 1.5 * 40 * 60_000
+
+
+def test_reading_creates_no_table(site, postgres, database):
+    site.tasks(task("job"))
+    site.cli("check")
+    assert postgres.query(database, "SELECT FROM pg_tables WHERE tablename ~ 'webcron'") in (
+        None,
+        [],
+    )

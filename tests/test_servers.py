@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness import REPO, TOKEN, Site, free_port, held, program, snippet, wait_until
+from tests.harness import REPO, TOKEN, Site, blocking_task, free_port, program, snippet, wait_until
 from tests.servers import unprivileged
 
 MODULES = Path("/usr/lib/apache2/modules")
@@ -24,7 +24,7 @@ def home():
     with tempfile.TemporaryDirectory() as folder, Site(Path(folder, "webcron")) as site:
         Path(folder, "public_html").mkdir()
         site.port = free_port()
-        site.tasks(held("job"))
+        site.tasks(blocking_task("job"))
         yield site
 
 
@@ -89,9 +89,9 @@ def check_page_and_task(site, server):
     site.task_pid()
     site.write("go", "")
     assert wait_until(site.history)[0].outcome == "ok"
-    site.settle()
+    site.wait_for_runners()
     assert server.get("/page.shtml").text == "beforeafter"
-    assert len(site.lines("pid")) == 1 and site.view().problems() == []
+    assert len(site.lines("pid")) == 1 and site.status().problems() == []
 
 
 def test_nginx_with_ssi(home):
@@ -114,7 +114,7 @@ def test_nginx_with_ssi(home):
 def test_apache_with_cgi_from_an_uploaded_folder(home):
     upload(home, home.folder / "lib")
     home.write(".env", recipe(home, ".env").replace("change-me", TOKEN) + f"SITE={home.folder}")
-    home.tasks(held("job") | {"command": "env > env; " + held("job")["command"]})
+    home.tasks(blocking_task("job") | {"command": "env > env; " + blocking_task("job")["command"]})
     script = home.folder.parent / "public_html/webcron.cgi"
     script.write_text(recipe(home, "webcron.cgi"))
     script.chmod(0o755)

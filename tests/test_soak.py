@@ -42,7 +42,7 @@ class Faults:
         self.random, self.done = random.Random(int(os.environ.get("SOAK_SEED", 1))), Counter()
         self.kills = 0
 
-    def strike(self):
+    def inject(self):
         weights = {self.kill_one: 60, self.kill_worker: 4, self.kill_all: 15, self.rewrite_file: 6}
         of_database = {self.restart_database: 3, self.refuse_writes: 3}
         weights |= of_database if self.postgres else {self.fail_writes: 4}
@@ -95,7 +95,7 @@ class Faults:
         self.postgres.stop()
         self.postgres.start()
 
-    def hurry_the_lease(self):
+    def expire_dead_lease(self):
         """A dead holder's lease has up to 20 seconds left, in which nothing would be tested."""
         if self.postgres:
             url = self.site.settings.store
@@ -124,21 +124,23 @@ def test_soak(site, store):
         stack.callback(stop.set)
         wait_until(site.lines)
         while faults.kills < KILLS:
-            faults.strike()
-            faults.hurry_the_lease()
+            faults.inject()
+            faults.expire_dead_lease()
         calm = time.time()
 
         def all_run_again():
-            faults.hurry_the_lease()
-            starts = [record.last_start or 0 for record in site.view().records.values()]
+            faults.expire_dead_lease()
+            starts = [record.last_run.started or 0 for record in site.status().tasks.values()]
             return len(starts) == len(TASKS) and min(starts) > calm
 
         wait_until(all_run_again, 60)
         stop.set()
         hitter.join()
-        site.settle()
-        view, attempts = site.view(), Counter(site.lines())
-        assert view.setup_problems == [] and not any(r.running for r in view.records.values())
+        site.wait_for_runners()
+        status, attempts = site.status(), Counter(site.lines())
+        assert status.problems(setup_only=True) == [] and not any(
+            r.running for r in status.tasks.values()
+        )
         assert [attempt for attempt, count in attempts.items() if count > 1] == []
         assert {line.split()[0] for line in attempts if not line.endswith(" 1")} <= {"fails"}
         print(f"\n{store}: {faults.kills} kills, {len(attempts)} attempts, {dict(faults.done)}")

@@ -8,7 +8,7 @@ import pytest
 from tinydb import TinyDB
 
 from tests.harness import task
-from webcron.core.models import HistoryEntry
+from webcron.core.models import Alert, HistoryEntry
 from webcron.store import StoreError
 from webcron.store.base import STATE
 from webcron.store.state import StateStore
@@ -32,37 +32,36 @@ def test_a_swap_needs_the_present_content(any_site):
 
 def test_one_holds_the_lock_at_a_time(any_site):
     with any_site.store() as one, any_site.store() as other:
-        assert one.lock() and not other.lock()
-        other.unlock()
+        lock = one.try_lock("main")
+        assert lock and not other.try_lock("main")
+        assert other.try_lock("slow") and not one.try_lock("slow")
         with pytest.raises(StoreError, match="Another pass"):
-            other.wait_for_lock(0)
-        one.unlock()
-        assert other.lock()
+            other.wait_for_lock("main", 0)
+        one.unlock(lock)
+        assert other.try_lock("main")
 
 
 def test_simultaneous_changes_are_all_kept(any_site):
     def count(state):
-        state.meta.last_pass += 1
-        state.meta.warnings = [*state.meta.warnings, str(id(state))]
+        state.meta.problems_alerted_at += 1
 
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(any_site.change, [count] * 40))
+        list(pool.map(any_site.update_state, [count] * 40))
     with any_site.store() as store:
-        assert StateStore.read(store).state.meta.last_pass == 40
+        assert StateStore(store).state.meta.problems_alerted_at == 40
 
 
 def test_history_is_capped_and_apart_for_each_name(any_site):
     names = ["../a/b", "A", "a", "報告" * 50]
     with any_site.store() as store:
         for number in range(55):
-            store.record(entry("a", number))
+            store.add_history(entry("a", number))
         for name in names[:2] + names[3:]:
-            store.record(entry(name, 0))
-        assert store.history(["a"]) == [entry("a", n) for n in range(54, 4, -1)]
+            store.add_history(entry(name, 0))
+        assert list(store.history(["a"])) == [entry("a", n) for n in range(54, 4, -1)]
         assert sorted(e.task for e in store.history(names, 1)) == names
-        store.forget(["a"])
-        store.forget([])
-        assert len(store.history()) == 3
+        store.delete_history("a")
+        assert len(list(store.history())) == 3
 
 
 @pytest.mark.parametrize(
@@ -73,8 +72,8 @@ def test_history_is_capped_and_apart_for_each_name(any_site):
         (lambda raw: b"{}", "damaged"),
         (lambda raw: b"[1]", "damaged"),
         (lambda raw: raw.replace(b'"tasks"', b'"tusks"'), "damaged"),
-        (lambda raw: raw.replace(b'"last_outcome":"ok"', b'"last_outcome":5'), "damaged"),
-        (lambda raw: raw.replace(b'"format":1', b'"format":99'), "newer"),
+        (lambda raw: raw.replace(b'"outcome":"ok"', b'"outcome":5'), "damaged"),
+        (lambda raw: raw.replace(b'"format":2', b'"format":99'), "newer"),
     ],
 )
 def test_damaged_state_runs_nothing_and_is_left_as_it_is(any_site, damage, message):
@@ -84,7 +83,7 @@ def test_damaged_state_runs_nothing_and_is_left_as_it_is(any_site, damage, messa
         good = store.read(STATE)
         store.compare_and_swap(STATE, good, damage(good))
         error = any_site.tick().error
-        assert message in error and "restore" in error and any_site.view().problems() == [error]
+        assert message in error and "restore" in error and any_site.status().problems() == [error]
         assert store.read(STATE) == damage(good) and any_site.lines() == ["one"]
 
 
@@ -92,7 +91,8 @@ def test_the_folder_is_private_and_stock_tinydb_opens_it(site):
     site.run_one(description="café")
     with TinyDB(site.state_file, access_mode="r", encoding="utf-8") as db:
         [document] = db.table("tasks").all()
-    assert document["task"]["schedule"]["period"] == 3600 and document["last_outcome"] == "ok"
+    assert document["definition"]["task"]["schedule"]["period"] == 3600
+    assert document["last_run"]["outcome"] == "ok"
     for path in (site.state_file.parent, *site.state_file.parent.rglob("*")):
         assert not stat.S_IMODE(path.stat().st_mode) & 0o077, path
 
@@ -112,5 +112,38 @@ def test_a_store_of_another_user_is_named_and_left_alone(site, monkeypatch):
         assert "as that user" in site.cli("pause", "one", code=1).stderr
         monkeypatch.setattr(os, "access", lambda *_: False)  # Root may write anywhere.
     site.state_file.parent.chmod(0o500)
-    assert "not writable" in site.view().problems()[0]
+    assert "not writable" in site.status().problems()[0]
     site.state_file.parent.chmod(0o700)
+
+
+def test_a_journal_fits_a_snapshot_that_another_writer_compacted(any_site, monkeypatch):
+    any_site.run_one()
+    with any_site.store() as store:
+        compactor = StateStore(store)
+        compactor.update(lambda state: state.alerts.append(Alert("", "t", "b", 1, 1)))
+        writer, write_journal = StateStore(store), compactor._write_journal
+
+        def lose_the_race(journal):
+            writer.update(lambda state: state.alerts.clear())
+            return write_journal(journal)
+
+        monkeypatch.setattr(compactor, "_write_journal", lose_the_race)
+        compactor.compact()
+        assert b'"title"' in store.read(STATE) and StateStore(store).state.alerts == []
+
+
+def test_a_long_pass_keeps_the_journal_small_and_ends_with_a_whole_snapshot(site):
+    size = "wc -c < .webcron/journal.json >> sizes"
+    site.tasks(*(task(f"t{n}", command=size, description="x" * 1000) for n in range(40)), budget=99)
+    assert len(site.outcomes()) == 40 and max(map(int, site.lines("sizes"))) < 36_000
+    site.state_file.with_name("journal.json").unlink()
+    assert {record.last_run.outcome for record in site.status().tasks.values()} == {"ok"}
+
+
+@pytest.mark.parametrize("damaged", ["state.json", "journal.json"])
+def test_moving_damaged_state_away_starts_afresh(site, damaged):
+    site.run_one()
+    site.write(f".webcron/{damaged}", "{")
+    assert f"{damaged} is damaged" in site.tick().error
+    site.state_file.unlink()
+    assert site.outcomes() == [("one", "ok")] and site.status().problems() == []

@@ -21,7 +21,7 @@ class Run:
     _save: Callable[["Run"], None] = field(repr=False)
 
     def save(self) -> None:
-        """Keep `state` and `shared` now, so that they outlast a kill."""
+        """Save `state` and `shared` now, so that a kill doesn't lose them."""
         self._save(self)
 
     def seconds_left(self) -> float:
@@ -46,7 +46,9 @@ class Reschedule(BaseException):
             raise ValueError(f"Reschedule takes a year from {YEARS[0]} to {YEARS[-1]}")
         super().__init__()
         self.at = at
-        self.after = duration(after.total_seconds() if isinstance(after, timedelta) else after or 0)
+        after = after.total_seconds() if isinstance(after, timedelta) else after or 0
+        # A delay that is computed from a target time can be just below zero.
+        self.after = duration(after if isinstance(after, str) else max(after, 0))
 
 
 class GiveUp(BaseException):

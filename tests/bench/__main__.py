@@ -30,7 +30,8 @@ def main():
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     by_size = [costs.idle_hits, costs.starting_a_pass]
     table = defaultdict(list)
-    for part in (*by_size, costs.passes, costs.memory, doubles.double_runs):
+    others = [costs.passes, costs.saved_state, costs.memory, costs.backup_memory]
+    for part in (*by_size, *others, doubles.double_runs):
         if part.__name__ in sys.argv or len(sys.argv) == 1:
             for size in SIZES if part in by_size else [None]:
                 for label, value in measure(part, size):

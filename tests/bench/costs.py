@@ -1,10 +1,15 @@
 """Each function yields rows of the table for a site with so many tasks."""
 
+import subprocess
+import sys
 import time
 from contextlib import closing
+from functools import partial
 from http.client import HTTPConnection
 from operator import sub
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from tests.bench.tools import (
     alternate,
@@ -17,6 +22,7 @@ from tests.bench.tools import (
     wrk,
 )
 from tests.harness import TOKEN, children_of, task, wait_until
+from tests.servers import Postgres
 from webcron.core.models import HistoryEntry
 
 APPS = """
@@ -37,9 +43,11 @@ APPS = """
         return app
 """
 JOBS = """
-    import time
+    import os, time
 
     def empty(): pass
+    def count(run): run.state["n"] = run.state.get("n", 0) + 1
+    def count_with_60_kb(run): count(run); run.state.setdefault("data", os.urandom(30_000).hex())
     def first_line(): print(time.time())
 """
 RATES = {
@@ -65,10 +73,10 @@ def get(server, path):
 
 
 def fill_history(site):
+    entry = HistoryEntry("", 0, 1, 0, 0, "ok", "", "x" * 8192, "tick")
     with site.store() as store:
-        for name in site.view().records:
-            for number in range(50):
-                store.record(HistoryEntry(name, number, 1, number, 0, "ok", "", "x" * 8192, "tick"))
+        names = site.status().tasks
+        store.replace_history((n, replace(entry, task=name)) for name in names for n in range(50))
 
 
 def idle_hits(site, count):
@@ -93,8 +101,8 @@ def starting_a_pass(site, count):
 
     def when_due(server, path, measure):
         """The worker has seen the state before the task falls due, as it has between passes."""
-        site.settle()
-        site.amend("job", rescheduled_at=(due := round(time.time() + 0.2, 3)))
+        site.wait_for_runners()
+        site.set_position("job", reschedule_at=(due := round(time.time() + 0.2, 3)))
         wait_until(lambda: get(server, path) or time.time() > due - 0.1)
         time.sleep(max(0, due + 0.01 - time.time()))
         return measure()
@@ -105,7 +113,7 @@ def starting_a_pass(site, count):
         return float(site.history("job")[0].output) - sent
 
     def other_visitor():
-        site.settle()
+        site.wait_for_runners()
         get(page, "/")
         time.sleep(0.1)
         return timed(lambda: get(page, "/"))
@@ -125,13 +133,15 @@ def starting_a_pass(site, count):
     yield "extra wait of the visitor who starts a pass / bare start", extra
 
 
-def one_run(site, count):
+def one_run(site, count, function="empty"):
     """The time from one task's start to the next one's, in a pass of all tasks."""
     site.write("jobs.py", JOBS)
-    site.tasks(*(task(f"t{number}", call="jobs:empty") for number in range(count)), budget=600)
-    site.make_due(*site.view().records if site.state_file.exists() else ())
+    site.tasks(
+        *(task(f"t{number}", call=f"jobs:{function}") for number in range(count)), budget=600
+    )
+    site.make_due(*site.status().tasks if site.status().requests.last_hit else ())
     assert len(site.outcomes()) == count
-    starts = [record.last_start for record in site.view().records.values()]
+    starts = [record.last_run.started for record in site.status().tasks.values()]
     return (max(starts) - min(starts)) / (count - 1)
 
 
@@ -155,6 +165,34 @@ def passes(new_site):
         "requests a second: idle hit with full history / with little",
         ratio(rate["much"], rate["little"]),
     )
+
+
+def saved_state(new_site):
+    with Postgres() as postgres:
+        for store in ("folder", "PostgreSQL"):
+            none, large = new_site(), new_site()
+            for site in (none, large) if store == "PostgreSQL" else ():
+                site.set(WEBCRON_STORE=postgres.new_database())
+            took = alternate(
+                7,
+                none=partial(one_run, none, 200),
+                large=partial(one_run, large, 200, "count_with_60_kb"),
+            )
+            label = f"one run that changes 60 KB of run.state / one with none, {store}"
+            yield label, ratio(took["large"], took["none"])
+
+
+def backup_memory(new_site):
+    site = new_site()
+    site.tasks(*waiting_tasks(1000))
+    site.tick()
+    fill_history(site)
+    report_peak = "atexit.register(lambda: print(open('/proc/self/status').read()))"
+    code = f"import atexit, webcron.cli; {report_peak}; webcron.cli.main()"
+    for command in ("backup", "restore"):
+        arguments = [sys.executable, "-c", code, command, "backup.json"]
+        status = subprocess.check_output(arguments, cwd=site.folder, text=True)
+        yield f"peak MB of {command}, 1,000 full histories", kilobytes(status, "VmHWM") // 1024
 
 
 def memory(new_site):

@@ -51,7 +51,7 @@ def double_runs(new_site):
     for number in range(BURSTS):
         site.tasks(task("job", once=f"2020-01-{number + 1}", command="echo $WEBCRON_SLOT >> ran"))
         hit_until_run(site, f"{server.url}/tick?token={TOKEN}&wait=0", number)
-    site.settle()
+    site.wait_for_runners()
     yield "extra runs of 20 slots: webcron, 4 workers", extra_runs(site.lines())
 
     site = new_site()

@@ -1,10 +1,11 @@
-"""The pure core driven as a pass drives it, with a clock that the test sets."""
+"""The pure core, driven as a pass drives it, with a clock that the test sets."""
 
 import json
 from datetime import datetime
 
-from webcron.core import alerts, health, reconcile, scheduling
-from webcron.core.models import AttemptResult, State
+from webcron.core import health, reconcile, scheduling
+from webcron.core.models import AttemptResult, HistoryEntry, RequestState, State
+from webcron.core.upkeep import run_upkeep
 from webcron.tasksfile.parse import parse_file
 
 
@@ -14,59 +15,55 @@ def at(text):
     return datetime.fromisoformat(f"{day}{text}+00:00").timestamp()
 
 
-def read(*tasks, **top):
+def parse(*tasks, **top):
     return parse_file(json.dumps({**top, "tasks": tasks}).encode(), "tasks.json")
 
 
+def messages(parsed, level="problem"):
+    return [problem.message for problem in parsed.problems if problem.level == level]
+
+
 class Simulator:
+    """A site with one task, named "job"."""
+
     def __init__(self, now="00:00", **keys):
-        self.state, self.claims = State(), []
+        self.state, self.attempts = State(), []
         self.define(now, **keys)
 
     @property
     def record(self):
-        return self.state.records["job"]
+        return self.state.tasks["job"]
 
     @property
     def next_due(self):
         return scheduling.next_due(self.record)
 
-    def load(self, now, reading):
-        reconcile.apply(self.state, reading, _moment(now))
+    def load(self, now, parsed):
+        reconcile.apply_file(self.state, parsed, _moment(now))
 
     def define(self, now, **keys):
-        self.load(now, read({"name": "job", "command": "true", **keys}, notify="json://x"))
+        self.load(now, parse({"name": "job", "command": "true", **keys}, notify="json://x"))
 
     def pause(self, now, paused=True):
-        self.state.records["job"] = reconcile.set_paused(self.record, paused, _moment(now))
+        self.state.tasks["job"] = reconcile.set_paused(self.record, paused, _moment(now))
 
-    def hit(self, now, outcome="ok", source="tick", **ending):
+    def hit(self, now, outcome="ok", source="tick", **result):
         """Returns the slot that ran, "skipped", or None."""
         now = _moment(now)
-        reconcile.tidy(self.state, now)
-        record = self.record
-        if source != "manual":
-            if not scheduling.is_due(record, now):
-                return None
-            if scheduling.too_late(record, slot := scheduling.slot_to_run(record, now), now):
-                self.state.records["job"] = scheduling.skip(record, slot, now)
-                return "skipped"
-        record = scheduling.start(record, now, 15, source)
-        claim, ending = record.running, AttemptResult(outcome, **ending)
-        record = scheduling.finish(record, claim, ending, now)
-        self.state.records["job"] = alerts.about_attempt(self.state, record, claim, ending, now)
-        self.claims.append(claim)
-        return claim.slot
+        run_upkeep(self.state, now)
+        attempt = scheduling.claim(self.state, "job", now, source)
+        if attempt is None or isinstance(attempt, HistoryEntry):
+            return attempt and attempt.outcome
+        scheduling.finish(self.state, "job", attempt, AttemptResult(outcome, **result), now)
+        self.attempts.append(attempt)
+        return attempt.slot
 
     def titles(self):
         return [alert.title.removeprefix("webcron: ") for alert in self.state.alerts]
 
-    def verdict(self, now):
-        lines = health.verdict(self.state, self.state.meta.problems, 1, _moment(now))
-        assert bool(lines) == (
-            _moment(now) > health.unhealthy_from(self.state, self.state.meta.problems)
-        )
-        return lines
+    def problems(self, now):
+        found = health.assess(self.state, RequestState(last_hit=_moment(now)), [])
+        return [p.message for p in found if p.level == "problem" and p.since < _moment(now)]
 
 
 def _moment(now):

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.harness import DATA
-from webcron.core.schedules import latest, next_slots
+from webcron.core.schedules import latest_slot, next_slots
 from webcron.tasksfile.cron import parse_cron
 
 
@@ -153,4 +153,4 @@ def test_agrees_with_a_minute_by_minute_walk(fields, both, zone, data):
     assert [schedule.after(moment) for moment in before[:-1]] == expected
     assert schedule.after(before[-1]) > end
     if expected:
-        assert latest(schedule, expected[0], end) == expected[-1]
+        assert latest_slot(schedule, expected[0], end) == expected[-1]

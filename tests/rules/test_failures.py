@@ -3,10 +3,12 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 from msgspec.structs import replace
 
-from tests.rules.simulator import Simulator, at, read
-from webcron.core import alerts, reconcile, scheduling
-from webcron.core.models import AttemptResult
+from tests.rules.simulator import Simulator, at, parse
+from webcron.core import alerts, health, scheduling
+from webcron.core.duetimes import due_times
+from webcron.core.models import AttemptResult, Problem, RequestState, RunningAttempt
 from webcron.core.schedules import Once
+from webcron.core.upkeep import run_upkeep
 
 SYNC = {"daily": "02:40", "retries": 2, "retry_delay": "1h"}
 TOMORROW = "2027-03-02 02:40"
@@ -17,7 +19,7 @@ def test_the_nightly_sync():
     for now in ("02:40", "03:40", "04:40"):
         assert (
             simulator.hit(at(now) - 1) is None
-            and simulator.titles() == simulator.verdict(now) == []
+            and simulator.titles() == simulator.problems(now) == []
         )
         assert simulator.hit(now, "failed", message="exit status 1", output="boom") == at("02:40")
     assert simulator.titles() == ["job failed"]
@@ -25,17 +27,17 @@ def test_the_nightly_sync():
         "exit status 1" in simulator.state.alerts[0].body
         and "boom" in simulator.state.alerts[0].body
     )
-    assert simulator.verdict("05:00") == ['Task "job" failed: exit status 1']
+    assert simulator.problems("05:00") == ['Task "job" failed: exit status 1']
     assert simulator.next_due == simulator.hit(TOMORROW) == at(TOMORROW)
     simulator.hit("2027-03-03 02:40")
-    assert [claim.attempt for claim in simulator.claims] == [1, 2, 3, 1, 1]
+    assert [one.attempt for one in simulator.attempts] == [1, 2, 3, 1, 1]
     assert (
-        simulator.titles() == ["job failed", "job recovered"] and simulator.verdict(TOMORROW) == []
+        simulator.titles() == ["job failed", "job recovered"] and simulator.problems(TOMORROW) == []
     )
 
 
 @pytest.mark.parametrize(
-    ("keys", "attempt", "ending", "due", "failures", "failing"),
+    ("keys", "attempt", "result", "due", "failures", "failing"),
     [
         ({}, 1, AttemptResult("ok"), TOMORROW, 0, None),
         ({}, 1, AttemptResult("failed"), "04:00", 1, None),
@@ -46,12 +48,12 @@ def test_the_nightly_sync():
         ({}, 1, AttemptResult("interrupted"), "03:40:15", 1, None),
         ({"retries": 0}, 1, AttemptResult("interrupted"), TOMORROW, 0, "interrupted"),
         ({}, 3, AttemptResult("failed", "why"), TOMORROW, 0, "why"),
-        ({}, 1, AttemptResult("failed", "why", final=True), TOMORROW, 0, "why"),
-        ({}, 2, AttemptResult("rescheduled", again=0), "03:00", 0, None),
+        ({}, 1, AttemptResult("failed", "why", gave_up=True), TOMORROW, 0, "why"),
+        ({}, 2, AttemptResult("rescheduled", reschedule_at=0), "03:00", 0, None),
         (
             {},
             1,
-            AttemptResult("rescheduled", again=at("2027-03-09 00:00")),
+            AttemptResult("rescheduled", reschedule_at=at("2027-03-09 00:00")),
             "2027-03-09 00:00",
             0,
             None,
@@ -59,11 +61,13 @@ def test_the_nightly_sync():
         ({"retries": 100, "retry_backoff": 100}, 100, AttemptResult("failed"), TOMORROW, 100, None),
     ],
 )
-def test_what_follows_an_outcome_at_three(keys, attempt, ending, due, failures, failing):
-    record = replace(Simulator(**SYNC | keys).record, failures=attempt - 1)
-    record = scheduling.start(record, at("02:40"), 15, "tick")
-    record = scheduling.finish(record, record.running, ending, at("03:00"))
-    assert (scheduling.next_due(record), record.failures, record.failing) == (
+def test_what_follows_an_outcome_at_three(keys, attempt, result, due, failures, failing):
+    state = Simulator(**SYNC | keys).state
+    state.tasks["job"] = state.tasks["job"].with_failure(attempts=attempt - 1)
+    running = scheduling.claim(state, "job", at("02:40"), "tick")
+    scheduling.finish(state, "job", running, result, at("03:00"))
+    record = state.tasks["job"]
+    assert (scheduling.next_due(record), record.failure.attempts, record.failure.message) == (
         at(due),
         failures,
         failing,
@@ -79,12 +83,12 @@ def test_a_retry_takes_a_newer_slot_and_ignores_max_late():
         at("00:00"),
         at("00:10"),
     ]
-    assert simulator.claims[-1].attempt == 3
+    assert simulator.attempts[-1].attempt == 3
 
 
 def test_reschedule_replaces_the_schedule_once():
     simulator = Simulator(every="1h")
-    simulator.hit("00:00", "rescheduled", again=at("02:30"))
+    simulator.hit("00:00", "rescheduled", reschedule_at=at("02:30"))
     assert [simulator.hit(now) for now in ("02:00", "02:35", "03:00")] == [
         None,
         at("02:30"),
@@ -104,21 +108,21 @@ def test_what_resets_the_count(event):
     else:
         simulator.hit("03:00", source="manual")
     assert simulator.hit("03:40") is None
-    assert simulator.hit(TOMORROW) and simulator.claims[-1].attempt == 1
+    assert simulator.hit(TOMORROW) and simulator.attempts[-1].attempt == 1
 
 
 def test_a_manual_run_never_retries_alerts_or_moves_the_schedule():
     simulator = Simulator(**SYNC | {"retries": 0})
     simulator.hit("01:00", "failed", source="manual")
-    simulator.hit("01:01", "rescheduled", source="manual", again=at("09:00"))
-    assert (simulator.next_due, simulator.titles(), simulator.verdict("01:02")) == (
+    simulator.hit("01:01", "rescheduled", source="manual", reschedule_at=at("09:00"))
+    assert (simulator.next_due, simulator.titles(), simulator.problems("01:02")) == (
         at("02:40"),
         [],
         [],
     )
     simulator.hit("02:40", "failed")
     simulator.hit("03:00", source="manual")
-    assert (simulator.titles(), simulator.verdict("03:00")) == (["job failed"], [])
+    assert (simulator.titles(), simulator.problems("03:00")) == (["job failed"], [])
     simulator.hit(TOMORROW)
     assert simulator.titles() == ["job failed", "job recovered"]
 
@@ -140,7 +144,7 @@ def test_alerts_about_problems():
         "14:00": "",
         "15:00": "",
     }.items():
-        alerts.about_problems(simulator.state, list(problems), at(now))
+        alerts.report_problems(simulator.state, [Problem("file", p) for p in problems], at(now))
     assert simulator.titles() == ["1 problem", "2 problems", "1 problem", "recovered"]
 
 
@@ -149,9 +153,9 @@ def test_an_undelivered_alert_is_tried_a_minute_or_more_apart_for_a_day():
     simulator.hit("00:00", "failed")
     tries = []
     for now in range(int(at("00:00")), int(at("2027-03-02 01:00")), 10):
-        if due := alerts.take_due(simulator.state, now, 20):
-            assert alerts.take_due(simulator.state, now + 19, 20) == []
-            alerts.settle(simulator.state, due, {"mail"}, now)
+        if due := alerts.claim_due(simulator.state, now, 20):
+            assert alerts.claim_due(simulator.state, now + 19, 20) == []
+            alerts.record_delivery(simulator.state, due, {"mail"}, now)
             tries.append(now - at("00:00"))
     assert tries[:3] == [0, 60, 120] and 23.7 < tries[-1] / 3600 < 24 and not simulator.state.alerts
 
@@ -161,8 +165,8 @@ def test_a_recovery_waits_for_its_failure():
     simulator.hit("00:00", "failed")
     simulator.hit("01:00")
     failed, recovered = simulator.state.alerts
-    assert alerts.owed([recovered], [replace(failed, sent_to=["mail"])], "mail") == [recovered]
-    assert alerts.owed([recovered], [replace(failed, sent_to=["mail"])], "chat") == []
+    assert alerts.unsent([recovered], [replace(failed, sent_to=["mail"])], "mail") == [recovered]
+    assert alerts.unsent([recovered], [replace(failed, sent_to=["mail"])], "chat") == []
 
 
 SCHEDULES = [{"every": "10m"}, {"every": "1h"}, {"every": "20m", "start": "2020-01-01"}]
@@ -171,7 +175,7 @@ SCHEDULES += [{"once": "2027-03-01 00:20"}, {"once": "2020-01-01"}, {"every": "n
 EXTRAS = {"retries": st.integers(0, 2), "max_late": st.just(300), "min_gap": st.just(700)}
 
 
-class Life(RuleBasedStateMachine):
+class TaskLifecycle(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.now, self.simulator, self.started = at("00:00"), Simulator(every="10m"), set()
@@ -182,10 +186,10 @@ class Life(RuleBasedStateMachine):
     )
     def hit(self, gap, outcome):
         self.now += gap
-        before = self.simulator.record
-        slot = self.simulator.hit(self.now, outcome, again=self.now + 100.5)
-        if isinstance(slot, float) and before.rescheduled_at is None:
-            attempt = self.simulator.claims[-1].attempt
+        before = self.simulator.record.position
+        slot = self.simulator.hit(self.now, outcome, reschedule_at=self.now + 100.5)
+        if isinstance(slot, float) and before.reschedule_at is None:
+            attempt = self.simulator.attempts[-1].attempt
             assert slot not in self.started or (attempt > 1 and slot == before.slot)
             assert slot <= self.now + 30
             self.started.add(slot)
@@ -200,7 +204,7 @@ class Life(RuleBasedStateMachine):
 
     @rule()
     def remove(self):
-        self.simulator.load(self.now, read())
+        self.simulator.load(self.now, parse())
 
     @rule(paused=st.sampled_from([True, False, False]))
     def pause(self, paused):
@@ -213,18 +217,45 @@ class Life(RuleBasedStateMachine):
     @rule(back=st.sampled_from([60, 3000, 40000]))
     def set_the_clock_back(self, back):
         self.now -= back
-        if self.now < reconcile.clock_trusted_from(self.simulator.record):
+        if scheduling.clock_was_corrected(self.simulator.record, self.now):
             self.started = {slot for slot in self.started if slot <= self.now}
-        reconcile.tidy(self.simulator.state, self.now)
+        run_upkeep(self.simulator.state, self.now)
+
+    @rule()
+    def lose_the_runner(self):
+        attempt = scheduling.claim(self.simulator.state, "job", self.now, "tick")
+        if isinstance(attempt, RunningAttempt):
+            self.started.add(attempt.slot)
+            self.worker_and_runner_agree()
+            scheduling.finish_abandoned(self.simulator.state, "main", self.now)
+
+    @invariant()
+    def worker_and_runner_agree(self):
+        """The worker starts a runner exactly when that runner's pass would change the state."""
+        before, requests = self.simulator.state, RequestState(last_hit=self.now)
+        state = before.copy()
+        run_upkeep(state, self.now)
+        scheduling.finish_abandoned(state, "main", self.now)
+        for name in scheduling.due_tasks(state, self.now):
+            assert scheduling.claim(state, name, self.now, "tick")
+        alerts.report_problems(state, health.assess(state, requests, []), self.now)
+        alerts.claim_due(state, self.now, 20)
+        has_work = due_times(before, requests, [], True, self.now).due_lanes(self.now)
+        assert bool(has_work) == (state != before)
+        self.simulator.state.alerts = []  # Delivered, or they would be due at every step.
 
     @invariant()
     def an_enabled_task_has_a_next_run(self):
         record = self.simulator.record
-        if record.is_active and not record.broken and not isinstance(record.schedule, Once):
+        if (
+            record.is_active
+            and not record.definition.broken
+            and not isinstance(record.schedule, Once)
+        ):
             assert self.simulator.next_due < self.now + 86400 + 4 * 3600
 
 
-TestLife = Life.TestCase
+TestTaskLifecycle = TaskLifecycle.TestCase
 
 
 def test_a_clock_that_is_a_little_behind_loses_no_retry():

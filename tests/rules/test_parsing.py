@@ -1,12 +1,14 @@
 import json
+import re
 from datetime import time
 
 import jsonschema
 import pytest
+import pytimeparse2
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.rules.simulator import at, read
+from tests.rules.simulator import at, messages, parse
 from webcron.core.secrets import Masker, UnsetVariable, expand, literal
 from webcron.tasksfile import values
 from webcron.tasksfile.cron import parse_cron
@@ -20,7 +22,10 @@ CLEAN = json.dumps({"tasks": [GOOD | {"retries": 2}]}, indent=2, ensure_ascii=Fa
 @pytest.mark.parametrize(
     ("typed", "seconds"),
     [(90, 90), ("90", 90), ("90s", 90), (" 10\xa0min", 600), ("1h30m", 5400), ("2 Days", 172800)]
-    + [("1.5h", 5400), ("10 MIN", 600), ("1 hour, 5 minutes", 3900), ("500ms", 0.5)],
+    + [("1.5h", 5400), ("10 MIN", 600), ("1 hour, 5 minutes", 3900), ("500ms", 0.5)]
+    + [("1w2d3h4m5s6ms", 788645.006), ("2 wks", 1209600), ("1 dy", 86400), ("3 HRS", 10800)]
+    + [(".5h", 1800), ("+5 secs", 5), ("1h/30m", 5400), ("250 millis", 0.25), ("1e3", 1000)]
+    + [("1 week, 1 day", 691200), ("2mins 1sec", 121), ("10.", 10), ("0", 0)],
 )
 def test_durations(typed, seconds):
     assert values.duration(typed) == seconds
@@ -28,7 +33,22 @@ def test_durations(typed, seconds):
 
 @pytest.mark.parametrize(
     "typed",
-    ["1M", "01:30", "1 month", "2y", "soon", "", "-5", "nan", "inf", "1.2.3s", "1,5h", 1e99],
+    [
+        "1M",
+        "01:30",
+        "1 month",
+        "2y",
+        "soon",
+        "",
+        "-5",
+        "nan",
+        "inf",
+        "1.2.3s",
+        "1,5h",
+        1e99,
+        "5s 1h",
+        "h",
+    ],
 )
 def test_refused_durations_say_what_to_write(typed):
     with pytest.raises(ValueError, match="write"):
@@ -72,9 +92,9 @@ def test_dates_in_madrid(typed, utc):
     ],
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(raw):
-    reading = parse_file(raw, "tasks.json")
-    assert reading.problems == reading.warnings == []
-    assert reading.tasks == parse_file(CLEAN.encode(), "tasks.json").tasks != {}
+    parsed = parse_file(raw, "tasks.json")
+    assert parsed.problems == []
+    assert parsed.tasks == parse_file(CLEAN.encode(), "tasks.json").tasks != {}
 
 
 @pytest.mark.parametrize(
@@ -98,9 +118,9 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(raw):
     ],
 )
 def test_a_bad_file_is_one_problem(raw, message):
-    reading = parse_file(raw, "tasks.json")
-    assert reading.options is None
-    assert len(reading.problems) == 1 and message in reading.problems[0]
+    parsed = parse_file(raw, "tasks.json")
+    assert parsed.options is None
+    assert len(parsed.problems) == 1 and message in messages(parsed)[0]
 
 
 @pytest.mark.parametrize(
@@ -130,24 +150,24 @@ def test_a_bad_file_is_one_problem(raw, message):
     ],
 )
 def test_a_bad_task_stops_alone(keys, message):
-    reading = read(GOOD | {"name": "bad"} | keys, GOOD)
-    assert list(reading.tasks) == ["good"]
-    [problem] = reading.problems
+    parsed = parse(GOOD | {"name": "bad"} | keys, GOOD)
+    assert list(parsed.tasks) == ["good"]
+    [problem] = messages(parsed)
     assert problem.startswith('Task "bad"') and message in problem
 
 
 def test_repeated_names_and_keys():
-    reading = read(GOOD, GOOD | {"name": "other"}, GOOD)
-    assert list(reading.tasks) == ["other"] and "repeated" in reading.problems[0]
+    parsed = parse(GOOD, GOOD | {"name": "other"}, GOOD)
+    assert list(parsed.tasks) == ["other"] and "repeated" in messages(parsed)[0]
     raw = b'{"tasks": [{"name": "a", "every": 5, "command": "x", "env": {"A": "1", "A": "2"}}]}'
-    assert parse_file(raw, "f").problems == ['Task "a", key "A": it is repeated: keep one']
+    assert messages(parse_file(raw, "f")) == ['Task "a", key "A": it is repeated: keep one']
 
 
 @pytest.mark.parametrize("key", ["owner", "tags", "notes", "comment", "id", "body"])
 def test_a_key_that_changes_nothing_is_a_warning(key):
-    reading = read(GOOD | {key: "x"})
-    assert list(reading.tasks) == ["good"] and not reading.problems
-    assert f'"{key}"' in reading.warnings[0]
+    parsed = parse(GOOD | {key: "x"})
+    assert list(parsed.tasks) == ["good"] and not messages(parsed)
+    assert f'"{key}"' in messages(parsed, "warning")[0]
 
 
 def test_the_schema_takes_what_the_reader_takes():
@@ -158,9 +178,9 @@ def test_the_schema_takes_what_the_reader_takes():
         others = {"every": None} if key in ("daily", "cron", "once") else {}
         others |= {"command": None} if key in ("url", "call") else {}
         entry = GOOD | others | {key: example}
-        assert not read(entry).problems and validator.is_valid({"tasks": [entry]})
+        assert not messages(parse(entry)) and validator.is_valid({"tasks": [entry]})
     for bad in ({"every": None}, {"cron": "@daily"}, {"name": None}, {"env": []}, {"timeout": {}}):
-        assert read(GOOD | bad).problems and not validator.is_valid({"tasks": [GOOD | bad]})
+        assert parse(GOOD | bad).problems and not validator.is_valid({"tasks": [GOOD | bad]})
 
 
 def test_variables():
@@ -205,12 +225,19 @@ def test_fuzz_cron(text, both):
 )
 def test_fuzz_values(keys, top):
     raw = json.dumps({"tasks": [GOOD | keys]} | top).encode()
-    reading = parse_file(raw, "tasks.json")
-    assert reading.problems or reading.tasks or top.get("tasks") == []
+    parsed = parse_file(raw, "tasks.json")
+    assert parsed.problems or parsed.tasks or top.get("tasks") == []
 
 
 @given(st.integers(0, len(CLEAN)), st.integers(0, 5), st.binary(max_size=4))
 def test_fuzz_bytes(position, length, inserted):
     raw = CLEAN.encode()
-    reading = parse_file(raw[:position] + inserted + raw[position + length :], "tasks.json")
-    assert reading.problems or reading.tasks
+    parsed = parse_file(raw[:position] + inserted + raw[position + length :], "tasks.json")
+    assert parsed.problems or parsed.tasks
+
+
+@given(st.lists(st.sampled_from([*"0159. ,/+wdhms", "ms", "min", "days", " hour"]), max_size=7))
+def test_every_duration_of_the_first_release_keeps_its_meaning(parts):
+    text = " ".join("".join(parts).split())
+    if not re.search(r"\.\d*\.|\.\D", text) and 0 <= (pytimeparse2.parse(text) or -1) < 10**8:
+        assert values.duration(text) == round(pytimeparse2.parse(text), 3)

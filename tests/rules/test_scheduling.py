@@ -2,9 +2,10 @@ import random
 
 import pytest
 
-from tests.rules.simulator import Simulator, at, read
-from webcron.core import nextwork, reconcile, scheduling
+from tests.rules.simulator import Simulator, at, parse
+from webcron.core import reconcile, scheduling
 from webcron.core.models import State
+from webcron.core.upkeep import run_upkeep
 
 
 @pytest.mark.parametrize(
@@ -100,9 +101,9 @@ def test_a_task_that_was_away_is_healthy_and_does_not_catch_up(how):
     {
         "paused": lambda: simulator.pause("00:10"),
         "disabled": lambda: simulator.define("00:10", every="1h", enabled=False),
-        "removed": lambda: simulator.load("00:10", read()),
+        "removed": lambda: simulator.load("00:10", parse()),
     }[how]()
-    assert simulator.verdict("09:00") == [] and simulator.hit("09:00") is None
+    assert simulator.problems("09:00") == [] and simulator.hit("09:00") is None
     simulator.pause("09:30", False)
     simulator.define("09:30", every="1h")
     assert simulator.next_due == at("10:00")
@@ -111,7 +112,7 @@ def test_a_task_that_was_away_is_healthy_and_does_not_catch_up(how):
 @pytest.mark.parametrize("mistake", [{"name": "job", "evry": "1h"}, {"nmae": "job"}])
 def test_a_broken_task_catches_up_once_mended(mistake):
     simulator = Simulator(daily="02:40")
-    simulator.load("01:00", read(mistake))
+    simulator.load("01:00", parse(mistake))
     assert simulator.hit("03:00") is None
     simulator.define("04:00", daily="02:40")
     assert simulator.hit("04:00") == at("02:40")
@@ -119,29 +120,29 @@ def test_a_broken_task_catches_up_once_mended(mistake):
 
 def test_a_removed_task_is_kept_for_thirty_days():
     simulator = Simulator(daily="02:40")
-    simulator.load("01:00", read())
-    assert reconcile.tidy(simulator.state, at("2027-03-31 00:59")) == []
-    assert reconcile.tidy(simulator.state, at("2027-03-31 01:01")) == ["job"]
-    assert simulator.state.records == {}
+    simulator.load("01:00", parse())
+    assert run_upkeep(simulator.state, at("2027-03-31 00:59")) == []
+    assert run_upkeep(simulator.state, at("2027-03-31 01:01")) == ["job"]
+    assert simulator.state.tasks == {}
 
 
 def test_longest_overdue_first_then_file_order():
     times = {"c": "03:00", "b": "02:00", "a": "03:00", "later": "09:00"}
     state = State()
-    reconcile.apply(
+    reconcile.apply_file(
         state,
-        read(*({"name": n, "daily": t, "command": "x"} for n, t in times.items())),
+        parse(*({"name": n, "daily": t, "command": "x"} for n, t in times.items())),
         at("00:00"),
     )
     assert scheduling.due_tasks(state, at("04:00")) == ["b", "c", "a"]
-    assert nextwork.next_work(state, [], at("00:00")) == at("02:00")
+    assert scheduling.next_work(state, [], at("00:00")) == {"main": at("02:00")}
 
 
 def test_overdue_counts_from_the_first_missed_slot():
     simulator = Simulator(cron="*/10 * * * *")
-    assert simulator.verdict("01:10") == []
-    assert "overdue since 2027-03-01 00:10:00 UTC" in simulator.verdict("01:11")[0]
-    assert Simulator(once="2020-01-01").verdict("00:30") == []
+    assert simulator.problems("01:10") == []
+    assert "overdue since 2027-03-01 00:10:00 UTC" in simulator.problems("01:11")[0]
+    assert Simulator(once="2020-01-01").problems("00:30") == []
 
 
 @pytest.mark.parametrize(("time", "runs"), [("01:00", False), ("01:30", True), ("02:00", False)])

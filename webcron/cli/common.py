@@ -9,7 +9,7 @@ import click
 from webcron.core.text import one_line
 from webcron.settings import Settings
 
-LOCK_WAIT = 30
+LOCK_TIMEOUT = 30
 
 
 def _remember_tasks(context: click.Context, _: click.Parameter, path: str | None) -> None:
@@ -17,7 +17,7 @@ def _remember_tasks(context: click.Context, _: click.Parameter, path: str | None
         context.meta["tasks"] = path
 
 
-# Before the command or after it.
+# It is accepted both before and after the command's name.
 tasks_option = click.option(
     "--tasks",
     metavar="FILE",

@@ -1,20 +1,21 @@
-"""Moving in and moving on: import, backup and restore."""
+"""The commands that move data: import, backup and restore."""
 
 import json
-import os
+import shutil
 import sys
+import tempfile
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, BinaryIO
 
 import click
 
-from webcron.cli.common import LOCK_WAIT, load_settings, validate_base_url
+from webcron.cli.common import LOCK_TIMEOUT, load_settings, validate_base_url
 from webcron.core.text import one_line, plural
-from webcron.scheduler.status import open_configured_store
-from webcron.store import files
-from webcron.store.backup import KEPT_PREFIX, make_backup, restore_backup
+from webcron.store import Store, files
+from webcron.store.backup import COPY_PREFIX, make_backup, restore_backup
 from webcron.store.base import STATE
 from webcron.store.requeststate import REQUEST_STATE
+from webcron.store.state import JOURNAL
 from webcron.tasksfile import MAX_FILE_SIZE, importers
 from webcron.tasksfile.edit import TasksFileEditor
 from webcron.tasksfile.importers.result import UnreadableFile
@@ -41,11 +42,11 @@ def import_jobs(file: BinaryIO, format: str | None, base: str | None, write: boo
         tasks = importers.new_tasks(found.jobs, [])
         click.echo(json.dumps({"tasks": tasks}, indent=2, ensure_ascii=False).encode())
     elif found.jobs:
-        draft = TasksFileEditor(load_settings().tasks)
-        zone = draft.zone
-        if tasks := importers.new_tasks(found.jobs, draft.reading.typed.values()):
-            draft.add(tasks)
-            draft.save(draft.version)
+        editor = TasksFileEditor(load_settings().tasks)
+        zone = editor.zone
+        if tasks := importers.new_tasks(found.jobs, editor.parsed.raw_entries.values()):
+            editor.add(tasks)
+            editor.save(editor.version)
         known = len(found.jobs) - len(tasks)
         notes.append(f"Added {plural(len(tasks), 'task')}; {known} were there already.")
     if any("timezone" not in job for job in found.jobs):
@@ -65,19 +66,13 @@ def backup(file: Path) -> None:
     settings = load_settings()
     file, own = file.resolve(), (settings.tasks.resolve(), settings.env_file.resolve())
     in_store = not settings.in_database and file.parent == Path(settings.store).resolve()
-    is_taken = file in own or (in_store and file.name in (STATE, REQUEST_STATE))
+    is_taken = file in own or (in_store and file.name in (STATE, JOURNAL, REQUEST_STATE))
     if is_taken or (file.exists() and not file.is_file()) or not file.parent.is_dir():
         raise click.UsageError(
             f"Can't write {file}: give a name of its own, in an existing folder."
         )
-    with open_configured_store(settings) as store:
-        if "WEBCRON_TASK" not in os.environ:
-            store.wait_for_lock(LOCK_WAIT)
-        # Run as a task, it has the lock through its pass. But tasks aren't told WEBCRON_STORE.
-        elif store.read(STATE) is None:
-            raise click.UsageError('Give this task "env": {"WEBCRON_STORE": "${WEBCRON_STORE}"}.')
-        data = make_backup(store)
-    files.write_atomically(file, data)
+    with settings.open_store() as store:
+        files.write_atomically(file, make_backup(store))
     click.echo(f"Wrote {file}. It holds neither the tasks file nor .env.", err=True)
 
 
@@ -85,12 +80,23 @@ def backup(file: Path) -> None:
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
 def restore(file: Path) -> None:
     """Replace all stored data with a backup."""
-    with open_configured_store(load_settings()) as store:
-        is_kept = os.fspath(file) == file.name and file.name.startswith(KEPT_PREFIX)
-        data = (is_kept and store.read(file.name)) or file.read_bytes()
-        store.wait_for_lock(LOCK_WAIT)
-        kept = restore_backup(store, data)
+    with load_settings().open_store() as store, _open_backup(store, file) as source:
+        copies = restore_backup(store, source, LOCK_TIMEOUT)
     click.echo("Restored. A slot that has run since that backup can run again at the next hit.")
-    click.echo(f"The store keeps what was replaced, as {' and '.join(kept)}.")
-    if len(kept) == 1:
-        click.echo(f"To go back: webcron restore {kept[0]}")
+    click.echo(f"The store keeps what was replaced, as {' and '.join(copies)}.")
+    if len(copies) == 1:
+        click.echo(f"To go back: webcron restore {copies[0]}")
+
+
+def _open_backup(store: Store, file: Path) -> IO[bytes]:
+    """A restore reads the backup more than once, so a pipe or a stored copy goes into a file."""
+    is_copy = str(file) in store.list_documents(COPY_PREFIX)
+    if file.is_file() and not is_copy:
+        return file.open("rb")
+    temporary = tempfile.TemporaryFile()  # noqa: SIM115
+    if is_copy:
+        temporary.writelines(store.read_chunks(file.name))
+    else:
+        with file.open("rb") as pipe:
+            shutil.copyfileobj(pipe, temporary)
+    return temporary

@@ -1,4 +1,4 @@
-"""The commands that run tasks, or hold them back."""
+"""The commands that run, pause and resume tasks."""
 
 import sys
 import time
@@ -6,7 +6,7 @@ import time
 import click
 
 from webcron.cli.common import (
-    LOCK_WAIT,
+    LOCK_TIMEOUT,
     json_option,
     load_settings,
     print_json,
@@ -15,12 +15,12 @@ from webcron.cli.common import (
 )
 from webcron.core.models import FAILURES, MANUAL, Alert
 from webcron.core.text import one_line, plural
-from webcron.runner.loop import ALERT_SECONDS
+from webcron.runner.loop import ALERT_TIMEOUT
 from webcron.scheduler import control
 from webcron.scheduler.dispatch import Dispatcher
-from webcron.scheduler.status import Status, open_configured_store
+from webcron.scheduler.status import Status
 
-_WORDS = {"idle": "Nothing was due.", "busy": "Another pass is under way."}
+_STATUS_TEXT = {"idle": "Nothing was due.", "busy": "Another pass is under way."}
 
 
 @click.command()
@@ -37,9 +37,11 @@ def tick(as_json: bool) -> None:
         print_table(["TASK", "OUTCOME", "SECONDS"], rows)
         if reply.error:
             raise click.ClickException(one_line(reply.error))
-        if reply.pending or reply.status in _WORDS:
-            click.echo(_WORDS.get(reply.status) or f"{plural(reply.pending, 'task')} pending.")
-        for problem in Status(settings).setup_problems:
+        if reply.pending or reply.status in _STATUS_TEXT:
+            click.echo(
+                _STATUS_TEXT.get(reply.status) or f"{plural(reply.pending, 'task')} pending."
+            )
+        for problem in Status(settings).problems(setup_only=True):
             click.echo(f"Problem: {one_line(problem)}", err=True)
     sys.exit(bool(reply.error) or any(run.outcome in FAILURES for run in reply.runs))
 
@@ -50,10 +52,10 @@ def run(name: str) -> None:
     """Run a task now, and show its output."""
     settings = load_settings()
     settings.background = True
-    reply = control.run_now(settings, name, lock_wait=LOCK_WAIT, wait=None)
+    reply = control.run_now(settings, name, lock_timeout=LOCK_TIMEOUT, wait=None)
     if reply.error or not reply.runs:
         raise click.ClickException(one_line(reply.error or "The task left the file meanwhile."))
-    with open_configured_store(settings) as store:
+    with settings.open_store() as store:
         entry = next(e for e in store.history([reply.runs[-1].task]) if e.source == MANUAL)
     print_output(entry.output)
     click.echo(one_line(f"{entry.task}: {entry.outcome} in {entry.seconds:.2f}s {entry.message}"))
@@ -79,17 +81,19 @@ def resume(name: str) -> None:
 @click.command("notify-test")
 def notify_test() -> None:
     """Send a trial alert to each entry of "notify"."""
-    from webcron.runner.notify import Undeliverable, send, service
+    from webcron.runner.notify import Undeliverable, load_service, send
 
     settings, now = load_settings(), time.time()
     state = Status(settings).state
     if not state.options.notify:
-        raise click.ClickException(state.unusable or 'The tasks file has no "notify" URL: add one.')
+        raise click.ClickException(
+            state.file_error or 'The tasks file has no "notify" URL: add one.'
+        )
     alert = Alert("", "webcron: test", "Alerts from webcron reach you here.", now, now, True)
     failed = False
     for number, entry in enumerate(state.options.notify, 1):
         try:
-            send(number, service(number, entry, settings.environment), alert, ALERT_SECONDS)
+            send(number, load_service(number, entry, settings.environment), alert, ALERT_TIMEOUT)
             click.echo(f'"notify" entry {number}: delivered')
         except Undeliverable as error:
             failed = True

@@ -23,7 +23,7 @@ from webcron.cli.common import (
 from webcron.core.text import utf8
 from webcron.scheduler.status import Status
 from webcron.settings import MIN_TOKEN_LENGTH, Settings
-from webcron.store.files import private
+from webcron.store.files import open_private
 from webcron.tasksfile.keys import TASK_KEYS
 from webcron.web.snippets import labelled, public_urls
 
@@ -55,7 +55,7 @@ def init() -> None:
 
 def _append(path: Path, lines: list[str]) -> bool:
     if lines:
-        with open(path, "a+b", opener=private) as file:
+        with open(path, "a+b", opener=open_private) as file:
             file.seek(0)
             old = file.read()
             if b"\0" in old:
@@ -87,7 +87,7 @@ def serve(host: str, port: int, ping: str | None) -> NoReturn:
         ) from None
     address, port = listener.getsockname()[:2]
     address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
-    _greet(settings, f"http://{f'[{address}]' if ':' in address else address}:{port}")
+    _print_urls(settings, f"http://{f'[{address}]' if ':' in address else address}:{port}")
     server = os.getpid()
     if period and settings.token and os.fork() == 0:
         listener.close()
@@ -98,12 +98,12 @@ def serve(host: str, port: int, ping: str | None) -> NoReturn:
     os.execv(sys.executable, [sys.executable, "-m", "gunicorn", *options, "webcron:create_app()"])
 
 
-def _greet(settings: Settings, base: str) -> None:
-    view = Status(settings)
+def _print_urls(settings: Settings, base: str) -> None:
+    status = Status(settings)
     no_token = (
         [] if settings.token else [settings.missing_secret_message("TOKEN", MIN_TOKEN_LENGTH)]
     )
-    print_problems(no_token + view.setup_problems, view.warnings())
+    print_problems(no_token + status.problems(setup_only=True), status.warnings())
     if settings.token:
         urls = public_urls(settings, base)
         click.echo(f"Give a monitor:  {urls['tick']}\nHealth:          {urls['health']}")

@@ -1,4 +1,4 @@
-"""The commands that change nothing."""
+"""The commands that show tasks, and change nothing."""
 
 import sys
 
@@ -14,13 +14,12 @@ from webcron.cli.common import (
     print_table,
 )
 from webcron.core import scheduling
-from webcron.core.health import condition
 from webcron.core.models import TaskState
 from webcron.core.schedules import next_slots
 from webcron.core.secrets import variables
 from webcron.core.text import format_relative, format_time, iso, plural
-from webcron.scheduler.control import find
-from webcron.scheduler.status import Status, open_configured_store
+from webcron.scheduler.control import find_task
+from webcron.scheduler.status import Status
 from webcron.settings import Settings
 from webcron.store.base import HISTORY_LENGTH
 from webcron.tasksfile import TasksFile, values
@@ -35,14 +34,14 @@ def _next_in_words(record: TaskState, now: float) -> str:
 
 
 def _unreadable_notify(settings: Settings) -> list[str]:
-    from webcron.runner.notify import Undeliverable, service
+    from webcron.runner.notify import Undeliverable, load_service
 
-    options, problems = TasksFile(settings.tasks).read().options, []
+    options, problems = TasksFile(settings.tasks).parse().options, []
     for number, entry in enumerate(options.notify if options else [], 1):
         try:
             # An unset variable has its warning already.
             if all(name in settings.environment for name in variables(entry)):
-                service(number, entry, settings.environment)
+                load_service(number, entry, settings.environment)
         except Undeliverable as error:
             problems.append(str(error))
     return problems
@@ -53,15 +52,20 @@ def _unreadable_notify(settings: Settings) -> list[str]:
 def check(as_json: bool) -> None:
     """Read the tasks file, and say each schedule in words."""
     settings = load_settings()
-    view = Status(settings)
-    problems = view.setup_problems + _unreadable_notify(settings)
+    status = Status(settings)
+    problems = status.problems(setup_only=True) + _unreadable_notify(settings)
     if as_json:
-        print_json({"problems": problems, "warnings": view.warnings()})
+        print_json({"problems": problems, "warnings": status.warnings()})
     else:
-        good = {name: record for name, record in view.records.items() if not record.broken}
-        rows = ([name, one.task.when, _next_in_words(one, view.now)] for name, one in good.items())
+        good = {
+            name: record for name, record in status.tasks.items() if not record.definition.broken
+        }
+        rows = (
+            [name, one.task.schedule_text, _next_in_words(one, status.now)]
+            for name, one in good.items()
+        )
         print_table(["TASK", "SCHEDULE", "NEXT"], rows)
-        print_problems(problems, view.warnings())
+        print_problems(problems, status.warnings())
         click.echo(f"{plural(len(good), 'task')}, {plural(len(problems), 'problem')}.")
     sys.exit(bool(problems))
 
@@ -73,13 +77,13 @@ def check(as_json: bool) -> None:
 @json_option
 def next_command(name: str, after: str | None, count: int, as_json: bool) -> None:
     """List a task's coming slots."""
-    view = Status(load_settings())
-    record = find(view.state, name)
-    if record.broken:
+    status = Status(load_settings())
+    record = find_task(status.state, name)
+    if record.definition.broken:
         raise click.ClickException(f"{name} has a problem: `webcron check` names it.")
     zone = record.task.timezone
     try:
-        moment = values.moment(after, zone) if after else view.now
+        moment = values.moment(after, zone) if after else status.now
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--after") from None
     slots = next_slots(record.schedule, moment, count)
@@ -89,39 +93,42 @@ def next_command(name: str, after: str | None, count: int, as_json: bool) -> Non
         click.echo("\n".join(format_time(slot, zone) for slot in slots) or "No slot is left.")
 
 
-@click.command()
+@click.command("status")
 @json_option
-def status(as_json: bool) -> None:
+def status_command(as_json: bool) -> None:
     """Show the health, the last hit and each task."""
-    view = Status(load_settings())
-    problems, last_hit, now = view.problems(), view.notes.last_hit, view.now
+    status = Status(load_settings())
+    problems, last_hit, now = status.problems(), status.requests.last_hit, status.now
     if as_json:
         tasks = [
             {
                 "name": name,
-                "schedule": record.task.when,
+                "schedule": record.task.schedule_text,
                 "next_due": (due := scheduling.next_due(record)) and iso(due, record.task.timezone),
-                "last_run": record.last_start and iso(record.last_start, record.task.timezone),
-                "last_outcome": record.last_outcome,
-                "paused": record.paused,
+                "last_run": record.last_run.started
+                and iso(record.last_run.started, record.task.timezone),
+                "last_outcome": record.last_run.outcome,
+                "paused": record.position.paused,
             }
-            for name, record in view.records.items()
+            for name, record in status.tasks.items()
         ]
-        verdict = {"healthy": not problems, "problems": problems, "warnings": view.warnings()}
+        verdict = {"healthy": not problems, "problems": problems, "warnings": status.warnings()}
         print_json(verdict | {"last_hit": last_hit and iso(last_hit), "tasks": tasks})
     else:
         since = format_relative(last_hit, now) if last_hit else "never"
         click.echo(f"{'Unhealthy' if problems else 'Healthy'}. Last hit: {since}.")
-        print_problems(problems, view.warnings())
+        print_problems(problems, status.warnings())
         rows = (
             [
                 name,
-                condition(record, view.state.options.late_after, now),
-                format_relative(record.last_start, now) if record.last_start else "never",
+                status.condition(record),
+                format_relative(record.last_run.started, now)
+                if record.last_run.started
+                else "never",
                 _next_in_words(record, now),
-                record.task.when,
+                record.task.schedule_text,
             ]
-            for name, record in view.records.items()
+            for name, record in status.tasks.items()
         )
         print_table(["TASK", "STATE", "LAST RUN", "NEXT", "SCHEDULE"], rows)
     sys.exit(bool(problems))
@@ -133,15 +140,15 @@ def status(as_json: bool) -> None:
 def history(name: str | None, as_json: bool) -> None:
     """List attempts, newest first."""
     settings = load_settings()
-    view = Status(settings)
+    status = Status(settings)
     # With damaged state the names are unknown, and the history matters all the more.
-    if name and not view.store_error:
-        name = find(view.state, name, removed_too=True).task.name
-    with open_configured_store(settings) as store:
-        entries = store.history([name] if name else None)
+    if name and not status.store_error:
+        name = find_task(status.state, name, removed_too=True).task.name
+    with settings.open_store() as store:
+        entries = list(store.history([name] if name else None))
     if not name:
         entries.sort(key=lambda entry: entry.started, reverse=True)
-    zones = {name: record.task.timezone for name, record in view.state.records.items()}
+    zones = {name: record.task.timezone for name, record in status.state.tasks.items()}
     if as_json:
         rows = msgspec.to_builtins(entries)
         for row in rows:

@@ -1,22 +1,25 @@
-"""What webcron knows. These types are also the stored format, so a new field needs a default."""
+"""The data types. They are also the stored format, so a new field needs a default."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from webcron.core.schedules import Every, Once, Schedule
 
 Outcome = Literal["ok", "failed", "timeout", "interrupted", "skipped", "rescheduled"]
+Level = Literal["problem", "warning"]
 FAILURES = ("failed", "timeout", "interrupted")
 MANUAL = "manual"
+MAIN_LANE = "main"
 
 
 class Task(Struct, frozen=True, omit_defaults=True):
-    """A task of the tasks file, checked and with durations in seconds."""
+    """A validated task of the tasks file, with durations in seconds."""
 
     name: str
-    schedule: Schedule = Once(0)  # The default stands in for a task that was never valid.
-    when: str = ""  # The schedule in words.
+    schedule: Schedule = Once(0)  # The default is a placeholder for a task that was never valid.
+    schedule_text: str = ""
     description: str = ""
     timezone: str = "UTC"
     enabled: bool = True
@@ -35,6 +38,7 @@ class Task(Struct, frozen=True, omit_defaults=True):
     retry_backoff: float = 1
     max_late: float | None = None
     min_gap: float | None = None
+    lane: str = MAIN_LANE
 
 
 class Options(Struct, frozen=True, omit_defaults=True):
@@ -48,65 +52,129 @@ class Options(Struct, frozen=True, omit_defaults=True):
     variables: list[str] = field(default_factory=list)  # Each ${NAME} that the file uses.
 
 
-class RunningAttempt(Struct, frozen=True):
-    """An attempt that has started. It is saved before the task begins."""
+class RunningAttempt(Struct, frozen=True, omit_defaults=True):
+    """A claim on a slot. It is saved before the task begins."""
 
     slot: float
     attempt: int
     started: float
     deadline: float
     source: str
-    seen: float  # The record's, which changes with its schedule.
+    # Copy of `schedule_since` at the start. It differs if the schedule was edited during the run.
+    schedule_since: float
+    lane: str = MAIN_LANE
 
 
 class AttemptResult(Struct, frozen=True, omit_defaults=True):
-    """How an attempt ended."""
-
     outcome: Outcome
     message: str = ""
     output: str = ""
     seconds: float = 0
-    final: bool = False  # GiveUp
-    again: float | None = None  # Reschedule
+    gave_up: bool = False
+    reschedule_at: float | None = None
 
 
-class TaskState(Struct, frozen=True, omit_defaults=True):
-    """A task's definition together with its last-run state."""
+class HistoryEntry(Struct, frozen=True):
+    task: str
+    slot: float
+    attempt: int
+    started: float
+    seconds: float
+    outcome: Outcome
+    message: str
+    output: str
+    source: str
 
-    task: Task
-    typed: dict[str, Any]  # The task as the file spelt it, for undelete.
-    seen: float  # When its present schedule was first seen.
-    paused: bool = False
+
+class Definition(Struct, frozen=True, omit_defaults=True):
+    """What the tasks file says about a task."""
+
+    task: Task  # The last valid version.
+    raw_entry: dict[str, Any]  # As written in the file, for undelete.
     broken: bool = False
-    removed: float | None = None
-    anchor: float | None = None  # The start of an `every` that names none.
-    next_slot: float | None = None  # The first slot that has not been dealt with.
-    planned: float = 0  # When `next_slot` was worked out.
+    removed_at: float | None = None
+
+
+class Position(Struct, frozen=True, omit_defaults=True):
+    """Where a task stands in its schedule."""
+
+    schedule_since: float  # When webcron first saw the present schedule.
+    paused: bool = False
+    anchor: float | None = None  # The start of an `every` that has no "start" key.
+    next_slot: float | None = None  # The first slot that has been neither run nor passed over.
+    planned_at: float = 0  # When `next_slot` was computed.
     retry_at: float | None = None
-    rescheduled_at: float | None = None
+    reschedule_at: float | None = None
     slot: float | None = None  # The slot of the last scheduled attempt, which a retry keeps.
     used: tuple[float, float] | None = None  # The first and last slot used by this schedule.
     used_before: list[tuple[float, float, Schedule]] = field(default_factory=list)
+
+
+class LastRun(Struct, frozen=True, omit_defaults=True):
     running: RunningAttempt | None = None
-    failures: int = 0  # Failed attempts in a row, until one is final.
-    failing: str | None = None  # The cause of a final failure that no success has followed.
-    alerted: float | None = None
-    last_start: float | None = None
-    last_scheduled_start: float | None = None
-    last_success: float | None = None
-    last_outcome: Outcome | None = None
-    kept: str = "{}"  # `run.state`. As JSON text, no content of it can make the state unreadable.
+    started: float | None = None
+    scheduled_start: float | None = None  # The last start that was not a manual run.
+    success: float | None = None  # The start of the last successful attempt.
+    outcome: Outcome | None = None
+
+
+class Failure(Struct, frozen=True, omit_defaults=True):
+    attempts: int = 0  # Failed attempts in a row. Reset when the retries are used up.
+    message: str | None = None  # The cause of a final failure that no success has followed.
+    alerted_at: float | None = None
+
+
+class TaskState(Struct, frozen=True, omit_defaults=True):
+    definition: Definition
+    position: Position
+    last_run: LastRun = LastRun()
+    failure: Failure = Failure()
+
+    @property
+    def task(self) -> Task:
+        return self.definition.task
+
+    @property
+    def running(self) -> RunningAttempt | None:
+        return self.last_run.running
 
     @property
     def schedule(self) -> Schedule:
         schedule = self.task.schedule
         if isinstance(schedule, Every) and schedule.start is None:
-            return Every(schedule.period, self.anchor)
+            return replace(schedule, start=self.position.anchor)
         return schedule
 
     @property
+    def is_removed(self) -> bool:
+        return self.definition.removed_at is not None
+
+    @property
     def is_active(self) -> bool:
-        return self.task.enabled and not self.paused and self.removed is None
+        return self.task.enabled and not self.position.paused and not self.is_removed
+
+    def with_definition(self, **fields: Any) -> Self:
+        return replace(self, definition=replace(self.definition, **fields))
+
+    def with_position(self, **fields: Any) -> Self:
+        return replace(self, position=replace(self.position, **fields))
+
+    def with_last_run(self, **fields: Any) -> Self:
+        return replace(self, last_run=replace(self.last_run, **fields))
+
+    def with_failure(self, **fields: Any) -> Self:
+        return replace(self, failure=replace(self.failure, **fields))
+
+
+class Problem(Struct, frozen=True, omit_defaults=True):
+    """Something that is wrong. The level "problem" makes the site unhealthy; a warning doesn't."""
+
+    cause: str  # A short fixed word for the kind of problem, such as "file" or "overdue".
+    message: str
+    task: str | None = None
+    key: str | None = None
+    level: Level = "problem"
+    since: float = 0  # When it begins to apply. In the future for a task that is not late yet.
 
 
 class Alert(Struct, frozen=True, omit_defaults=True):
@@ -121,23 +189,19 @@ class Alert(Struct, frozen=True, omit_defaults=True):
 
 
 class Meta(Struct, omit_defaults=True):
-    options: Options | None = None  # Of the last good tasks file.
-    file_digest: str = ""  # Of the tasks file as last seen, good or not.
+    store_id: str = ""  # Random. A restore or a fresh start changes it.
+    options: Options | None = None  # Of the last valid tasks file.
+    file_digest: str = ""  # Of the tasks file as last read, valid or not.
     read_by: str = ""  # The version of webcron that read it.
     file_missing: bool = False
-    problems: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    file_problems: list[Problem] = field(default_factory=list)
     problems_alerted: list[str] = field(default_factory=list)
     problems_alerted_at: float = 0
-    last_pass: float = (
-        0  # So that each pass that works changes the state: see RequestState.launched_on.
-    )
-    shared: str = "{}"  # `run.shared`
 
 
 class State(Struct):
     meta: Meta = field(default_factory=Meta)
-    records: dict[str, TaskState] = field(default_factory=dict)  # By name, in file order.
+    tasks: dict[str, TaskState] = field(default_factory=dict)  # By name, in file order.
     alerts: list[Alert] = field(default_factory=list)  # Not delivered yet.
 
     @property
@@ -145,36 +209,32 @@ class State(Struct):
         return self.meta.options or Options()
 
     @property
-    def unusable(self) -> str | None:
+    def file_error(self) -> str | None:
         """Why there is no tasks file to work from, if there is none."""
         if self.meta.file_missing or self.meta.options is None:
-            return next(iter(self.meta.problems), None)
+            return next((problem.message for problem in self.meta.file_problems), None)
         return None
 
+    def copy(self) -> "State":
+        """A shallow copy is enough, because task states and alerts are immutable."""
+        return State(replace(self.meta), dict(self.tasks), list(self.alerts))
 
-class HistoryEntry(Struct, frozen=True):
-    """An attempt in the history."""
 
-    task: str
-    slot: float
-    attempt: int
-    started: float
-    seconds: float
-    outcome: Outcome
-    message: str
-    output: str
-    source: str
+class Launch(Struct, omit_defaults=True):
+    """A runner that was started, and has not yet shown that it works."""
+
+    id: str
+    at: float
+    error: str = ""
 
 
 class RequestState(Struct, omit_defaults=True):
-    """What hits and logins jot down. No promise rests on it, so it may be lost."""
+    """What hits and logins record. No promise depends on it, so it may be lost."""
 
     last_hit: float | None = None
     document_root: str = ""
     proxy_seen: float = 0
-    launched: float = 0
-    launched_on: int = 0  # The state's checksum at that launch. A pass that worked has changed it.
-    launch_error: str = ""
-    secret: str = ""  # Random. Keys the hashes of addresses.
-    visitors: dict[str, float] = field(default_factory=dict)  # Exempt since when.
+    launches: dict[str, Launch] = field(default_factory=dict)  # By lane.
+    secret: str = ""  # The random key for hashing addresses.
+    visitors: dict[str, float] = field(default_factory=dict)  # When each last waited for a task.
     logins: list[tuple[str, float]] = field(default_factory=list)  # Wrong passwords.

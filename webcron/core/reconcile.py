@@ -1,154 +1,106 @@
-"""What an edit, a pause or a corrected clock does to a task's state."""
+"""What an edit of the tasks file, or a pause, does to a task's state."""
 
 from typing import Any
 
 from msgspec import Struct, field
-from msgspec.structs import replace
 
-from webcron.core.models import Options, State, Task, TaskState
-from webcron.core.schedules import Cron, Every, Once, Schedule, latest, truncated
-from webcron.core.scheduling import plan, slot_after
-
-CLOCK_CORRECTION = 3 * 3600
-REMOVED_KEPT_FOR = 30 * 86400
-SCHEDULES_REMEMBERED = 20
+from webcron.core.models import Definition, Options, Position, Problem, State, Task, TaskState
+from webcron.core.schedules import Cron, Every, Once, latest_slot, truncate_to_ms
+from webcron.core.scheduling import cancel_retries, plan_next_slot, unused_slot_after
+from webcron.core.upkeep import used_spans
 
 
 class ParsedFile(Struct):
-    """What a tasks file says. Without `options`, it is unusable as a whole."""
+    """What a tasks file says. If `options` is None, the file is unusable as a whole."""
 
     options: Options | None = None
-    typed: dict[str, dict[str, Any]] = field(default_factory=dict)  # Each named task, good or bad.
-    tasks: dict[str, Task] = field(default_factory=dict)  # The good ones.
+    raw_entries: dict[str, dict[str, Any]] = field(default_factory=dict)  # Valid or not, by name.
+    tasks: dict[str, Task] = field(default_factory=dict)  # The valid ones.
     has_nameless: bool = False
     missing: bool = False
-    problems: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
 
 
-def apply(state: State, reading: ParsedFile, now: float) -> None:
-    meta = state.meta
-    meta.problems, meta.warnings = reading.problems, reading.warnings
-    meta.file_missing = reading.missing
-    if reading.options is None:
+def apply_file(state: State, parsed: ParsedFile, now: float) -> None:
+    state.meta.file_problems, state.meta.file_missing = parsed.problems, parsed.missing
+    if parsed.options is None:
         return
-    meta.options = reading.options
-    before, state.records = state.records, {}
-    for name, typed in reading.typed.items():
-        record = before.pop(name, None) or TaskState(Task(name), typed, now)
-        if task := reading.tasks.get(name):
-            state.records[name] = redefine(replace(record, typed=typed), task, now)
+    state.meta.options = parsed.options
+    before, state.tasks = state.tasks, {}
+    for name, raw_entry in parsed.raw_entries.items():
+        record = (before.pop(name, None) or new_task(name, now)).with_definition(
+            raw_entry=raw_entry
+        )
+        if task := parsed.tasks.get(name):
+            state.tasks[name] = redefine(record, task, now)
         else:
-            record = record if record.removed is None else reactivate(record, now)
-            state.records[name] = replace(record, typed=typed, broken=True, removed=None)
+            record = _reactivate(record, now) if record.is_removed else record
+            state.tasks[name] = record.with_definition(broken=True, removed_at=None)
     for name, record in before.items():
-        if record.removed is None:
-            # A task whose name can't be read may be this one, and must not lose its slots.
-            gone = None if reading.has_nameless else now
-            record = replace(record, broken=reading.has_nameless, removed=gone)
-        state.records[name] = record
+        if not record.is_removed:
+            # An entry with no readable name may be this task, which must then keep its slots.
+            removed_at = None if parsed.has_nameless else now
+            record = record.with_definition(broken=parsed.has_nameless, removed_at=removed_at)
+        state.tasks[name] = record
+
+
+def new_task(name: str, now: float) -> TaskState:
+    return TaskState(Definition(Task(name), {}), Position(now))
 
 
 def redefine(old: TaskState, task: Task, now: float) -> TaskState:
-    record = replace(old, task=task, broken=False, removed=None)
-    if task.schedule != old.task.schedule or not old.task.when:
-        return begin_schedule(replace(record, used=None, used_before=all_used(old)), now)
-    return reactivate(record, now) if record.is_active and not old.is_active else record
-
-
-def all_used(record: TaskState) -> list[tuple[float, float, Schedule]]:
-    present = [(*record.used, record.schedule)] if record.used else []
-    return [*record.used_before, *present][-SCHEDULES_REMEMBERED:]
-
-
-def was_used(record: TaskState, slot: float) -> bool:
-    return any(
-        slot in (first, last) or (first < slot < last and schedule.after(slot - 0.5) == slot)
-        for first, last, schedule in record.used_before
-    )
-
-
-def begin_schedule(record: TaskState, now: float) -> TaskState:
-    anchor = truncated(record.last_scheduled_start or now)
-    record = replace(
-        forget_failures(record),
-        seen=now,
-        anchor=anchor if counts_from_first_hit(record) else None,
-        rescheduled_at=None,
-    )
-    return replace(record, next_slot=first_slot(record, now), planned=now)
-
-
-def first_slot(record: TaskState, now: float) -> float | None:
-    schedule = record.schedule
-    if isinstance(schedule, Cron):
-        return slot_after(record, now)
-    if counts_from_first_hit(record) and record.last_scheduled_start:
-        return slot_after(record, record.last_scheduled_start)
-    start = schedule.at if isinstance(schedule, Once) else schedule.start or 0
-    slot = latest(schedule, start, now)
-    ends = [last for _, last, _ in record.used_before]
-    # After an early hit or a clock set back, the slots to come may have been used as well.
-    if was_used(record, slot) or (isinstance(schedule, Every) and max(ends, default=0) > now):
-        return slot_after(record, start - 1)
-    return schedule.after(max((end for end in ends if end < slot), default=start - 1))
-
-
-def counts_from_first_hit(record: TaskState) -> bool:
-    return isinstance(record.task.schedule, Every) and record.task.schedule.start is None
-
-
-def forget_failures(record: TaskState) -> TaskState:
-    return replace(record, failures=0, retry_at=None)
-
-
-def reactivate(record: TaskState, now: float) -> TaskState:
-    """A task returns, and doesn't catch up on the slots that passed while it was away."""
-    if counts_from_first_hit(record) and record.slot is None:
-        return begin_schedule(record, now)
-    wish = record.rescheduled_at
-    return replace(
-        plan(forget_failures(record), now),
-        rescheduled_at=wish if wish and wish > now else None,
-    )
+    record = old.with_definition(task=task, broken=False, removed_at=None)
+    if task.schedule != old.task.schedule or not old.task.schedule_text:
+        return _begin_schedule(record.with_position(used=None, used_before=used_spans(old)), now)
+    return _reactivate(record, now) if record.is_active and not old.is_active else record
 
 
 def set_paused(record: TaskState, paused: bool, now: float) -> TaskState:
-    if paused == record.paused:
+    if paused == record.position.paused:
         return record
-    record = replace(forget_failures(record), paused=paused)
-    return record if paused else reactivate(record, now)
+    record = cancel_retries(record).with_position(paused=paused)
+    return record if paused else _reactivate(record, now)
 
 
-def clock_trusted_from(record: TaskState) -> float:
-    """A clock that shows less than this has been corrected, and not just set back a little."""
-    return max(record.seen, record.planned, record.last_start or 0) - CLOCK_CORRECTION
-
-
-def correct_clock(record: TaskState, now: float) -> TaskState:
-    if now >= clock_trusted_from(record):
-        return record
-    record = replace(
-        forget_failures(record),
-        seen=now,
-        anchor=record.anchor and now,
-        rescheduled_at=None,
-        used=None,
-        used_before=[(a, min(b, now), schedule) for a, b, schedule in all_used(record) if a <= now],
-        alerted=record.alerted and now,
-        last_start=record.last_start and now,
-        last_scheduled_start=record.last_scheduled_start and now,
+def _begin_schedule(record: TaskState, now: float) -> TaskState:
+    anchor = truncate_to_ms(record.last_run.scheduled_start or now)
+    record = cancel_retries(record).with_position(
+        schedule_since=now, anchor=anchor if _needs_anchor(record) else None, reschedule_at=None
     )
-    return plan(record, now)
+    return record.with_position(next_slot=_first_slot(record, now), planned_at=now)
 
 
-def tidy(state: State, now: float) -> list[str]:
-    """Follow a corrected clock, and drop tasks that were removed long ago. Returns their names."""
-    expired = []
-    for name, record in state.records.items():
-        state.records[name] = correct_clock(record, now)
-        if record.removed is not None and now - record.removed > REMOVED_KEPT_FOR:
-            expired.append(name)
-    for name in expired:
-        del state.records[name]
-    return expired
+def _first_slot(record: TaskState, now: float) -> float | None:
+    schedule = record.schedule
+    if isinstance(schedule, Cron):
+        return unused_slot_after(record, now)
+    if _needs_anchor(record) and record.last_run.scheduled_start:
+        return unused_slot_after(record, record.last_run.scheduled_start)
+    start = schedule.at if isinstance(schedule, Once) else schedule.start or 0
+    slot = latest_slot(schedule, start, now)
+    ends = [last for _, last, _ in record.position.used_before]
+    # After an early hit or a clock that was set back, future slots may have been used as well.
+    if _was_used(record, slot) or (isinstance(schedule, Every) and max(ends, default=0) > now):
+        return unused_slot_after(record, start - 1)
+    return schedule.after(max((end for end in ends if end < slot), default=start - 1))
+
+
+def _was_used(record: TaskState, slot: float) -> bool:
+    """Whether one of the task's earlier schedules has covered this slot."""
+    return any(
+        slot in (first, last) or (first < slot < last and schedule.after(slot - 0.5) == slot)
+        for first, last, schedule in record.position.used_before
+    )
+
+
+def _needs_anchor(record: TaskState) -> bool:
+    return isinstance(record.task.schedule, Every) and record.task.schedule.start is None
+
+
+def _reactivate(record: TaskState, now: float) -> TaskState:
+    """A task that was paused, disabled or removed doesn't catch up on the slots of that time."""
+    if _needs_anchor(record) and record.position.slot is None:
+        return _begin_schedule(record, now)
+    due = record.position.reschedule_at
+    record = record.with_position(reschedule_at=due if due and due > now else None)
+    return plan_next_slot(cancel_retries(record), now)

@@ -1,6 +1,6 @@
-"""Schedules. Each knows one thing: its first slot after a moment, in seconds since 1970.
+"""The kinds of schedule. `after(moment)` gives the first slot after a Unix time.
 
-Two schedules that mean the same are equal, however they were spelt.
+Two schedules that mean the same compare equal, however they were written.
 """
 
 import math
@@ -14,11 +14,11 @@ CRON_HORIZON_YEARS = 50
 
 
 def milliseconds(moment: float) -> int:
-    """Slots are counted in these, because in floats a slot can come out as later than itself."""
+    """Slots are computed in whole milliseconds. With floats, rounding could repeat a slot."""
     return math.floor(moment * 1000 + 0.01)
 
 
-def truncated(moment: float) -> float:
+def truncate_to_ms(moment: float) -> float:
     return milliseconds(moment) / 1000
 
 
@@ -51,16 +51,18 @@ class Cron(Struct, frozen=True, tag="cron", omit_defaults=True):
         # So it gets naive wall time, and the mapping to instants is done here.
         zone = ZoneInfo(self.zone)
         here = datetime.fromtimestamp(moment, zone)
-        will_repeat = max(0.0, here.replace(fold=1).timestamp() - here.timestamp())
-        walls = CronSim(self.fields, here.replace(tzinfo=None, fold=0) - timedelta(0, will_repeat))
+        repeated_seconds = max(0.0, here.replace(fold=1).timestamp() - here.timestamp())
+        walls = CronSim(
+            self.fields, here.replace(tzinfo=None, fold=0) - timedelta(0, repeated_seconds)
+        )
         walls.day_and = not self.either_day
-        coming: list[float] = []
+        found: list[float] = []
         for wall in walls:
             slots = [first_instant(wall, zone)] if self.fixed_time else instants(wall, zone)
-            coming += [slot for slot in slots if slot > moment]
+            found += [slot for slot in slots if slot > moment]
             if (slots and slots[0] > moment) or wall.year > here.year + CRON_HORIZON_YEARS:
                 break
-        return min(coming, default=None)
+        return min(found, default=None)
 
 
 Schedule = Once | Every | Cron
@@ -79,8 +81,8 @@ def first_instant(wall: datetime, zone: ZoneInfo) -> float:
     return found[0]
 
 
-def latest(schedule: Schedule, slot: float, limit: float) -> float:
-    """The last slot from `slot` up to `limit`, by halving: missed years cost a few dozen steps."""
+def latest_slot(schedule: Schedule, slot: float, limit: float) -> float:
+    """The last slot from `slot` up to `limit`. A binary search, so missed years stay cheap."""
     while (following := schedule.after(slot)) is not None and following <= limit:
         middle = (following + limit) / 2
         found = schedule.after(middle)

@@ -1,31 +1,39 @@
-"""When a task is due, which slot it runs for, and what follows its outcome."""
+"""When a task is due, which slot it claims, what follows its outcome, and when work is next due."""
 
-from msgspec.structs import replace
-
+from webcron.core import alerts
 from webcron.core.models import (
     FAILURES,
+    MAIN_LANE,
     MANUAL,
     AttemptResult,
+    HistoryEntry,
+    Problem,
     RunningAttempt,
     State,
     Task,
     TaskState,
 )
-from webcron.core.schedules import Every, latest
+from webcron.core.schedules import Every, latest_slot
+from webcron.core.text import format_duration
 
 MAX_EARLY = 30
 MAX_RETRY_DELAY = 366 * 86400
+CLOCK_CORRECTION = 3 * 3600
+INTERRUPTED = AttemptResult(
+    "interrupted", "nobody saw its end: the machine or webcron's runner stopped"
+)
 
 
 def next_due(record: TaskState, *, early: float = 0) -> float | None:
-    """When the task wants to run next; a regular slot counts from `early` seconds before."""
-    if record.broken or not record.is_active:
+    """When the task should run next. A regular slot counts from `early` seconds before."""
+    if record.definition.broken or not record.is_active:
         return None
-    slot = None if record.next_slot is None else record.next_slot - early
-    wishes = [slot, record.retry_at] if record.rescheduled_at is None else [record.rescheduled_at]
-    due = min((wish for wish in wishes if wish is not None), default=None)
-    if due is not None and record.task.min_gap and record.last_start is not None:
-        return max(due, record.last_start + record.task.min_gap)
+    position, due = record.position, record.position.reschedule_at
+    if due is None:
+        slot = None if position.next_slot is None else position.next_slot - early
+        due = min((time for time in (slot, position.retry_at) if time is not None), default=None)
+    if due is not None and record.task.min_gap and record.last_run.started is not None:
+        return max(due, record.last_run.started + record.task.min_gap)
     return due
 
 
@@ -46,101 +54,166 @@ def is_due(record: TaskState, now: float) -> bool:
 
 def due_tasks(state: State, now: float) -> list[str]:
     """The longest overdue first, then in file order."""
-    due = [record for record in state.records.values() if is_due(record, now)]
-    return [record.task.name for record in sorted(due, key=lambda one: next_due(one) or 0)]
+    due = [record for record in state.tasks.values() if is_due(record, now)]
+    due.sort(key=lambda record: next_due(record) or 0)
+    return [] if state.file_error else [record.task.name for record in due]
 
 
-def too_late(record: TaskState, slot: float, now: float) -> bool:
-    on_schedule = record.retry_at is None and record.rescheduled_at is None
+def next_work(state: State, problems: list[Problem], now: float) -> dict[str, float]:
+    """When a pass next has something to do, for each lane that will have anything."""
+    work = [(MAIN_LANE, alerts.next_work(state, problems, now))]
+    has_file = not state.file_error
+    for record in state.tasks.values():
+        if record.running:  # Its runner may be dead. Only the lane's lock can tell.
+            work.append((record.running.lane, 0))
+        elif clock_was_corrected(record, now):
+            work.append((record.task.lane, 0))
+        elif has_file:
+            work.append((record.task.lane, ready_at(record)))
+    earliest: dict[str, float] = {}
+    for lane, time in work:
+        if time is not None:
+            earliest[lane] = min(time, earliest.get(lane, time))
+    return earliest
+
+
+def clock_was_corrected(record: TaskState, now: float) -> bool:
+    """Whether the task's stored times lie so far ahead that they came from a wrong clock."""
+    position = record.position
+    newest = max(position.schedule_since, position.planned_at, record.last_run.started or 0)
+    return now < newest - CLOCK_CORRECTION
+
+
+def is_too_late(record: TaskState, slot: float, now: float) -> bool:
+    on_schedule = record.position.retry_at is None and record.position.reschedule_at is None
     return on_schedule and record.task.max_late is not None and now - slot > record.task.max_late
 
 
 def slot_to_run(record: TaskState, now: float) -> float:
     """The slot of a task that is due."""
-    if record.rescheduled_at is not None:
-        return record.rescheduled_at
-    first, reach = record.next_slot, now + early_tolerance(record)
-    if first is None or first > reach:
-        assert record.slot is not None, "only a retry is due without a new slot"
-        return record.slot
-    # A single missed slot goes before one that is nearly here. Otherwise a pinger that jitters
-    # around the edge of the early_tolerance would keep taking the second and losing the first.
-    only_one_missed = record.used and latest(record.schedule, first, now) == first
-    if only_one_missed and not too_late(record, first, now):
+    position = record.position
+    if position.reschedule_at is not None:
+        return position.reschedule_at
+    first, limit = position.next_slot, now + early_tolerance(record)
+    if first is None or first > limit:
+        assert position.slot is not None, "only a retry is due without a new slot"
+        return position.slot
+    # A single overdue slot goes before one that is within the early tolerance. Otherwise a
+    # pinger that jitters around the edge of the tolerance would keep missing the first.
+    only_one_overdue = position.used and latest_slot(record.schedule, first, now) == first
+    if only_one_overdue and not is_too_late(record, first, now):
         return first
-    return latest(record.schedule, first, reach)
+    return latest_slot(record.schedule, first, limit)
 
 
-def slot_after(record: TaskState, moment: float) -> float | None:
-    """The first slot after `moment` that no schedule of this task has reached yet."""
-    ends = [span[1] for span in (record.used, *record.used_before) if span]
+def unused_slot_after(record: TaskState, moment: float) -> float | None:
+    """The first slot after `moment`, and after every slot that this task has used."""
+    ends = [span[1] for span in (record.position.used, *record.position.used_before) if span]
     return record.schedule.after(max([moment, *ends]))
 
 
-def plan(record: TaskState, now: float) -> TaskState:
-    return replace(record, next_slot=slot_after(record, now), planned=now)
+def plan_next_slot(record: TaskState, now: float) -> TaskState:
+    return record.with_position(next_slot=unused_slot_after(record, now), planned_at=now)
 
 
 def use_slot(record: TaskState, slot: float, now: float) -> TaskState:
-    first, last = record.used or (slot, slot)
-    record = replace(record, slot=slot, used=(min(first, slot), max(last, slot)))
-    return replace(plan(record, now), retry_at=None, rescheduled_at=None)
+    first, last = record.position.used or (slot, slot)
+    used = (min(first, slot), max(last, slot))
+    record = record.with_position(slot=slot, used=used, retry_at=None, reschedule_at=None)
+    return plan_next_slot(record, now)
+
+
+def cancel_retries(record: TaskState) -> TaskState:
+    return record.with_failure(attempts=0).with_position(retry_at=None)
 
 
 def time_limit(task: Task, budget: float, background: bool) -> float:
     return task.timeout if background else min(task.timeout, budget)
 
 
-def fits(task: Task, budget_left: float, background: bool) -> bool:
+def fits_budget(task: Task, budget_left: float, background: bool) -> bool:
     """Whether a pass may start this task after another one."""
     return budget_left > (0 if background else task.timeout)
 
 
-def start(record: TaskState, now: float, timeout: float, source: str) -> TaskState:
-    if source == MANUAL:
-        return replace(
-            record,
-            running=RunningAttempt(now, 1, now, now + timeout, source, record.seen),
-            last_start=now,
-        )
-    slot = slot_to_run(record, now)
-    claim = RunningAttempt(slot, record.failures + 1, now, now + timeout, source, record.seen)
-    record = use_slot(record, slot, now)
-    return replace(record, running=claim, last_start=now, last_scheduled_start=now)
+def claim(
+    state: State, name: str, now: float, source: str, *, background: bool = True
+) -> RunningAttempt | HistoryEntry | None:
+    """Mark a task as running, and use up its slot.
 
-
-def skip(record: TaskState, slot: float, now: float) -> TaskState:
-    return replace(use_slot(record, slot, now), last_outcome="skipped")
-
-
-def is_final(record: TaskState, claim: RunningAttempt, ending: AttemptResult) -> bool:
-    failed = ending.outcome in FAILURES and claim.source != MANUAL
-    return failed and (ending.final or claim.attempt > record.task.retries)
+    Returns the attempt to run, the history entry of a skipped slot, or None if nothing is due.
+    """
+    record = state.tasks.get(name)
+    if record is None or record.definition.broken or record.is_removed or record.running:
+        return None
+    slot, number = now, 1
+    if source != MANUAL:
+        if not is_due(record, now):
+            return None
+        slot, number = slot_to_run(record, now), record.failure.attempts + 1
+        is_skipped = is_too_late(record, slot, now)
+        record = use_slot(record, slot, now)
+        if is_skipped:
+            state.tasks[name] = record.with_last_run(outcome="skipped")
+            reason = f"{format_duration(round(now - slot), 2)} late, which is more than max_late"
+            return HistoryEntry(name, slot, 1, now, 0, "skipped", reason, "", source)
+        record = record.with_last_run(scheduled_start=now)
+    deadline = now + time_limit(record.task, state.options.budget, background)
+    attempt = RunningAttempt(
+        slot, number, now, deadline, source, record.position.schedule_since, record.task.lane
+    )
+    state.tasks[name] = record.with_last_run(running=attempt, started=now)
+    return attempt
 
 
 def finish(
-    record: TaskState, claim: RunningAttempt, ending: AttemptResult, now: float
+    state: State, name: str, attempt: RunningAttempt, result: AttemptResult, now: float
+) -> HistoryEntry:
+    """Apply an attempt's outcome, and queue the alert that it calls for."""
+    record = state.tasks.get(name)
+    if record and record.running == attempt:
+        failed = result.outcome in FAILURES and attempt.source != MANUAL
+        is_final = failed and (result.gave_up or attempt.attempt > record.task.retries)
+        record = record.with_last_run(running=None, outcome=result.outcome)
+        if is_final:
+            record = record.with_failure(message=result.message or result.outcome, attempts=0)
+        else:
+            record = _after_outcome(record, attempt, result, now)
+        state.tasks[name] = alerts.after_attempt(state, record, attempt, result, is_final, now)
+    start = (name, attempt.slot, attempt.attempt, attempt.started, result.seconds)
+    return HistoryEntry(*start, result.outcome, result.message, result.output, attempt.source)
+
+
+def _after_outcome(
+    record: TaskState, attempt: RunningAttempt, result: AttemptResult, now: float
 ) -> TaskState:
-    """What follows an outcome."""
-    record = replace(record, running=None, last_outcome=ending.outcome)
-    if ending.outcome == "ok":
-        return replace(record, last_success=claim.started, failing=None, failures=0, retry_at=None)
-    if claim.source == MANUAL:
+    """For every outcome but a final failure."""
+    if result.outcome == "ok":
+        record = record.with_last_run(success=attempt.started)
+        return cancel_retries(record).with_failure(message=None)
+    if attempt.source == MANUAL:
         return record
-    if is_final(record, claim, ending):
-        return replace(record, failing=ending.message or ending.outcome, failures=0)
-    # A pause or a new schedule that came during the attempt outranks what the attempt asks for.
-    overtaken = not record.is_active or record.seen != claim.seen
-    if ending.outcome == "rescheduled":
-        again = None if overtaken else max(ending.again or now, now)
-        return replace(record, failing=None, failures=0, rescheduled_at=again)
-    if overtaken:
+    # A pause or a schedule edit during the attempt overrides its retry or its Reschedule.
+    overridden = not record.is_active or record.position.schedule_since != attempt.schedule_since
+    if result.outcome == "rescheduled":
+        due = None if overridden else max(result.reschedule_at or now, now)
+        return record.with_failure(message=None, attempts=0).with_position(reschedule_at=due)
+    if overridden:
         return record
     # An interruption is found at the next hit, which can be long after it happened.
-    ended = min(now, claim.deadline) if ending.outcome == "interrupted" else now
-    return replace(record, failures=claim.attempt, retry_at=ended + retry_delay(record, claim))
+    ended = min(now, attempt.deadline) if result.outcome == "interrupted" else now
+    retry_at = ended + retry_delay(record.task, attempt.attempt)
+    return record.with_failure(attempts=attempt.attempt).with_position(retry_at=retry_at)
 
 
-def retry_delay(record: TaskState, claim: RunningAttempt) -> float:
-    growth = record.task.retry_backoff ** (claim.attempt - 1)
-    return min(record.task.retry_delay * growth, MAX_RETRY_DELAY)
+def retry_delay(task: Task, failed_attempt: int) -> float:
+    return min(task.retry_delay * task.retry_backoff ** (failed_attempt - 1), MAX_RETRY_DELAY)
+
+
+def finish_abandoned(state: State, lane: str, now: float) -> list[HistoryEntry]:
+    """The caller holds the lane's lock, so whoever made a claim in this lane is gone."""
+    return [
+        finish(state, name, record.running, INTERRUPTED, now)
+        for name, record in list(state.tasks.items())
+        if record.running and record.running.lane == lane
+    ]

@@ -1,4 +1,4 @@
-"""${NAME}: putting its value in, and keeping that value out of what is stored or shown."""
+"""Expanding ${NAME}, and masking its value in whatever is stored or shown."""
 
 import json
 import re
@@ -45,7 +45,7 @@ def variables(value: Any) -> list[str]:
 
 
 def literal(text: str) -> str:
-    """Text that `expand` gives back as it is."""
+    """Escape text, so that `expand` leaves it unchanged."""
     return text.replace("${", "$${")
 
 
@@ -58,8 +58,8 @@ class Masker:
     def __init__(self, secrets: Iterable[str]) -> None:
         self._secrets = {secret for secret in secrets if len(secret) >= MIN_MASKED_LENGTH}
         self._compiled: re.Pattern[str] | None = None
-        # Escaping can turn each byte into six.
-        self.reach = 6 * max((len(utf8(secret)) for secret in self._secrets), default=0)
+        # The longest text that can match: escaping can turn each byte into six.
+        self.max_length = 6 * max((len(utf8(secret)) for secret in self._secrets), default=0)
 
     def __call__(self, text: str, keep_from: int = 0) -> str:
         """Mask `text[keep_from:]`, also the rest of a secret that begins before it."""

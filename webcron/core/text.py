@@ -1,4 +1,4 @@
-"""Times and users' text, as people and programs are shown them."""
+"""Formatting times, durations and users' text for display."""
 
 import re
 from datetime import datetime
@@ -11,17 +11,17 @@ _UNITS = (("day", 86400), ("hour", 3600), ("minute", 60), ("second", 1))
 _CONTROLS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
-def local(moment: float, zone: str) -> datetime:
+def local_time(moment: float, zone: str) -> datetime:
     return datetime.fromtimestamp(round(moment, 3), ZoneInfo(zone))
 
 
 def iso(moment: float, zone: str = "UTC") -> str:
-    there = local(moment, zone)
-    return there.isoformat(timespec="milliseconds" if there.microsecond else "seconds")
+    local = local_time(moment, zone)
+    return local.isoformat(timespec="milliseconds" if local.microsecond else "seconds")
 
 
 def format_time(moment: float, zone: str = "UTC") -> str:
-    return local(moment, zone).strftime("%Y-%m-%d %H:%M:%S %Z")
+    return local_time(moment, zone).strftime("%Y-%m-%d %H:%M:%S %Z")
 
 
 def plural(count: float, noun: str) -> str:
@@ -47,17 +47,23 @@ def format_relative(moment: float, now: float) -> str:
 
 
 def one_line(text: str) -> str:
-    """Text that can neither forge a log line nor steer a terminal."""
+    """Escape control characters, which could forge a log line or control a terminal."""
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def utf8(text: str) -> bytes:
-    """For text from the environment. Under mod_wsgi, os.fsencode often knows only ASCII."""
+    """Encode text from the environment. Under mod_wsgi, os.fsencode often knows only ASCII."""
     return text.encode(errors="surrogateescape")
 
 
 def shorten(text: str, length: int) -> str:
     return text if len(text) <= length else text[: length - 3] + "..."
+
+
+def shorten_bytes(text: str, size: int) -> str:
+    """Cut to `size` bytes of UTF-8, with control characters escaped."""
+    raw = one_line(text).encode()
+    return raw.decode() if len(raw) <= size else raw[: size - 3].decode(errors="ignore") + "..."
 
 
 def quoted(value: object) -> str:

@@ -1,1 +1,1 @@
-"""The detached process that runs one pass. It imports little, as every pass waits for that."""
+"""The detached process that runs a pass. It imports little, because each pass waits for that."""

@@ -1,30 +1,30 @@
-"""One attempt, from both sides of the fork: what the task is given, and what its end means."""
+"""One attempt, on both sides of the fork: what the task is given, and what its end means."""
 
 import os
 import signal
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
 from webcron.core import secrets
-from webcron.core.models import AttemptResult, Options, RunningAttempt, State
+from webcron.core.models import AttemptResult, Options, TaskState
 from webcron.core.secrets import Masker, UnsetVariable, expand
 from webcron.core.text import format_duration, iso, shorten
 from webcron.runner import call
 from webcron.runner.processgroup import TAIL_SIZE, ProcessGroup
+from webcron.runner.protocol import ChildMessage, TaskError, failed
 from webcron.runner.supervisor import Supervisor
-from webcron.runner.verdict import ChildMessage, Failure
-from webcron.store import StoreError
+from webcron.store import StoreError, is_database
+from webcron.store.userstate import UserState
 
-OUTPUT_KEPT = 8 * 1024
+MAX_OUTPUT = 8 * 1024
 MAX_MESSAGE = 500
-ATEXIT_TIMEOUT = 1  # Seconds that a function's atexit handlers get.
-_STOPPED = {
-    "lock": "stopped, because the lock in the database could not be renewed",
+ATEXIT_TIMEOUT = 1
+_INTERRUPTIONS = {
+    "lease": "stopped, because the lock in the database could not be renewed",
     "signal": "stopped, because webcron's runner was told to shut down",
 }
 
@@ -32,123 +32,126 @@ _STOPPED = {
 class RunEnvironment:
     """What the attempts of a pass have in common."""
 
-    def __init__(self, folder: Path, options: Options) -> None:
-        self.folder, self.options = folder, options
+    def __init__(self, tasks_path: Path, options: Options) -> None:
+        self.tasks_path, self.folder, self.options = tasks_path, tasks_path.parent, options
         self.variables = dict(os.environ)
-        hidden = [self.variables.get(name, "") for name in options.variables]
-        hidden += [self.variables.get(name, "") for name in ("WEBCRON_TOKEN", "WEBCRON_PASSWORD")]
-        self.mask = Masker([*hidden, *secrets.passwords_in(self.variables["WEBCRON_STORE"])])
+        names = (*options.variables, "WEBCRON_TOKEN", "WEBCRON_PASSWORD")
+        hidden = [self.variables.get(name, "") for name in names]
+        if is_database(url := self.variables["WEBCRON_STORE"]):
+            hidden += [url, *secrets.passwords_in(url)]
+        self.mask = Masker(hidden)
 
 
 class Attempt:
     def __init__(
-        self, state: State, name: str, claim: RunningAttempt, surroundings: RunEnvironment
+        self, record: TaskState, environment: RunEnvironment, user_state: UserState
     ) -> None:
-        self._record, self._claim, self._surroundings = state.records[name], claim, surroundings
-        self._task, self._shared = self._record.task, state.meta.shared
-        self._timeout = round(claim.deadline - claim.started, 3)
-        self._kept: tuple[str, str] | None = None
-        self._ending: AttemptResult | None = None
+        assert record.running
+        self._record, self._task, self._running = record, record.task, record.running
+        self._environment, self._user_state = environment, user_state
+        self._timeout = round(self._running.deadline - self._running.started, 3)
+        self._saved = ("{}", "{}")
+        if self._task.call:
+            self._saved = user_state.read(self._task.name), user_state.read(None)
+        self._result: AttemptResult | None = None
 
-    def run(self, supervisor: Supervisor, checkpoint: Callable[[], None]) -> AttemptResult:
-        def on_message(group: ProcessGroup, line: bytes) -> bytes:
-            try:
-                verdict = msgspec.json.decode(line, type=ChildMessage)
-                self._kept = verdict.kept or self._kept
-                if verdict.ending is None:
-                    checkpoint()
-                elif not group.stopped or (group.stopped != "timeout" and self._task.call):
-                    self._ending = verdict.ending
-                    group.deadline = min(group.deadline, time.monotonic() + ATEXIT_TIMEOUT)
-            except (ValueError, StoreError) as error:
-                return " ".join(str(error).split()).encode(errors="replace")
-            return b""
-
-        mask, began = self._surroundings.mask, time.monotonic()
+    def run(self, supervisor: Supervisor) -> AttemptResult:
+        mask, began = self._environment.mask, time.monotonic()
         try:
-            group = supervisor.run(self._work, self._timeout, on_message, TAIL_SIZE + mask.reach)
+            tail_size = TAIL_SIZE + mask.max_length
+            group = supervisor.run(self._run_child, self._timeout, self._on_message, tail_size)
         except OSError as error:
-            return AttemptResult("failed", f"its process could not start: {error.strerror}")
-        ending = self._ending or self._ending_of(group, supervisor.stopping)
+            return failed(f"its process could not start: {error.strerror}")
+        result = self._result or self._result_from_exit(group, supervisor.shutting_down)
         output = group.tail.decode(errors="replace")
-        output = mask(output, keep_from=max(0, len(output) - OUTPUT_KEPT))
+        output = mask(output, keep_from=max(0, len(output) - MAX_OUTPUT))
         return replace(
-            ending,
-            message=shorten(mask(ending.message), MAX_MESSAGE),
-            output=output.encode()[-OUTPUT_KEPT:].decode(errors="ignore"),
+            result,
+            message=shorten(mask(result.message), MAX_MESSAGE),
+            output=output.encode()[-MAX_OUTPUT:].decode(errors="ignore"),
             seconds=round(time.monotonic() - began, 3),
         )
 
-    def keep(self, state: State) -> None:
-        """Put `run.state` and `run.shared`, as last handed in, into the state."""
-        if self._kept and (record := state.records.get(self._task.name)):
-            state.records[self._task.name] = replace(record, kept=self._kept[0])
-            state.meta.shared = self._kept[1]
-
-    def _ending_of(self, group: ProcessGroup, shutting_down: bool) -> AttemptResult:
-        code = group.exit_code or 0
-        # The watchdog kills an attempt whose runner is stuck; the runner then finds it ended.
-        overran = code == -signal.SIGKILL and time.monotonic() > group.deadline
-        if group.stopped == "timeout" or overran:
-            return AttemptResult(
-                "timeout", f'stopped at its "timeout" of {format_duration(self._timeout)}'
-            )
-        if group.stopped or (shutting_down and code):
-            return AttemptResult("interrupted", _STOPPED[group.stopped or "signal"])
-        if code < 0:
-            return AttemptResult("failed", f"killed by signal {-code} ({signal.strsignal(-code)})")
-        if self._task.command is None:
-            return AttemptResult(
-                "failed", f"its process ended with exit status {code} before returning"
-            )
-        return AttemptResult("failed", f"exit status {code}") if code else AttemptResult("ok")
-
-    def _work(self) -> None:
-        """In the forked process."""
-        task, variables = self._task, self._surroundings.variables
+    def _on_message(self, group: ProcessGroup, line: bytes) -> bytes:
         try:
-            self._enter()
+            message = msgspec.json.decode(line, type=ChildMessage)
+            if message.shared_changed is not None:
+                self._user_state.merge_shared(message.shared_changed, message.shared_removed)
+            if message.user_state is not None:
+                self._user_state.write(self._task.name, message.user_state)
+        except (ValueError, StoreError) as error:
+            return " ".join(str(error).split()).encode(errors="replace")
+        # A function that handles a shutdown's SIGTERM may still report how it ended.
+        may_report = not group.stop_reason or (group.stop_reason != "timeout" and self._task.call)
+        if message.result and may_report:
+            self._result = message.result
+            group.deadline = min(group.deadline, time.monotonic() + ATEXIT_TIMEOUT)
+        return b""
+
+    def _result_from_exit(self, group: ProcessGroup, shutting_down: bool) -> AttemptResult:
+        code = group.exit_code or 0
+        killed_by_watchdog = code == -signal.SIGKILL and time.monotonic() > group.deadline
+        if group.stop_reason == "timeout" or killed_by_watchdog:
+            limit = format_duration(self._timeout)
+            return AttemptResult("timeout", f'stopped at its "timeout" of {limit}')
+        if group.stop_reason or (shutting_down and code):
+            return AttemptResult("interrupted", _INTERRUPTIONS[group.stop_reason or "signal"])
+        if code < 0:
+            return failed(f"killed by signal {-code} ({signal.strsignal(-code)})")
+        if self._task.command is None:
+            return failed(f"its process ended with exit status {code} before returning")
+        return failed(f"exit status {code}") if code else AttemptResult("ok")
+
+    def _run_child(self) -> None:
+        task, environment = self._task, self._environment
+        try:
+            self._prepare_process()
             if task.command is not None:
                 _execute(task.command)
             elif task.url is not None:
-                from webcron.runner.url import fetch
+                from webcron.runner.url import request_url
 
-                fetch(task, variables)
+                request_url(task, environment.variables)
                 ChildMessage(AttemptResult("ok")).send()
             else:
-                sys.path[:0] = dict.fromkeys([os.getcwd(), str(self._surroundings.folder)])
-                arguments, app = expand(task.args, variables), self._surroundings.options.app
-                call.call(self._record, self._claim, self._shared, arguments, app)
-        except (Failure, UnsetVariable, OSError, ValueError) as error:
-            ChildMessage.of_failure(str(error)).send()
+                sys.path[:0] = dict.fromkeys([os.getcwd(), str(environment.folder)])
+                args = expand(task.args, environment.variables)
+                call.call_function(self._record, self._saved, args, environment.options.app)
+        except (TaskError, UnsetVariable, OSError, ValueError) as error:
+            ChildMessage(failed(str(error))).send()
 
-    def _enter(self) -> None:
-        task, claim = self._task, self._claim
+    def _prepare_process(self) -> None:
+        task, running, environment = self._task, self._running, self._environment
         for name in secrets.OWN_SECRETS:
             os.environ.pop(name, None)
+        if "WEBCRON_TASKS" in os.environ:  # It may be relative to the server's working folder.
+            os.environ["WEBCRON_TASKS"] = str(environment.tasks_path)
         path = [os.path.dirname(sys.executable), os.environ.get("PATH") or os.defpath]
         os.environ.update(
             PATH=os.pathsep.join(path),
             WEBCRON_TASK=task.name,
-            WEBCRON_SLOT=iso(claim.slot, task.timezone),
-            WEBCRON_ATTEMPT=str(claim.attempt),
-            WEBCRON_DEADLINE=iso(claim.deadline, task.timezone),
+            WEBCRON_SLOT=iso(running.slot, task.timezone),
+            WEBCRON_ATTEMPT=str(running.attempt),
+            WEBCRON_DEADLINE=iso(running.deadline, task.timezone),
+            # Not WEBCRON_STORE, which would also apply if the task works on another tasks file.
+            WEBCRON_RUNNER_TASKS=str(environment.tasks_path),
+            WEBCRON_RUNNER_STORE=environment.variables["WEBCRON_STORE"],
         )
-        os.environ.update(expand(task.env, self._surroundings.variables))
-        folder = os.path.normpath(self._surroundings.folder / os.path.expanduser(task.cwd))
+        os.environ.update(expand(task.env, environment.variables))
+        folder = os.path.normpath(environment.folder / os.path.expanduser(task.cwd))
         try:
             os.chdir(folder)
         except OSError as error:
-            raise Failure(f"its cwd, {folder}, can't be entered: {error.strerror}") from None
+            raise TaskError(f"its cwd, {folder}, can't be entered: {error.strerror}") from None
         os.environ["PWD"] = folder
 
 
 def _execute(command: str | list[str]) -> None:
     arguments = ["/bin/sh", "-c", command] if isinstance(command, str) else command
-    # Python ignores these two, and a program would inherit that.
+    # Python ignores these two signals, and the program would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:
         os.execvp(arguments[0], arguments)
     except OSError as error:
-        raise Failure(f"{arguments[0]} can't be run: {error.strerror}") from None
+        raise TaskError(f"{arguments[0]} can't be run: {error.strerror}") from None

@@ -8,6 +8,7 @@ import io
 import json
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -18,66 +19,85 @@ from typing import Any
 from zoneinfo import ZoneInfo
 
 from webcron.api import GiveUp, Reschedule, Run
-from webcron.core.models import AttemptResult, RunningAttempt, TaskState
-from webcron.core.schedules import first_instant, truncated
-from webcron.core.text import local
-from webcron.runner.verdict import ChildMessage, Failure
+from webcron.core.models import AttemptResult, TaskState
+from webcron.core.schedules import first_instant, truncate_to_ms
+from webcron.core.text import local_time
+from webcron.runner.protocol import ChildMessage, TaskError, failed
+from webcron.store.userstate import check_size, to_json
 
-MAX_STATE_SIZE = 64 * 1024
 
-
-def call(
-    record: TaskState, claim: RunningAttempt, shared: str, args: dict[str, Any], app: str | None
+def call_function(
+    record: TaskState, saved: tuple[str, str], args: dict[str, Any], app: str | None
 ) -> None:
-    task, pid = record.task, os.getpid()
+    """`saved` is `run.state` and `run.shared`, as JSON."""
+    task, running, pid = record.task, record.running, os.getpid()
+    assert running
+    saver, success = _Saver(*saved), record.last_run.success
     run = Run(
         name=task.name,
-        slot=local(claim.slot, task.timezone),
-        attempt=claim.attempt,
-        last_success=local(record.last_success, task.timezone) if record.last_success else None,
-        state=json.loads(record.kept),
-        shared=json.loads(shared),
-        _deadline=time.monotonic() + claim.deadline - time.time(),
-        _save=lambda run: ChildMessage(None, _as_json(run)).send(),
+        slot=local_time(running.slot, task.timezone),
+        attempt=running.attempt,
+        last_success=local_time(success, task.timezone) if success else None,
+        state=json.loads(saved[0]),
+        shared=json.loads(saved[1]),
+        _deadline=time.monotonic() + running.deadline - time.time(),
+        _save=saver.save,
     )
     _prepare_interpreter(task.name)
-    verdict = _verdict_of(lambda: _invoke(str(task.call), args, app, run), task.timezone)
+    result = _result_of(lambda: _invoke(str(task.call), args, app, run), task.timezone)
     if os.getpid() != pid:  # The function has forked, and this is its child.
         return
-    try:
-        verdict.kept = _as_json(run)
-    except Failure as error:
-        assert verdict.ending
-        causes = dict.fromkeys([verdict.ending.message, str(error)])
-        verdict = ChildMessage.of_failure(
-            "; ".join(filter(None, causes)), final=verdict.ending.final
-        )
     _flush_files()
-    verdict.send()
+    try:
+        saver.save(run, result)
+    except TaskError as error:
+        causes = filter(None, dict.fromkeys([result.message, str(error)]))
+        with saver.mutex:
+            ChildMessage(failed("; ".join(causes), gave_up=result.gave_up)).send()
     atexit._run_exitfuncs()
     _flush_files()
 
 
+class _Saver:
+    """Sends the runner what has changed in `run.state` and `run.shared` since the last save."""
+
+    def __init__(self, state: str, shared: str) -> None:
+        self._state, self._shared = state, shared
+        self.mutex = threading.RLock()  # All threads share one channel to the runner.
+
+    def save(self, run: Run, result: AttemptResult | None = None) -> None:
+        with self.mutex:
+            state, shared = _to_json("run.state", run.state), _to_json("run.shared", run.shared)
+            message = ChildMessage(result, None if state == self._state else state)
+            if shared != self._shared:
+                old, new = json.loads(self._shared), json.loads(shared)
+                changed = {k: v for k, v in new.items() if k not in old or repr(v) != repr(old[k])}
+                message.shared_changed = to_json(changed)
+                message.shared_removed = [key for key in old if key not in new]
+            message.send()
+            self._state, self._shared = state, shared
+
+
 def _prepare_interpreter(name: str) -> None:
-    # Unbuffered, so that what was printed is there after a kill, and in its order.
+    # Unbuffered, so that output is kept in order, and is not lost when the task is killed.
     sys.stdout = sys.stderr = io.TextIOWrapper(
         io.FileIO(1, "w", closefd=False), "utf-8", "backslashreplace", write_through=True
     )
     sys.argv = [name]
-    # Python would take a cached module for current after a same-size edit in the same second.
+    # A cached module would hide an edit that keeps the file's size, made in the same second.
     sys.dont_write_bytecode = True
     atexit._clear()
 
 
 def _flush_files() -> None:
-    """A forked process ends without the interpreter's shutdown, which would do this."""
-    for thing in gc.get_objects():
-        if type(thing) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+    """The process ends with os._exit, which doesn't flush the files that a task left open."""
+    for candidate in gc.get_objects():
+        if type(candidate) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
             with suppress(OSError, ValueError):
-                thing.flush()
+                candidate.flush()
 
 
-def _verdict_of(work: Callable[[], None], zone: str) -> ChildMessage:
+def _result_of(work: Callable[[], None], zone: str) -> AttemptResult:
     try:
         try:
             work()
@@ -86,22 +106,19 @@ def _verdict_of(work: Callable[[], None], zone: str) -> ChildMessage:
             if all(isinstance(one, Reschedule | GiveUp) for one in group.exceptions):
                 raise group.exceptions[0] from None
             raise
-    except Reschedule as wish:
-        again = time.time() + wish.after
-        if wish.at:
-            again = (
-                wish.at.timestamp() if wish.at.tzinfo else first_instant(wish.at, ZoneInfo(zone))
-            )
-        return ChildMessage(AttemptResult("rescheduled", again=truncated(again)))
+    except Reschedule as request:
+        due, at = time.time() + request.after, request.at
+        if at:
+            due = at.timestamp() if at.tzinfo else first_instant(at, ZoneInfo(zone))
+        return AttemptResult("rescheduled", reschedule_at=truncate_to_ms(due))
     except GiveUp as reason:
-        return ChildMessage.of_failure(str(reason) or "it gave up", final=True)
-    except Failure as failure:
-        return ChildMessage.of_failure(str(failure))
-    except SystemExit as request:
-        if request.code not in (None, 0):
-            code = request.code
-            return ChildMessage.of_failure(
-                f"exit status {code}" if isinstance(code, int) else str(code)
+        return failed(str(reason) or "it gave up", gave_up=True)
+    except TaskError as error:
+        return failed(str(error))
+    except SystemExit as exit:
+        if exit.code not in (None, 0):
+            return failed(
+                f"exit status {exit.code}" if isinstance(exit.code, int) else str(exit.code)
             )
     except BaseException as error:
         import traceback
@@ -110,8 +127,8 @@ def _verdict_of(work: Callable[[], None], zone: str) -> ChildMessage:
         while frames and frames.tb_frame.f_code.co_filename == __file__:
             frames = frames.tb_next
         traceback.print_exception(type(error), error, frames)
-        return ChildMessage.of_failure(f"{type(error).__name__}: {error}".removesuffix(": "))
-    return ChildMessage(AttemptResult("ok"))
+        return failed(f"{type(error).__name__}: {error}".removesuffix(": "))
+    return AttemptResult("ok")
 
 
 def _invoke(reference: str, args: dict[str, Any], app: str | None, run: Run) -> None:
@@ -126,7 +143,7 @@ def _invoke(reference: str, args: dict[str, Any], app: str | None, run: Run) -> 
 
             asyncio.run(result)
         elif inspect.isgenerator(result) or inspect.isasyncgen(result):
-            raise Failure(f"{reference} is a generator, so none of it ran: remove its `yield`")
+            raise TaskError(f"{reference} is a generator, so none of it ran: remove its `yield`")
 
 
 def _app_context(reference: str | None) -> AbstractContextManager[object]:
@@ -152,32 +169,27 @@ def _load_script(where: str) -> ModuleType:
     return module
 
 
-def _as_json(run: Run) -> tuple[str, str]:
-    return _checked("run.state", run.state), _checked("run.shared", run.shared)
-
-
-def _checked(label: str, value: object) -> str:
+def _to_json(label: str, value: object) -> str:
     try:
         if not isinstance(value, dict):
             raise TypeError("it must be a dict")
-        text = json.dumps(value, allow_nan=False, ensure_ascii=False, separators=(",", ":"))
-        size = len(text.encode())
-        _refuse_other_keys(value)
+        text = to_json(value)
+        text.encode()
+        _require_text_keys(value)
     except (TypeError, ValueError, RecursionError) as error:
-        raise Failure(f"{label} is not JSON, so the last saved state stays: {error}") from None
-    if size > MAX_STATE_SIZE:
-        raise Failure(
-            f"{label} is too large, so the last saved state stays: {size:,} bytes, "
-            "and the limit is 64 KB. Keep large data in a file or a database"
-        )
-    return text
+        raise TaskError(f"{label} is not JSON, so the last saved state stays: {error}") from None
+    try:
+        return check_size(label, text)
+    except ValueError as error:
+        raise TaskError(str(error)) from None
 
 
-def _refuse_other_keys(value: object) -> None:
+def _require_text_keys(value: object) -> None:
     """JSON would turn the key 7 into "7", and the next run would not find it."""
     if isinstance(value, dict):
-        if others := [key for key in value if not isinstance(key, str)]:
+        if others := [key for key in list(value) if not isinstance(key, str)]:
             raise TypeError(f"the key {others[0]!r} must be text")
-        value = list(value.values())
+        value = list(value.values())  # Copies, because another thread may change the dict.
     for item in value if isinstance(value, list | tuple) else ():
-        _refuse_other_keys(item)
+        if isinstance(item, dict | list | tuple):
+            _require_text_keys(item)

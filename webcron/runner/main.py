@@ -1,48 +1,87 @@
-"""The runner's life: take over the lock, run the pass, free the lock, deliver alerts."""
+"""The runner's entry point: get the lock, run the pass, free the lock, deliver alerts."""
 
 import os
 import signal
 import sys
+import time
 from contextlib import suppress
+from pathlib import Path
 
 import msgspec
 
-from webcron.runner import watchdog
+from webcron.core.duetimes import DueTimes, due_times
+from webcron.core.models import MAIN_LANE, RequestState
 from webcron.runner.loop import Pass
-from webcron.runner.protocol import Progress, RunnerArgs
+from webcron.runner.protocol import PROTOCOL, Progress, RunnerArgs
 from webcron.runner.supervisor import Supervisor
-from webcron.store import StoreError, open_store
+from webcron.runner.watchdog import fork_watchdog
+from webcron.store import Lock, Store, StoreError, open_store
+from webcron.store.requeststate import end_launch, read_request_state, record_hit
+from webcron.store.state import StateStore
+from webcron.tasksfile import TasksFile
 
-
-def report(progress: Progress) -> None:
-    # The hit may have stopped listening.
-    with suppress(OSError):
-        os.write(1, msgspec.json.encode(progress) + b"\n")
+RESTART_NEEDED = "webcron was upgraded while this server was running: restart the server."
 
 
 def main(argument: str) -> None:
-    job = msgspec.json.decode(argument, type=RunnerArgs)
-    # Web servers block and ignore signals, and both are inherited.
+    # Web servers block and ignore signals, and a child inherits both.
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    store = open_store(os.environ["WEBCRON_STORE"])
-    store.take_over(job.lock)
-    supervisor = Supervisor(store, watchdog.fork_runner(store))
-    report(Progress(pid=os.getpid()))
-    try:
-        this_pass = Pass(job, store, supervisor, report)
-        alerts = this_pass.run()
-        store.unlock()
-    except StoreError as error:
-        store.close()
-        report(Progress(over=True, error=str(error)))
-    else:
-        report(Progress(over=True, error=this_pass.error or this_pass.state_store.state.unusable))
-        if alerts:
-            from webcron.runner.notify import deliver
-
-            with suppress(StoreError):
-                deliver(alerts, this_pass.state_store, supervisor, this_pass.alert_seconds)
-        store.close()
+    with open_store(os.environ["WEBCRON_STORE"]) as store:
+        fields = msgspec.json.decode(argument)
+        if fields.get("protocol") == PROTOCOL:
+            _run(msgspec.convert(fields, RunnerArgs), store)
+        else:
+            store.adopt(Lock(MAIN_LANE, fields["lock"]))
+            store.close()
+            Progress(over=True, error=RESTART_NEEDED).send()
     sys.stderr.flush()
-    os._exit(0)  # Nothing is left to tidy, and a hit may be waiting for this end.
+    os._exit(0)  # Skips the interpreter's slow shutdown, because a hit may be waiting.
+
+
+def _run(args: RunnerArgs, store: Store) -> None:
+    lock = None
+    try:
+        lock = args.lock or _lock_due_lane(args, store)
+        if lock:
+            _run_pass(args, store, store.adopt(lock))
+    except StoreError as error:
+        if lock:
+            with suppress(StoreError):
+                end_launch(store, lock.lane, args.launch_id, str(error))
+        store.close()
+        Progress(over=True, error=str(error)).send()
+
+
+def _lock_due_lane(args: RunnerArgs, store: Store) -> Lock | None:
+    """The worker's part of a hit, for a worker that must not wait for the store."""
+    now = time.time()
+    requests = record_hit(store, args.request, now) if args.request else read_request_state(store)
+    due = _due_times(args, StateStore(store), requests)
+    lock = next(filter(None, map(store.try_lock, due.due_lanes(now))), None)
+    if lock is None:
+        Progress(over=True, busy=bool(due.due_lanes(now)), error=due.error, due=due).send()
+    return lock
+
+
+def _run_pass(args: RunnerArgs, store: Store, lock: Lock) -> None:
+    supervisor = Supervisor(store, fork_watchdog(store))
+    Progress(pid=os.getpid()).send()
+    state_store = StateStore(store)
+    this_pass = Pass(args, lock.lane, state_store, supervisor)
+    alerts = this_pass.run()
+    store.unlock(lock)
+    due = _due_times(args, state_store, this_pass.requests)
+    Progress(over=True, error=this_pass.error or due.error, due=due).send()
+    if alerts:
+        from webcron.runner.notify import deliver
+
+        with suppress(StoreError):
+            deliver(alerts, state_store, supervisor, this_pass.alert_timeout)
+            state_store.compact()
+
+
+def _due_times(args: RunnerArgs, state_store: StateStore, requests: RequestState) -> DueTimes:
+    state = state_store.state
+    is_synced = TasksFile(Path(args.tasks)).is_synced(state)
+    return due_times(state, requests, args.host_problems, is_synced, time.time())

@@ -13,7 +13,8 @@ from webcron.core import alerts
 from webcron.core.models import Alert
 from webcron.core.secrets import UnsetVariable, expand
 from webcron.runner.processgroup import ProcessGroup
-from webcron.runner.supervisor import Supervisor, ask
+from webcron.runner.protocol import ask_runner
+from webcron.runner.supervisor import Supervisor
 from webcron.store.state import StateStore
 
 # Apprise's log lines quote the URLs, which are secrets.
@@ -24,7 +25,7 @@ class Undeliverable(Exception):
     """The message names the entry of `notify` by its number, and never shows it."""
 
 
-def service(number: int, entry: str, variables: Mapping[str, str]) -> apprise.Apprise:
+def load_service(number: int, entry: str, variables: Mapping[str, str]) -> apprise.Apprise:
     found = apprise.Apprise()
     try:
         if found.add(expand(entry, variables)):
@@ -39,10 +40,10 @@ def send(number: int, to: apprise.Apprise, alert: Alert, seconds: float) -> None
     kind = apprise.NotifyType.SUCCESS if alert.good_news else apprise.NotifyType.FAILURE
     plain = apprise.NotifyFormat.TEXT
     if not to.notify(alert.body, alert.title, kind, body_format=plain, timeout=seconds):
-        raise Undeliverable(_not_taken(number))
+        raise Undeliverable(_refusal_message(number))
 
 
-def _not_taken(number: int) -> str:
+def _refusal_message(number: int) -> str:
     return f'"notify" entry {number}: the service refused the alert, or did not answer'
 
 
@@ -52,36 +53,36 @@ def deliver(
     entries = state_store.state.options.notify
     digests = [hashlib.sha256(entry.encode()).hexdigest()[:12] for entry in entries]
     ours = set(map(alerts.identity, due))
-    put_off = [alert for alert in state_store.state.alerts if alerts.identity(alert) not in ours]
+    postponed = [alert for alert in state_store.state.alerts if alerts.identity(alert) not in ours]
     for number, (entry, digest) in enumerate(zip(entries, digests, strict=True), 1):
-        owed = alerts.owed(due, put_off, digest)
-        sent, error = _send_all(number, entry, owed, supervisor, seconds) if owed else ([], "")
+        unsent = alerts.unsent(due, postponed, digest)
+        sent, error = _send_all(number, entry, unsent, supervisor, seconds) if unsent else ([], "")
         for index, alert in enumerate(due):
             if alert in sent:
                 due[index] = replace(alert, sent_to=[*alert.sent_to, digest])
-            elif alert in owed:
+            elif alert in unsent:
                 due[index] = replace(alert, error=error)
-    state_store.change(lambda state: alerts.settle(state, due, set(digests), time.time()))
+    state_store.update(lambda state: alerts.record_delivery(state, due, set(digests), time.time()))
 
 
 def _send_all(
-    number: int, entry: str, owed: list[Alert], supervisor: Supervisor, seconds: float
+    number: int, entry: str, unsent: list[Alert], supervisor: Supervisor, seconds: float
 ) -> tuple[list[Alert], str]:
     """Send in order, until one fails. Returns those that arrived, and why no more did."""
     results: list[bytes] = []
 
     def work() -> None:
         try:
-            to = service(number, entry, os.environ)
-            for alert in owed:
+            to = load_service(number, entry, os.environ)
+            for alert in unsent:
                 send(number, to, alert, seconds)
-                ask(b"")
+                ask_runner(b"")
         except Undeliverable as error:
-            ask(str(error).encode())
+            ask_runner(str(error).encode())
 
     def on_message(_: ProcessGroup, result: bytes) -> bytes:
         results.append(result)
         return b""
 
     supervisor.run(work, seconds, on_message)
-    return owed[: results.count(b"")], b"".join(results).decode() or _not_taken(number)
+    return unsent[: results.count(b"")], b"".join(results).decode() or _refusal_message(number)

@@ -5,21 +5,18 @@ from contextlib import suppress
 from typing import Literal
 
 TAIL_SIZE = 64 * 1024
-Stop = Literal["timeout", "lock", "signal"]
 
 
 class ProcessGroup:
-    """A running process group, and the end of its output."""
-
     def __init__(self, pid: int, deadline: float, output: int, tail_size: int = TAIL_SIZE) -> None:
         self.pid, self.deadline = pid, deadline
         self.output: int | None = output
         self.tail, self.tail_size = b"", tail_size
         self.exit_code: int | None = None
-        self.stopped: Stop | None = None
+        self.stop_reason: Literal["timeout", "lease", "signal"] | None = None
 
-    def send(self, number: int) -> bool:
-        """Returns whether anybody is left to get the signal."""
+    def send_signal(self, number: int) -> bool:
+        """Returns whether any process is left in the group."""
         with suppress(OSError):
             os.killpg(self.pid, number)
             return True
@@ -39,11 +36,11 @@ class ProcessGroup:
         return self.leader_ended() and not self._has_living_member()
 
     def _has_living_member(self) -> bool:
-        if not self.send(0):
+        if not self.send_signal(0):
             return False
-        # Signals still reach zombies, and in a container nobody may ever reap an orphan.
         if not os.path.isdir("/proc/self"):
             return True
+        # A zombie still counts for killpg, and in a container an orphan may never be reaped.
         for pid in filter(str.isdigit, os.listdir("/proc")):
             with suppress(OSError):
                 if os.getpgid(int(pid)) == self.pid:
@@ -52,7 +49,7 @@ class ProcessGroup:
                             return True
         return False
 
-    def read(self) -> None:
+    def read_output(self) -> None:
         assert self.output is not None
         if data := os.read(self.output, TAIL_SIZE):
             self.tail = (self.tail + data)[-self.tail_size :]

@@ -1,33 +1,81 @@
-"""What a hit tells the runner, and what the runner reports back, a line of JSON at a time."""
+"""The messages between a web worker, the runner and a task's process. Each is a line of JSON."""
 
+import os
+from contextlib import suppress
+
+import msgspec
 from msgspec import Struct, field
 
-from webcron.core.models import Outcome
+from webcron.core.duetimes import DueTimes
+from webcron.core.models import AttemptResult, HistoryEntry, Problem
+from webcron.store import Lock
+from webcron.store.requeststate import RequestInfo
+
+PROTOCOL = 2
+CHANNEL = 3  # The descriptor on which a task's process talks to the runner.
+MAX_SENT_MESSAGE = 100_000  # Far more than is stored, so that a secret is masked before the cut.
 
 
 class RunnerArgs(Struct, kw_only=True):
-    """It travels on the command line, so it holds no secret."""
+    """From the worker to the runner. It goes on the command line, so it holds no secret."""
 
+    protocol: int = PROTOCOL
     tasks: str
     source: str
     hit_at: float
+    lock: Lock | None = None  # With none, the runner takes a lock itself.
+    launch_id: str = ""
+    request: RequestInfo | None = None  # A hit that the worker has left to the runner to record.
     background: bool = True
     one_task: bool = False  # A visitor is waiting.
     manual: str | None = None  # Run this task, due or not, and no other.
-    host_problems: list[str] = field(default_factory=list)
-    lock: str = ""
-    server_log: int | None = None
-
-
-class Ran(Struct):
-    task: str
-    outcome: Outcome
-    seconds: float
+    host_problems: list[Problem] = field(default_factory=list)
+    server_log: int | None = None  # A descriptor.
 
 
 class Progress(Struct, omit_defaults=True):
+    """From the runner to the worker, on standard output."""
+
     pid: int | None = None
-    ran: Ran | None = None
+    run: HistoryEntry | None = None  # Without its message and output.
     pending: int | None = None
-    over: bool = False  # The lock is free. Alerts may still be on their way.
+    over: bool = False  # The lock is free again. Alerts may still be on their way.
+    busy: bool = False
     error: str | None = None
+    due: DueTimes | None = None
+
+    def send(self) -> None:
+        with suppress(OSError):  # The worker may have stopped listening.
+            os.write(1, msgspec.json.encode(self) + b"\n")
+
+
+class TaskError(Exception):
+    """The attempt has failed. The message explains it, and no traceback is needed."""
+
+
+class ChildMessage(Struct, omit_defaults=True):
+    """From a task's process to the runner, which answers with an error or an empty line."""
+
+    result: AttemptResult | None = None  # None for `run.save()`.
+    user_state: str | None = None  # `run.state` as JSON, if it has changed.
+    shared_changed: str | None = None  # A JSON object of the keys of `run.shared` that changed.
+    shared_removed: list[str] = field(default_factory=list)
+
+    def send(self) -> None:
+        if error := ask_runner(msgspec.json.encode(self)):
+            raise TaskError(error.decode())
+
+
+def failed(message: str, *, gave_up: bool = False) -> AttemptResult:
+    text = message[:MAX_SENT_MESSAGE].encode(errors="replace").decode()
+    return AttemptResult("failed", text, gave_up=gave_up)
+
+
+def ask_runner(message: bytes) -> bytes:
+    """In a supervised process: send the runner one line, and wait for its answer."""
+    with open(CHANNEL, "wb", closefd=False) as writer:
+        writer.write(message + b"\n")
+    with open(CHANNEL, "rb", closefd=False) as reader:
+        if not (answer := reader.readline()):
+            raise ConnectionError("webcron's runner is gone")
+    return answer[:-1]

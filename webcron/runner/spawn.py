@@ -10,7 +10,7 @@ from pathlib import Path
 
 import webcron
 from webcron.core.text import utf8
-from webcron.settings import Settings
+from webcron.settings import Settings, working_folder
 from webcron.settings.environment import read_environment
 
 # Imports make no garbage, so collecting during them would only delay the first task.
@@ -35,24 +35,28 @@ class Pipe:
         self._file.close()
 
 
-def spawn(settings: Settings, module: str, argument: str, keep: Sequence[int] = ()) -> Pipe:
-    """Call `module.main(argument)` in a new interpreter that imports whatever this one can."""
-    paths = [*map(os.path.abspath, sys.path), str(Path(webcron.__file__).parents[1])]
-    # Another interpreter has to find its own standard library first.
+def spawn(settings: Settings, module: str, argument: str, pass_fds: Sequence[int] = ()) -> Pipe:
+    """Call `module.main(argument)` in a new interpreter that can import whatever this one can."""
+    # The relative entries of sys.path have no meaning once the working folder is deleted.
+    has_cwd = working_folder() is not None
+    paths = [os.path.abspath(path) for path in sys.path if has_cwd or os.path.isabs(path)]
+    paths.append(str(Path(webcron.__file__).parents[1]))
+    # A different interpreter has to find its own standard library first.
     place = "len(sys.path):" if settings.get("PYTHON") else ":0"
     code = _BOOT.format(place=place, module=module)
     environment = read_environment(settings.env_file)[0] | {"WEBCRON_STORE": settings.store}
     command = [settings.python, "-Xutf8", "-P", "-c", code, argument, *paths]
     reader, writer = os.pipe()
     try:
-        # The shell ends at once, so the process is init's to reap, and never the worker's zombie.
+        # The shell exits at once, so init adopts the process and the worker never has a zombie.
         subprocess.run(
             ["/bin/sh", "-c", '"$@" &', "sh", *map(utf8, command)],
             stdin=subprocess.DEVNULL,
             stdout=writer,
             stderr=writer,
             env={utf8(name): utf8(value) for name, value in environment.items()},
-            pass_fds=keep,
+            cwd=None if has_cwd else "/",
+            pass_fds=pass_fds,
             start_new_session=True,
         )
     except BaseException:

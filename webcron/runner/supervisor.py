@@ -1,4 +1,4 @@
-"""Running some work in a process group of its own, under a time limit."""
+"""Running a function in a forked process group, under a time limit."""
 
 import os
 import select
@@ -6,79 +6,80 @@ import signal
 import socket
 import struct
 import sys
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
 from webcron.runner.processgroup import TAIL_SIZE, ProcessGroup
+from webcron.runner.protocol import CHANNEL
 from webcron.store import Store
 
 KILL_DELAY = 2  # From SIGTERM to SIGKILL.
-EXIT_WAIT = 0.2  # For what a task leaves behind to finish writing, or to leave the group.
-LEASE_MARGIN = KILL_DELAY + 2
-CHANNEL = 3  # The descriptor on which the work talks to the runner.
-WATCHDOG_MESSAGE = struct.Struct(
-    "qdd"
-)  # To the watchdog: pid (0 for none), deadline, when to stop it.
+EXIT_WAIT = 0.2  # For a task's leftover processes to finish writing, or to leave the group.
+LEASE_MARGIN = KILL_DELAY + 2  # A task is stopped this long before the lease would expire.
+HEARTBEAT_EVERY = 0.5
+WATCHDOG_MESSAGE = struct.Struct("qdd")  # The task's pid (0 for none), deadline and stop time.
+
+MessageHandler = Callable[[ProcessGroup, bytes], bytes]
 
 
 class Supervisor:
     def __init__(self, store: Store, watchdog: socket.socket | None = None) -> None:
         self._store, self._watchdog = store, watchdog
-        self.stopping = False
+        self.shutting_down = False
         self._channel: socket.socket | None = None
         self._unread = b""
-        self._on_message: Callable[[ProcessGroup, bytes], bytes] = lambda *_: b""
-        # Signals write to this pipe, so one select waits for output and for a child's end.
+        self._on_message: MessageHandler = lambda *_: b""
+        self._heartbeat: threading.Thread | None = None
+        # Signals write to this pipe, so one select waits both for output and for a child's end.
         self._wakeup, writer = os.pipe()
         os.set_blocking(writer, False)
         signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: setattr(self, "stopping", True))
+            signal.signal(number, lambda *_: setattr(self, "shutting_down", True))
 
     def run(
         self,
         work: Callable[[], None],
-        seconds: float,
-        on_message: Callable[["ProcessGroup", bytes], bytes],
+        timeout: float,
+        on_message: MessageHandler,
         tail_size: int = TAIL_SIZE,
     ) -> ProcessGroup:
-        """Fork, and return when nothing of the group is left. `on_message` answers `ask`."""
-        deadline = time.monotonic() + seconds
+        """Fork, and return when the whole group has ended. `on_message` answers `ask_runner`."""
+        deadline = time.monotonic() + timeout
         output, writer = os.pipe()
-        channel, theirs = socket.socketpair()
-        with channel, theirs, open(writer, "wb", buffering=0) as writing:
+        channel, child_channel = socket.socketpair()
+        with channel, child_channel, open(writer, "wb", buffering=0) as writer_file:
             try:
                 pid = os.fork()
             except OSError:
                 os.close(output)
                 raise
+            group = ProcessGroup(pid or os.getpid(), deadline, output, tail_size)
             if pid == 0:
-                self._become(
-                    work, ProcessGroup(os.getpid(), deadline, output), writer, theirs.fileno()
-                )
-            theirs.close()
-            writing.close()
+                self._run_child(work, group, writer, child_channel.fileno())
+            child_channel.close()
+            writer_file.close()
             self._channel, self._unread, self._on_message = channel, b"", on_message
-            group = ProcessGroup(pid, deadline, output, tail_size)
             self.supervise(group)
         self._tell_watchdog(None)
         return group
 
-    def _become(
-        self, work: Callable[[], None], own: ProcessGroup, writer: int, channel: int
+    def _run_child(
+        self, work: Callable[[], None], group: ProcessGroup, writer: int, channel: int
     ) -> NoReturn:
         try:
             os.setsid()
-            # The child announces itself, so at no moment does only the runner know of it.
-            self._tell_watchdog(own, own.output)
+            # Sent by the child, because the runner could be killed right after the fork.
+            self._tell_watchdog(group, group.output)
             signal.set_wakeup_fd(-1)
             for name in ("CHLD", "TERM", "INT", "HUP", "QUIT", "ALRM"):
                 signal.signal(getattr(signal, f"SIG{name}"), signal.SIG_DFL)
-            # The last resort, should the runner and the watchdog both be killed. It survives exec.
-            signal.alarm(int(own.deadline - time.monotonic()) + KILL_DELAY + 2)
+            # Ends the task if the runner and the watchdog are both killed. It survives exec.
+            signal.alarm(int(group.deadline - time.monotonic()) + KILL_DELAY + 2)
             for source, target in ((writer, 1), (writer, 2), (channel, CHANNEL)):
                 os.dup2(source, target)
             os.set_inheritable(CHANNEL, False)
@@ -91,59 +92,77 @@ class Supervisor:
             os._exit(1)
 
     def supervise(self, group: ProcessGroup) -> None:
-        told = self._store.lease_expires_at
-        while not group.leader_ended():
-            self._store.renew()
-            if told != self._store.lease_expires_at:
-                told = self._store.lease_expires_at
-                self._tell_watchdog(group)
-            left = self._stop_at(group) - time.monotonic()
-            if self.stopping or left <= 0:
-                if not group.leader_ended():
-                    timed_out = group.deadline <= time.monotonic()
-                    group.stopped = "timeout" if timed_out else "signal" if left > 0 else "lock"
-                break
-            self._listen(group, min(left, 0.25))
-        if not self._await_end(group, 0 if group.stopped else EXIT_WAIT):
-            group.send(signal.SIGTERM)
-            if not self._await_end(group, KILL_DELAY):
-                group.send(signal.SIGKILL)
-                self._await_end(group, EXIT_WAIT)
-        group.send(signal.SIGKILL)  # A process that was forked during the last look.
-        # Bounded, because a daemon that has left the group may write for ever.
-        for _ in range(16):
-            if not self._listen(group, 0):
+        """Wait for the group's leader, or stop it. Then end what is left of the group."""
+        self._wait_for_leader(group)
+        if not self._wait_for_group(group, 0 if group.stop_reason else EXIT_WAIT):
+            group.send_signal(signal.SIGTERM)
+            if not self._wait_for_group(group, KILL_DELAY):
+                group.send_signal(signal.SIGKILL)
+                self._wait_for_group(group, EXIT_WAIT)
+        group.send_signal(signal.SIGKILL)  # For a process that was forked during the last check.
+        for _ in range(16):  # Bounded, because a daemon that has left the group may write for ever.
+            if not self._poll(group, 0):
                 break
         group.close()
+        if self._heartbeat:  # The next fork must not copy a running thread's locks.
+            self._heartbeat.join()
+
+    def _wait_for_leader(self, group: ProcessGroup) -> None:
+        lease, next_heartbeat = self._store.lease_expires_at, time.monotonic() + HEARTBEAT_EVERY
+        while not group.leader_ended():
+            now = time.monotonic()
+            if now >= next_heartbeat:
+                self._start_heartbeat()
+                next_heartbeat = now + HEARTBEAT_EVERY
+            if lease != self._store.lease_expires_at:
+                lease = self._store.lease_expires_at
+                self._tell_watchdog(group)
+            left = self._stop_at(group) - now
+            if self.shutting_down or left <= 0:
+                timed_out = group.deadline <= now
+                group.stop_reason = "timeout" if timed_out else "signal" if left > 0 else "lease"
+                return
+            self._poll(group, min(left, HEARTBEAT_EVERY / 2))
+
+    def _start_heartbeat(self) -> None:
+        """In a thread, because a slow store must not keep us from reading the task's output."""
+        if self._heartbeat and self._heartbeat.is_alive():
+            return
+        self._heartbeat = threading.Thread(target=self._store.renew_lease)
+        try:
+            self._heartbeat.start()
+        except RuntimeError:  # The host's process limit counts threads too.
+            self._heartbeat = None
+            self._store.renew_lease()
 
     def _stop_at(self, group: ProcessGroup) -> float:
         return min(group.deadline, self._store.lease_expires_at - LEASE_MARGIN)
 
-    def _await_end(self, group: ProcessGroup, seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
+    def _wait_for_group(self, group: ProcessGroup, timeout: float) -> bool:
+        deadline = time.monotonic() + timeout
         while not group.ended():
             if time.monotonic() >= deadline:
                 return False
-            self._listen(group, 0.01)
+            self._poll(group, 0.01)
         return True
 
-    def _listen(self, group: ProcessGroup, seconds: float) -> bool:
+    def _poll(self, group: ProcessGroup, timeout: float) -> bool:
         channel = self._channel and self._channel.fileno()
         sources = [source for source in (self._wakeup, group.output, channel) if source]
-        ready = select.select(sources, [], [], seconds)[0]
+        ready = select.select(sources, [], [], timeout)[0]
         if self._wakeup in ready:
             os.read(self._wakeup, 1024)
         if group.output in ready:
-            group.read()
+            group.read_output()
         if channel in ready:
-            self._answer(group)
+            self._answer_messages(group)
         return bool(ready)
 
-    def _answer(self, group: ProcessGroup) -> None:
+    def _answer_messages(self, group: ProcessGroup) -> None:
         assert self._channel
         data = b""
         with suppress(OSError):
-            data = self._channel.recv(TAIL_SIZE)
+            data = self._channel.recv(4 * TAIL_SIZE)
         *messages, self._unread = (self._unread[-16 * TAIL_SIZE :] + data).split(b"\n")
         for message in messages:
             answer = self._on_message(group, message)
@@ -153,19 +172,8 @@ class Supervisor:
             self._channel = None
 
     def _tell_watchdog(self, group: ProcessGroup | None, output: int | None = None) -> None:
-        news = (group.pid, group.deadline, self._stop_at(group)) if group else (0, 0, 0)
+        fields = (group.pid, group.deadline, self._stop_at(group)) if group else (0, 0, 0)
         if self._watchdog:
             with suppress(OSError):
-                socket.send_fds(
-                    self._watchdog, [WATCHDOG_MESSAGE.pack(*news)], [output] if output else []
-                )
-
-
-def ask(message: bytes) -> bytes:
-    """From inside the work: send the runner one line, and wait for its answer."""
-    with open(CHANNEL, "wb", closefd=False) as writer:
-        writer.write(message + b"\n")
-    with open(CHANNEL, "rb", closefd=False) as reader:
-        if not (answer := reader.readline()):
-            raise ConnectionError("webcron's runner is gone")
-    return answer[:-1]
+                message = WATCHDOG_MESSAGE.pack(*fields)
+                socket.send_fds(self._watchdog, [message], [output] if output else [])

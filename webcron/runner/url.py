@@ -1,4 +1,4 @@
-"""The `url` action. It sets no timeout: that would hold for each read, not for the request."""
+"""The `url` action. It sets no timeout, because that of requests applies to each read."""
 
 import os
 import sys
@@ -11,7 +11,7 @@ import requests
 import webcron
 from webcron.core.models import Task
 from webcron.core.secrets import expand
-from webcron.runner.verdict import Failure
+from webcron.runner.protocol import TaskError
 
 MAX_REDIRECTS = 5
 
@@ -36,7 +36,7 @@ def _skip_redirect_body(response: requests.Response, **_: object) -> None:
         response.raw.close()
 
 
-def fetch(task: Task, variables: Mapping[str, str]) -> None:
+def request_url(task: Task, variables: Mapping[str, str]) -> None:
     url, headers, body = expand([task.url, task.headers, task.body], variables)
     os.environ["NETRC"] = os.devnull  # Or ~/.netrc would replace the task's Authorization.
     try:
@@ -53,9 +53,9 @@ def fetch(task: Task, variables: Mapping[str, str]) -> None:
             sys.stdout.buffer.write(chunk)
             sys.stdout.buffer.flush()
     except Exception as error:
-        raise Failure(_explain(error)) from None
+        raise TaskError(_explain(error)) from None
     if not 200 <= response.status_code < 300:
-        raise Failure(f"HTTP {response.status_code} {responses.get(response.status_code, '')}")
+        raise TaskError(f"HTTP {response.status_code} {responses.get(response.status_code, '')}")
 
 
 def _explain(error: BaseException) -> str:

@@ -1,5 +1,7 @@
-"""The runner's parent. It shares the lock and knows each attempt's limit, so that a killed or
-stuck runner frees neither early. The runner in turn doesn't need it.
+"""The watchdog is the runner's parent. It shares the lock and knows each attempt's deadline.
+
+If the runner is killed or stuck, the watchdog keeps the lock until the task has ended, and
+enforces the timeout. If the watchdog is killed, the runner goes on without it.
 """
 
 import os
@@ -12,49 +14,50 @@ from webcron.runner.processgroup import ProcessGroup
 from webcron.runner.supervisor import KILL_DELAY, WATCHDOG_MESSAGE, Supervisor
 from webcron.store import Store
 
-SLACK = 0.5  # A runner that works gets there first.
+# Extra delay, so that a healthy runner kills the task before the watchdog does.
+EXTRA_DELAY = 0.5
 
 
-def fork_runner(store: Store) -> socket.socket:
-    """Returns only in the runner, with its line to the watchdog."""
-    ours, theirs = socket.socketpair()
+def fork_watchdog(store: Store) -> socket.socket:
+    """The calling process becomes the watchdog. Returns in its child, with a socket to it."""
+    watchdog_end, runner_end = socket.socketpair()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     if (runner := os.fork()) == 0:
-        ours.close()
-        return theirs
-    theirs.close()
-    # A hit learns that the runner has died from the end of its report.
+        watchdog_end.close()
+        return runner_end
+    runner_end.close()
+    store.disconnect(after_fork=True)
+    # The worker learns of the runner's death when this pipe closes, so only the runner keeps it.
     for descriptor in (1, 2):
         os.dup2(0, descriptor)
-    if orphan := _follow(ours):
+    if orphan := _watch_runner(watchdog_end):
+        store.renew_lease()
         Supervisor(store).supervise(orphan)
     if os.waitpid(runner, 0)[1]:
-        store.renew()
         store.close()
     os._exit(0)
 
 
-def _follow(line: socket.socket) -> ProcessGroup | None:
+def _watch_runner(runner: socket.socket) -> ProcessGroup | None:
     """Listen until the runner is gone. Returns the attempt that it left running."""
     group: ProcessGroup | None = None
-    stop_at: float | None = None
+    kill_at: float | None = None
     while True:
-        timeout = (
-            None if stop_at is None else max(0, stop_at + KILL_DELAY + SLACK - time.monotonic())
-        )
-        if not select.select([line], [], [], timeout)[0]:
+        timeout = None if kill_at is None else max(0, kill_at - time.monotonic())
+        if not select.select([runner], [], [], timeout)[0]:
             assert group
-            group.send(signal.SIGKILL)
-            stop_at = None
+            group.send_signal(signal.SIGKILL)
+            kill_at = None
             continue
-        news, descriptors, _, _ = socket.recv_fds(line, WATCHDOG_MESSAGE.size, 1)
-        if not news:
+        message, descriptors, _, _ = socket.recv_fds(runner, WATCHDOG_MESSAGE.size, 1)
+        if not message:
             return group
-        pid, deadline, stop_at = WATCHDOG_MESSAGE.unpack(news)
+        pid, deadline, stop_at = WATCHDOG_MESSAGE.unpack(message)
+        kill_at = stop_at + KILL_DELAY + EXTRA_DELAY
         if descriptors:
             group = ProcessGroup(pid, deadline, descriptors[0])
         elif not pid:
             if group:
                 group.close()
-            group, stop_at = None, None
+            group, kill_at = None, None

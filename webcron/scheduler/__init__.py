@@ -1,1 +1,1 @@
-"""Between the ways in and the runner: is anything due, start a pass, and how do things stand."""
+"""The web worker's side: whether anything is due, starting a runner, status and control."""

@@ -2,29 +2,38 @@
 
 import os
 import time
-from functools import lru_cache, partial
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
-from webcron.core.models import RequestState
+from webcron.core.duetimes import due_times
+from webcron.core.health import RUNNER_DIED
+from webcron.core.models import Launch, RequestState
 from webcron.runner.protocol import RunnerArgs
 from webcron.scheduler import ratelimit
 from webcron.scheduler.duecache import (
     DueCache,
     FileSignature,
-    RequestInfo,
-    refresh_cache,
-    stamp,
+    file_signature,
+    new_cache,
     watched_files,
 )
-from webcron.scheduler.launch import Reply, launch, runner_failure_message
-from webcron.settings import Settings, TasksPath
-from webcron.store import Store, StoreError, open_store
-from webcron.store.requeststate import update_request_state
+from webcron.scheduler.launch import Reply, hand_over
+from webcron.settings import Settings, TasksPath, working_folder
+from webcron.store import Lock, Store, StoreError
+from webcron.store.requeststate import (
+    RequestInfo,
+    end_launch,
+    read_request_state,
+    record_hit,
+    update_request_state,
+)
+from webcron.store.state import StateStore
+from webcron.tasksfile import TasksFile
 
 DEFAULT_WAIT, MAX_WAIT = 2, 25
 NO_REQUEST = RequestInfo()
-MAX_ORIGINS = 100
-# After a pass that achieved nothing. Page views are many, and nobody reads their replies.
+# Seconds between launches of a runner that keeps failing. Page views are many, so they wait longer.
 BACK_OFF, PAGE_BACK_OFF = 2, 30
 
 
@@ -34,112 +43,138 @@ class Dispatcher:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.cache = DueCache()
-        self.origins: set[tuple[str, bool]] = set()  # Those that the store has been told about.
         self._files = watched_files(settings)
 
-    def stamps(self) -> list[FileSignature]:
-        return [*map(stamp, self._files)]
+    def signatures(self) -> list[FileSignature]:
+        return [*map(file_signature, self._files)]
 
-    def is_idle(self, origin: tuple[str, bool] = NO_REQUEST) -> bool:
-        cache, now = self.cache, time.time()
-        return (
-            cache.is_recent(now)
-            and now < cache.work_from
-            and not cache.error
-            and origin in self.origins
-            and cache.stamps == self.stamps()
-        )
+    def is_idle(self) -> bool:
+        cache = self.cache
+        in_time = cache.created <= time.time() < cache.idle_until
+        return in_time and cache.signatures == self.signatures()
 
     def hit(
         self,
         source: str,
         wait: float | None,
-        origin: RequestInfo = NO_REQUEST,
+        request: RequestInfo = NO_REQUEST,
         visitor: str | None = None,
     ) -> Reply:
         """`visitor` is the address behind a page view."""
-        if self.is_idle(origin):
+        if self.is_idle():
             return Reply("idle")
-        if self.settings.errors:
-            return Reply("error", error=" ".join(self.settings.errors))
         try:
-            with open_store(self.settings.store) as store:
-                if not self._has_work(store, origin, fresh=False) or self._is_exempt(visitor):
-                    return self._nothing_to_do()
-                if not store.lock():
-                    return Reply("busy")
-                # A pass may have ended between that look and the lock.
-                if not self._has_work(store, origin, fresh=True) or self._is_exempt(visitor):
-                    return self._nothing_to_do()
-                return self._start_pass(store, source, wait, visitor)
+            with self.settings.open_store() as store:
+                return self._dispatch(store, source, wait, request, visitor)
         except StoreError as error:
             self.cache = DueCache()
             return Reply("error", error=str(error))
 
-    def _has_work(self, store: Store, origin: RequestInfo, *, fresh: bool) -> bool:
-        cache, now = self.cache, time.time()
-        is_recent = cache.is_recent(now) and origin in self.origins
-        # A running pass keeps changing the state. The lock tells "busy" without reading it.
-        if fresh or not is_recent or (now < cache.work_from and cache.stamps != self.stamps()):
-            cache = self.cache = refresh_cache(self.settings, store, cache, origin)
-            self.remember(origin)
-        return time.time() >= cache.work_from
+    def _dispatch(
+        self,
+        store: Store,
+        source: str,
+        wait: float | None,
+        request: RequestInfo,
+        visitor: str | None,
+    ) -> Reply:
+        self._refresh_cache(store, request)
+        tried: set[str] = set()
+        is_busy = False
+        while lanes := [
+            lane for lane in self.cache.due.due_lanes(time.time()) if lane not in tried
+        ]:
+            if self._is_exempt(store, visitor):
+                break
+            tried.add(lanes[0])
+            if (lock := store.try_lock(lanes[0])) is None:
+                is_busy = True
+                continue
+            # A pass may have ended since the cache was filled. With a database no file shows that.
+            self._refresh_cache(store, request, force=self.settings.in_database)
+            if lock.lane in self.cache.due.due_lanes(time.time()):
+                return self._start_pass(store, lock, source, wait, visitor)
+            store.unlock(lock)
+        error = self.cache.due.error
+        return Reply("busy") if is_busy else Reply("error" if error else "idle", error=error)
 
-    def remember(self, origin: RequestInfo) -> None:
-        self.origins = {origin, *self.origins} if len(self.origins) < MAX_ORIGINS else {origin}
+    def _refresh_cache(self, store: Store, request: RequestInfo, *, force: bool = False) -> None:
+        # Taken first, so that a change that comes while we read shows as a new signature.
+        signatures, now = self.signatures(), time.time()
+        if not force and self.cache.is_fresh(now) and signatures == self.cache.signatures:
+            return
+        file, state_store = TasksFile(self.settings.tasks), StateStore(store)
+        if file.missing and state_store.snapshot_raw is None:
+            raise StoreError(file.error)  # Probably the wrong folder, so create no store in it.
+        state, requests = state_store.state, record_hit(store, request, now)
+        host_problems = self.settings.host_problems(requests.document_root)
+        due = due_times(state, requests, host_problems, file.is_synced(state), now)
+        self.cache = new_cache(self.settings, due, signatures, now)
 
-    def _nothing_to_do(self) -> Reply:
-        error = self.cache.error
-        return Reply("error" if error else "idle", error=error)
-
-    def _is_exempt(self, visitor: str | None) -> bool:
+    def _is_exempt(self, store: Store, visitor: str | None) -> bool:
         if visitor is None or self.settings.background:
             return False
-        return ratelimit.is_exempt(self.cache.notes, visitor, time.time())
+        return ratelimit.is_exempt(read_request_state(store), visitor, time.time())
 
     def _start_pass(
-        self, store: Store, source: str, wait: float | None, visitor: str | None
+        self, store: Store, lock: Lock, source: str, wait: float | None, visitor: str | None
     ) -> Reply:
-        settings, now = self.settings, time.time()
-        checksum, _, host_problems = self.cache.basis
+        settings, signatures, now = self.settings, self.signatures(), time.time()
+        launch = Launch(os.urandom(8).hex(), now)
         back_off = 0 if source == "cli" else BACK_OFF if visitor is None else PAGE_BACK_OFF
-        if trouble := update_request_state(store, partial(_note_launch, checksum, now, back_off)):
-            return Reply("error", error=trouble)
-        job = RunnerArgs(
-            tasks=str(settings.tasks), source=source, hit_at=now, host_problems=host_problems
+        requests = update_request_state(store, lambda r: _record_launch(r, lock, launch, back_off))
+        if (last := requests.launches[lock.lane]).id != launch.id:
+            return Reply("error", error=last.error or RUNNER_DIED)
+        args = RunnerArgs(
+            tasks=str(settings.tasks),
+            source=source,
+            hit_at=now,
+            lock=lock,
+            launch_id=launch.id,
+            background=settings.background,
+            one_task=visitor is not None and not settings.background,
+            host_problems=settings.host_problems(requests.document_root),
         )
-        if not settings.background:
-            job.background, job.one_task, wait = False, visitor is not None, None
-        reply = launch(settings, store, job, wait)
-        if reply.error:
-            update_request_state(store, lambda notes: setattr(notes, "launch_error", reply.error))
-        if visitor is not None and job.one_task and any(r.outcome != "skipped" for r in reply.runs):
-            update_request_state(store, lambda notes: ratelimit.exempt(notes, visitor, now))
-        if reply.status in ("ran", "idle"):
-            # Now, while a database is awake anyway, and not at the next hit.
-            self._has_work(store, NO_REQUEST, fresh=True)
+        try:
+            runner = hand_over(settings, store, args, wait if settings.background else None)
+        except StoreError as error:
+            end_launch(store, lock.lane, launch.id, str(error))
+            raise
+        reply = runner.reply
+        if runner.due and settings.in_database:  # Or the next hit would wake the database to ask.
+            self.cache = new_cache(settings, runner.due, signatures, now)
+        with suppress(StoreError):
+            if reply.error:
+                end_launch(store, lock.lane, launch.id, reply.error)
+            if visitor is not None and any(run.outcome != "skipped" for run in reply.runs):
+                update_request_state(store, lambda r: ratelimit.exempt(r, visitor, now))
         return reply
 
 
-def _note_launch(checksum: int, now: float, back_off: float, notes: RequestState) -> str | None:
-    """Returns why not to launch yet. It is kept in the store, as CGI forgets all between hits."""
-    last_one_failed = notes.launched_on == checksum
-    notes.launch_error = (notes.launch_error or runner_failure_message()) if last_one_failed else ""
-    if last_one_failed and 0 <= now - notes.launched < back_off:
-        return notes.launch_error
-    notes.last_hit, notes.launched, notes.launched_on = now, now, checksum
-    return None
+def _record_launch(
+    requests: RequestState, lock: Lock, launch: Launch, back_off: float
+) -> RequestState:
+    """In the store, because under CGI a worker remembers nothing from one hit to the next."""
+    failed = requests.launches.get(lock.lane)  # We hold the lock, so that runner is gone.
+    if not failed or not 0 <= launch.at - failed.at < back_off:
+        launch.error = (failed.error or RUNNER_DIED) if failed else ""
+        requests.launches[lock.lane], requests.last_hit = launch, launch.at
+    return requests
 
 
 @lru_cache(maxsize=16)
-def _trigger_for(tasks: str, *_surroundings: object) -> Dispatcher:
+def _cached_dispatcher(tasks: str, *_cache_key: object) -> Dispatcher:
     return Dispatcher(Settings(tasks))
+
+
+def dispatcher_for(tasks: TasksPath) -> Dispatcher:
+    """The same one for each call, for as long as the settings' sources stay the same."""
+    names = ("WEBCRON_TASKS", "WEBCRON_STORE", "WEBCRON_BACKGROUND", "WEBCRON_PYTHON")
+    return _cached_dispatcher(os.fspath(tasks or ""), working_folder(), *map(os.environ.get, names))
 
 
 def tick(wait: float = DEFAULT_WAIT, *, tasks: TasksPath = None) -> dict[str, Any]:
     """One hit, from any Python code. Returns what /tick would reply."""
     if not 0 <= wait <= MAX_WAIT:
         raise ValueError(f"wait must be from 0 to {MAX_WAIT} seconds")
-    names = ("WEBCRON_TASKS", "WEBCRON_STORE", "WEBCRON_BACKGROUND", "WEBCRON_PYTHON")
-    dispatcher = _trigger_for(os.fspath(tasks or ""), os.getcwd(), *map(os.environ.get, names))
-    return dispatcher.hit("python", wait).as_dict()
+    return dispatcher_for(tasks).hit("python", wait).as_dict()

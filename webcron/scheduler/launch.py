@@ -1,18 +1,21 @@
-"""Handing the lock to a runner, and following its report."""
+"""Starting a runner, and turning its progress into the reply to a hit."""
 
 import logging
 import os
 import signal
 import time
-from contextlib import ExitStack, closing, suppress
+from contextlib import suppress
 from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct, field
 
+from webcron.core.duetimes import DueTimes
+from webcron.core.health import RUNNER_DIED
+from webcron.core.models import HistoryEntry
 from webcron.core.text import shorten
-from webcron.runner.protocol import Progress, Ran, RunnerArgs
-from webcron.runner.spawn import Pipe, spawn
+from webcron.runner.protocol import Progress, RunnerArgs
+from webcron.runner.spawn import spawn
 from webcron.settings import Settings
 from webcron.store import Store, StoreError
 
@@ -21,82 +24,100 @@ MAX_REPLY_SIZE = 2000
 
 class Reply(Struct):
     status: Literal["idle", "ran", "started", "busy", "error"]
-    runs: list[Ran] = field(default_factory=list)
+    runs: list[HistoryEntry] = field(default_factory=list)
     pending: int = 0
     error: str | None = None
 
     def as_dict(self) -> dict[str, Any]:
-        """Cut to fit: some pingers give up on a long reply."""
+        """Cut to MAX_REPLY_SIZE, because some pingers give up on a long reply."""
         reply: dict[str, Any] = {"status": self.status, "runs": [], "pending": self.pending}
         if self.error:
             reply["error"] = shorten(self.error.encode(errors="replace").decode(), 320)
         room = MAX_REPLY_SIZE - len(msgspec.json.encode(reply | {"more": len(self.runs)}))
-        for run in self.runs:
+        for entry in self.runs:
+            run = {"task": entry.task, "outcome": entry.outcome, "seconds": entry.seconds}
             if (room := room - len(msgspec.json.encode(run)) - 1) < 0:
                 return reply | {"more": len(self.runs) - len(reply["runs"])}
-            reply["runs"].append(msgspec.to_builtins(run))
+            reply["runs"].append(run)
         return reply
 
 
-def launch(settings: Settings, store: Store, job: RunnerArgs, wait: float | None) -> Reply:
-    """The caller holds the lock. With no `wait`, wait for the runner's end, alerts included."""
-    try:
-        with ExitStack() as stack:
-            job.lock, descriptors = stack.enter_context(store.handing_over())
+class RunnerProcess:
+    def __init__(self, settings: Settings, args: RunnerArgs) -> None:
+        self.reply = Reply("started")
+        self.due: DueTimes | None = None
+        self._pid: int | None = None
+        self._unread = self._last_stray_line = b""
+        descriptors = [int(args.lock.handle)] if args.lock and not settings.in_database else []
+        try:
             if log := _gunicorn_log():
-                job.server_log = os.dup(log)
-                stack.callback(os.close, job.server_log)
-                descriptors.append(job.server_log)
-            argument = msgspec.json.encode(job).decode()
-            pipe = spawn(settings, "webcron.runner.main", argument, descriptors)
-    except OSError as error:
-        raise StoreError(f"The runner can't be started: {error.strerror}.") from None
-    with closing(pipe):
-        return _follow(pipe, None if wait is None else time.monotonic() + wait)
+                args.server_log = os.dup(log)
+                descriptors.append(args.server_log)
+            argument = msgspec.json.encode(args).decode()
+            self._pipe = spawn(settings, "webcron.runner.main", argument, descriptors)
+        except OSError as error:
+            raise StoreError(f"The runner can't be started: {error.strerror}.") from None
+        finally:
+            if args.server_log:
+                os.close(args.server_log)
+
+    def wait(self, timeout: float | None) -> None:
+        """Until the pass is over. With no timeout, until the runner has also sent its alerts."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while deadline is None or self.reply.status == "started":
+            try:
+                data = self._pipe.read(deadline)
+            except KeyboardInterrupt:
+                if self._pid:
+                    os.kill(self._pid, signal.SIGINT)
+                raise
+            if data == b"" and self.reply.status == "started":
+                cause = self._last_stray_line.decode(errors="replace")
+                self.reply.status, self.reply.error = "error", f"{RUNNER_DIED} {cause}".strip()
+            if not data:
+                return
+            *lines, self._unread = (self._unread + data).split(b"\n")
+            for line in lines:
+                try:
+                    self._apply(msgspec.json.decode(line, type=Progress))
+                except ValueError:
+                    self._last_stray_line = line  # An error of the shell or the interpreter.
+
+    def _apply(self, progress: Progress) -> None:
+        reply = self.reply
+        self._pid, self.due = progress.pid or self._pid, progress.due or self.due
+        if progress.run:
+            reply.runs.append(progress.run)
+        if progress.pending is not None:
+            reply.pending = progress.pending
+        if progress.over:
+            reply.error = progress.error
+            quiet: Literal["busy", "idle"] = "busy" if progress.busy else "idle"
+            reply.status = "error" if progress.error else "ran" if reply.runs else quiet
+
+    def close(self) -> None:
+        self._pipe.close()
+
+
+def hand_over(
+    settings: Settings, store: Store, args: RunnerArgs, wait: float | None
+) -> RunnerProcess:
+    """Start a runner with the lock in `args`, and wait for it."""
+    assert args.lock
+    store.disconnect()  # The database may allow only one connection.
+    runner = RunnerProcess(settings, args)
+    store.disown(args.lock)
+    try:
+        if wait != 0:
+            runner.wait(wait)
+    finally:
+        runner.close()
+    return runner
 
 
 def _gunicorn_log() -> int | None:
-    """Other servers' streams stay out of the runner: under CGI the reply would wait for them."""
+    """No other server's log is passed on: under CGI, the reply would wait until it is closed."""
     for handler in logging.getLogger("gunicorn.error").handlers:
         with suppress(AttributeError, OSError, ValueError):
             return int(handler.stream.fileno())  # type: ignore[attr-defined]
     return None
-
-
-def _follow(pipe: Pipe, deadline: float | None) -> Reply:
-    reply, unread, complaint, runner = Reply("started"), b"", b"", None
-    while deadline is None or (reply.status == "started" and time.monotonic() < deadline):
-        try:
-            data = pipe.read(deadline)
-        except KeyboardInterrupt:
-            if runner:
-                os.kill(runner, signal.SIGINT)
-            raise
-        if data == b"" and reply.status == "started":
-            reply.status, reply.error = (
-                "error",
-                runner_failure_message(complaint.decode(errors="replace")),
-            )
-        if not data:
-            break
-        *lines, unread = (unread + data).split(b"\n")
-        for line in lines:
-            try:
-                progress = msgspec.json.decode(line, type=Progress)
-            except ValueError:
-                complaint = line  # From the shell or the interpreter; the last line says most.
-                continue
-            runner = progress.pid or runner
-            reply.runs += [progress.ran] if progress.ran else []
-            reply.pending = reply.pending if progress.pending is None else progress.pending
-            if progress.over:
-                reply.status = "error" if progress.error else "ran" if reply.runs else "idle"
-                reply.error = progress.error
-    return reply
-
-
-def runner_failure_message(last_words: str = "") -> str:
-    return (
-        "The runner ended before its pass did. If this lasts, check WEBCRON_PYTHON, and the "
-        f"host's limits on processes, memory and disk. {last_words}"
-    ).strip()

@@ -1,38 +1,38 @@
-"""Limits by address: who has carried a task lately, and who keeps guessing the password."""
+"""Limits by address: visitors who have waited for a task lately, and wrong passwords."""
 
 import hashlib
 
 from webcron.core.models import RequestState
 
 EXEMPT_FOR, MAX_EXEMPT = 3600, 1000
-GUESS_WINDOW, GUESSES_EACH, GUESSES_IN_ALL = 300, 5, 100
+GUESS_WINDOW, MAX_GUESSES_EACH, MAX_GUESSES = 300, 5, 100
 
 
-def _hashed(notes: RequestState, address: str) -> str:
-    key = notes.secret.encode()[:64]
+def _hashed(requests: RequestState, address: str) -> str:
+    key = requests.secret.encode()[:64]
     return hashlib.blake2b(address.encode(errors="replace"), key=key, digest_size=8).hexdigest()
 
 
-def is_exempt(notes: RequestState, address: str, now: float) -> bool:
-    return abs(now - notes.visitors.get(_hashed(notes, address), 0)) < EXEMPT_FOR
+def is_exempt(requests: RequestState, address: str, now: float) -> bool:
+    return abs(now - requests.visitors.get(_hashed(requests, address), 0)) < EXEMPT_FOR
 
 
-def exempt(notes: RequestState, address: str, now: float) -> None:
-    recent = [pair for pair in notes.visitors.items() if abs(now - pair[1]) < EXEMPT_FOR]
-    notes.visitors = dict([*recent, (_hashed(notes, address), now)][-MAX_EXEMPT:])
+def exempt(requests: RequestState, address: str, now: float) -> None:
+    recent = [pair for pair in requests.visitors.items() if abs(now - pair[1]) < EXEMPT_FOR]
+    requests.visitors = dict([*recent, (_hashed(requests, address), now)][-MAX_EXEMPT:])
 
 
-def may_guess(notes: RequestState, address: str, now: float) -> bool:
-    """Counts the guess before it is checked, so that parallel ones can't slip through."""
-    who = _hashed(notes, address)
-    notes.logins = [pair for pair in notes.logins if abs(now - pair[1]) < GUESS_WINDOW]
-    own = sum(guesser == who for guesser, _ in notes.logins)
-    if own >= GUESSES_EACH or len(notes.logins) >= GUESSES_IN_ALL:
+def may_guess(requests: RequestState, address: str, now: float) -> bool:
+    """Counts the guess before it is checked, so that parallel guesses count too."""
+    hashed = _hashed(requests, address)
+    requests.logins = [pair for pair in requests.logins if abs(now - pair[1]) < GUESS_WINDOW]
+    own = sum(guesser == hashed for guesser, _ in requests.logins)
+    if own >= MAX_GUESSES_EACH or len(requests.logins) >= MAX_GUESSES:
         return False
-    notes.logins.append((who, now))
+    requests.logins.append((hashed, now))
     return True
 
 
-def forgive(notes: RequestState, address: str) -> None:
-    who = _hashed(notes, address)
-    notes.logins = [pair for pair in notes.logins if pair[0] != who]
+def clear_guesses(requests: RequestState, address: str) -> None:
+    hashed = _hashed(requests, address)
+    requests.logins = [pair for pair in requests.logins if pair[0] != hashed]

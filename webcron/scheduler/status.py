@@ -1,25 +1,23 @@
-"""How things stand: the one view that /health, the command line and the dashboard read."""
+"""The status that /health, the command line and the dashboard all show."""
 
 import time
+from collections.abc import Iterator
+from functools import cached_property
 
-from webcron.core import health, reconcile, scheduling
-from webcron.core.models import RequestState, State, TaskState
-from webcron.core.text import format_duration, plural, quoted
+from webcron.core import health, scheduling
+from webcron.core.models import Problem, RequestState, State, TaskState
+from webcron.core.text import format_duration, quoted
+from webcron.core.upkeep import run_upkeep
 from webcron.scheduler.dispatch import MAX_WAIT
 from webcron.settings import Settings
 from webcron.settings.environment import read_environment
-from webcron.store import Store, StoreError, open_store
+from webcron.store import StoreError
 from webcron.store.requeststate import read_request_state
-from webcron.store.state import StateStore, checksum
+from webcron.store.state import StateStore
 from webcron.tasksfile import TasksFile
 
-PROXY_REMEMBERED = 86400
-
-
-def open_configured_store(settings: Settings) -> Store:
-    if settings.errors:
-        raise StoreError(" ".join(settings.errors))
-    return open_store(settings.store)
+PROXY_WARNING_SECONDS = 86400
+_SETUP_CAUSES = ("store", "runner", "file", "host")
 
 
 class Status:
@@ -27,58 +25,68 @@ class Status:
 
     def __init__(self, settings: Settings) -> None:
         self._settings, self.now = settings, time.time()
-        self.state, self.notes = State(), RequestState()
+        self.state, self.requests = State(), RequestState()
         self.store_error: str | None = None
-        trouble = []
         try:
-            with open_configured_store(settings) as store:
-                self.notes, state_store = read_request_state(store), StateStore.read(store)
-            self.state = state_store.state
-            if self.notes.launch_error and self.notes.launched_on == checksum(state_store.raw):
-                trouble = [self.notes.launch_error]
+            with settings.open_store() as store:
+                self.requests, self.state = read_request_state(store), StateStore(store).state
         except StoreError as error:
             self.store_error = str(error)
-            trouble = [self.store_error]
-        reconcile.tidy(self.state, self.now)
-        TasksFile(settings.tasks).apply_to(self.state, self.now)
-        host = settings.host_problems(self.notes.document_root)
-        self.setup_problems = list(dict.fromkeys(trouble + self.state.meta.problems + host))
+        run_upkeep(self.state, self.now)
+        TasksFile(settings.tasks).sync(self.state, self.now)
+        host_problems = settings.host_problems(self.requests.document_root)
+        found = health.assess(self.state, self.requests, host_problems)
+        if self.store_error:  # Then nothing is known about hits and runs.
+            setup = [problem for problem in found if problem.cause in _SETUP_CAUSES]
+            found = [Problem("store", self.store_error), *setup]
+        self.current = [problem for problem in found if problem.since <= self.now]
 
     @property
-    def records(self) -> dict[str, TaskState]:
-        return {name: one for name, one in self.state.records.items() if one.removed is None}
+    def tasks(self) -> dict[str, TaskState]:
+        return {name: record for name, record in self.state.tasks.items() if not record.is_removed}
 
-    def problems(self) -> list[str]:
-        if self.store_error:
-            return self.setup_problems
-        return health.verdict(self.state, self.setup_problems, self.notes.last_hit, self.now)
+    @cached_property
+    def _late_tasks(self) -> set[str | None]:
+        return {problem.task for problem in self.current if problem.cause == "overdue"}
+
+    def condition(self, record: TaskState) -> str:
+        return health.condition(record, record.task.name in self._late_tasks, self.now)
+
+    def problems(self, *, setup_only: bool = False) -> list[str]:
+        """`setup_only` leaves out what depends on hits and runs."""
+        found = [p for p in self.current if p.cause in _SETUP_CAUSES or not setup_only]
+        return list(dict.fromkeys(p.message for p in found if p.level == "problem"))
 
     def warnings(self) -> list[str]:
-        settings, budget = self._settings, self.state.options.budget
-        variables, lines = read_environment(settings.env_file)
-        lines += self.state.meta.warnings
-        lines += [
-            f"${{{name}}} is not set, so what uses it will fail: add it to the environment or .env."
-            for name in self.state.options.variables
-            if name not in variables
-        ]
-        if not settings.background:
-            lines += [
-                f'Task {quoted(name)}, key "timeout": it is cut to the budget of '
-                f"{format_duration(budget)}, because background is off."
-                for name, record in self.records.items()
-                if scheduling.time_limit(record.task, budget, False) < record.task.timeout
-            ]
-            if budget > MAX_WAIT:
-                lines.append(
-                    f'With background off, a "budget" above {MAX_WAIT}s can outlast the '
-                    "timeout of pingers and servers: lower it."
+        own = [problem.message for problem in self.current if problem.level == "warning"]
+        return [*self._settings_warnings(), *own]
+
+    def _settings_warnings(self) -> Iterator[str]:
+        settings, options = self._settings, self.state.options
+        variables, env_file_warnings = read_environment(settings.env_file)
+        yield from env_file_warnings
+        for name in options.variables:
+            if name not in variables:
+                yield (
+                    f"${{{name}}} is not set, so what uses it will fail: add it to the "
+                    "environment or .env."
                 )
-        if not settings.proxies and self.now - self.notes.proxy_seen < PROXY_REMEMBERED:
-            lines.append(
+        for name, record in self.tasks.items():
+            if (
+                scheduling.time_limit(record.task, options.budget, settings.background)
+                < record.task.timeout
+            ):
+                yield (
+                    f'Task {quoted(name)}, key "timeout": it is cut to the budget of '
+                    f"{format_duration(options.budget)}, because background is off."
+                )
+        if not settings.background and options.budget > MAX_WAIT:
+            yield (
+                f'With background off, a "budget" above {MAX_WAIT}s can outlast the timeout of '
+                "pingers and servers: lower it."
+            )
+        if not settings.proxies and self.now - self.requests.proxy_seen < PROXY_WARNING_SECONDS:
+            yield (
                 "Requests come through a proxy, so all visitors look like one address: "
                 "set WEBCRON_PROXIES to the number of proxies in front."
             )
-        if stuck := [alert for alert in self.state.alerts if alert.error]:
-            lines.append(f"{plural(len(stuck), 'alert')} not delivered yet. {stuck[-1].error}.")
-        return lines

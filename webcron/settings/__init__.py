@@ -4,25 +4,45 @@ import hmac
 import os
 from pathlib import Path
 
-from webcron.core.secrets import UnsetVariable, expand
+from webcron.core.models import Problem
+from webcron.core.secrets import UnsetVariable, expand, literal
 from webcron.core.text import FLAG_WORDS, utf8
 from webcron.settings import hosts
 from webcron.settings.environment import read_environment
-from webcron.store import is_database
+from webcron.store import Store, StoreError, is_database, open_store
 
 MIN_TOKEN_LENGTH, MIN_PASSWORD_LENGTH = 16, 12
 TasksPath = str | os.PathLike[str] | None
+
+
+def working_folder() -> str | None:
+    """None if it was deleted, as an old release's folder is after a deploy."""
+    try:
+        return os.getcwd()
+    except OSError:
+        return None
+
+
+def _runner_tasks() -> str:
+    """In a task's process: the tasks file that it comes from."""
+    return os.environ.get("WEBCRON_RUNNER_TASKS", "")
+
+
+def _is_same_path(one: str | Path, other: str) -> bool:
+    return bool(other) and os.path.realpath(one) == os.path.realpath(other)
 
 
 class Settings:
     """Never raises: what is wrong goes to `errors`, so that a host app starts all the same."""
 
     def __init__(self, tasks: TasksPath = None) -> None:
-        path = tasks or os.environ.get("WEBCRON_TASKS") or "tasks.json"
-        self.tasks = Path(os.path.abspath(os.path.expanduser(path)))
+        self.errors: list[str] = []
+        self.tasks = self._tasks_path(tasks)
         self.env_file = self.tasks.parent / ".env"
         self.environment = read_environment(self.env_file)[0]
-        self.errors: list[str] = []
+        # In a task, the runner's store wins over .env, as the server's environment does.
+        if "WEBCRON_STORE" not in os.environ and _is_same_path(self.tasks, _runner_tasks()):
+            self.environment["WEBCRON_STORE"] = literal(os.environ.get("WEBCRON_RUNNER_STORE", ""))
         self.token = self._secret("TOKEN", MIN_TOKEN_LENGTH)
         self.password = self._secret("PASSWORD", MIN_PASSWORD_LENGTH)
         self.page_key = self._page_key()
@@ -35,24 +55,42 @@ class Settings:
     def get(self, name: str) -> str:
         return self.environment.get(f"WEBCRON_{name}", "").strip()
 
-    def missing_secret_message(self, name: str, shortest: int) -> str:
+    def missing_secret_message(self, name: str, min_length: int) -> str:
         state = "too short" if self.get(name) else "not set"
         return (
-            f"WEBCRON_{name} is {state}: put {shortest} or more characters in the environment or "
+            f"WEBCRON_{name} is {state}: put {min_length} or more characters in the environment or "
             "in .env (`webcron init` adds a missing one), then restart the server."
         )
 
-    def host_problems(self, document_root: str) -> list[str]:
+    def host_problems(self, document_root: str) -> list[Problem]:
         folder = Path(self.store) if self.store and not self.in_database else None
         root = document_root or self.environment.get("DOCUMENT_ROOT", "")
-        return hosts.problems(self.environment, folder, self.env_file, root)
+        messages = hosts.problems(self.environment, folder, self.env_file, root)
+        return [Problem("host", message) for message in messages]
+
+    def open_store(self) -> Store:
+        if self.errors:
+            raise StoreError(" ".join(self.errors))
+        return open_store(self.store)
 
     @property
     def in_database(self) -> bool:
         return is_database(self.store)
 
-    def _secret(self, name: str, shortest: int) -> str | None:
-        return self.get(name) if len(self.get(name)) >= shortest else None
+    def _tasks_path(self, given: TasksPath) -> Path:
+        path = given or os.environ.get("WEBCRON_TASKS") or "tasks.json"
+        own = None if given or os.environ.get("WEBCRON_TASKS") else _runner_tasks()
+        # A task means its own tasks file, unless it works in another site's folder.
+        if own and (not os.path.exists(path) or _is_same_path(".", os.path.dirname(own))):
+            path = own
+        path = os.path.expanduser(path)
+        folder = "/" if os.path.isabs(path) else working_folder()
+        if folder is None:
+            self.errors.append("The working folder is gone: give the tasks file's whole path.")
+        return Path(os.path.normpath(os.path.join(folder or "/", path)))
+
+    def _secret(self, name: str, min_length: int) -> str | None:
+        return self.get(name) if len(self.get(name)) >= min_length else None
 
     def _page_key(self) -> str | None:
         if key := self.get("PAGE_KEY"):

@@ -1,4 +1,4 @@
-"""The environment, with .env under it."""
+"""The environment, with .env as the fallback for each variable."""
 
 import io
 import json
@@ -27,10 +27,10 @@ def read_environment(env_file: Path) -> tuple[dict[str, str], list[str]]:
     lines = list(parse_stream(io.StringIO(text, newline=None)))
     bad = [line for line in lines if line.error or (line.key and line.value is None)]
     bad += [line for line in lines if "\0" in line.original.string]
-    typed = {line.key: line.value for line in lines if line.key and line not in bad}
-    values = dict(resolve_variables(typed.items(), override=False))
+    as_written = {line.key: line.value for line in lines if line.key and line not in bad}
+    values = dict(resolve_variables(as_written.items(), override=False))
     # dotenv turns an unset ${DATABASE_URL} into nothing, which would mean the default store.
-    values["WEBCRON_STORE"] = typed.get("WEBCRON_STORE")
+    values["WEBCRON_STORE"] = as_written.get("WEBCRON_STORE")
     found = {name: value for name, value in values.items() if value is not None and "=" not in name}
     warnings = [f".env, line {_line_number(line)}: write it as NAME=value" for line in bad]
     return found | environment, warnings

@@ -1,12 +1,12 @@
-"""What can be told about the host."""
+"""Recognising the host, and the problems that follow from it."""
 
 import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-# By the variable that gives the host away.
-_FREEZES = ("K_SERVICE", "AWS_LAMBDA_FUNCTION_NAME", "VERCEL", "PYTHONANYWHERE_SITE")
+# Each host is recognised by an environment variable.
+_FREEZES_AFTER_REPLY = ("K_SERVICE", "AWS_LAMBDA_FUNCTION_NAME", "VERCEL", "PYTHONANYWHERE_SITE")
 _WIPES_DISK = {
     "DYNO": "Heroku",
     "RENDER": "Render",
@@ -19,7 +19,7 @@ _WIPES_DISK = {
 
 
 def allows_background(environment: Mapping[str, str]) -> bool:
-    return not any(map(environment.get, _FREEZES))
+    return not any(map(environment.get, _FREEZES_AFTER_REPLY))
 
 
 def problems(

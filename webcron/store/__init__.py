@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from webcron.store.base import Store, StoreError
+from webcron.store.base import Lock, Store, StoreError
 from webcron.store.folder import FolderStore
 
-__all__ = ["Store", "StoreError", "is_database", "open_store"]
+__all__ = ["Lock", "Store", "StoreError", "is_database", "open_store"]
 
 
 def is_database(location: str) -> bool:
@@ -13,7 +13,7 @@ def is_database(location: str) -> bool:
 
 
 def open_store(location: str) -> Store:
-    """Touches nothing yet: a store connects, and makes itself, when it is first needed."""
+    """Does no I/O: a store connects at its first use, and is created at its first write."""
     if not is_database(location):
         return FolderStore(Path(location))
     try:

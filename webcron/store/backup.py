@@ -1,70 +1,160 @@
-"""All that a store holds as one JSON file, and back."""
+"""All that a store holds as one JSON file, and back. Both directions stream."""
 
 import os
 import time
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import IO, Any
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Struct, convert
 
-from webcron.core.models import HistoryEntry
-from webcron.store.base import STATE, Store, StoreError
+from webcron.core.models import MAIN_LANE, HistoryEntry, State
+from webcron.store import snapshot
+from webcron.store.base import HISTORY_LENGTH, STATE, Store, StoreError
+from webcron.store.jsonstream import read_members
+from webcron.store.migrate import convert_format_1
 from webcron.store.requeststate import read_request_state, update_request_state
-from webcron.store.state import EMPTY, StateStore
+from webcron.store.state import JOURNAL, StateStore, new_store_id, replace_state
+from webcron.store.userstate import UserState
 
-FORMAT = 1
-KEPT_PREFIX = "replaced-"
-
-
-class _Backup(Struct):
-    webcron_backup: int
-    state: Raw
-    history: list[HistoryEntry]  # Each task's newest first.
-    last_hit: float | None
+COPY_PREFIX = "replaced-"
+MAX_COPIES = 3
+CHUNK_SIZE = 1024 * 1024
 
 
-def make_backup(store: Store) -> bytes:
-    """The caller holds the lock."""
-    return _pack(store, StateStore.read(store).raw)
+class _UserStateItem(Struct):
+    task: str | None  # None for `run.shared`.
+    json: str
 
 
-def _pack(store: Store, state: bytes | None) -> bytes:
-    backup = _Backup(
-        FORMAT, Raw(state or EMPTY), store.history(), read_request_state(store).last_hit
-    )
-    return msgspec.json.encode(backup)
+def make_backup(store: Store) -> Iterator[bytes]:
+    """Takes no lock. The state is read now, and the rest while the chunks are consumed."""
+    state_store = StateStore(store)
+    if state_store.format < snapshot.FORMAT:  # As it is, so that the old release can restore it.
+        return _chunks(_lines(store, state_store.format, state_store.snapshot_raw or b"", State()))
+    state = state_store.state
+    return _chunks(_lines(store, snapshot.FORMAT, snapshot.encode(state, 0), state))
 
 
-def restore_backup(store: Store, data: bytes) -> list[str]:
-    """The caller holds the lock. Returns the documents that keep what was replaced."""
+def _lines(store: Store, format: int, raw_state: bytes, state: State) -> Iterator[bytes]:
+    last_hit = msgspec.json.encode(read_request_state(store).last_hit)
+    yield b'{"webcron_backup":%d,"last_hit":%s,\n"state":%s' % (format, last_hit, raw_state)
+    user_state = UserState(store, state.meta.store_id)
+    saved = (_UserStateItem(task, user_state.read(task)) for task in (None, *state.tasks))
+    lists: dict[str, Iterable[object]] = {
+        "user_state": (item for item in saved if item.json != "{}"),
+        "history": store.history(),
+    }
+    for key, items in lists.items():
+        yield b',\n"%s":[' % key.encode()
+        for index, item in enumerate(items):
+            yield (b",\n" if index else b"\n") + msgspec.json.encode(item)
+        yield b"]"
+    yield b"}\n"
+
+
+def _chunks(pieces: Iterator[bytes]) -> Iterator[bytes]:
+    buffer = bytearray()
+    for piece in pieces:
+        buffer += piece
+        if len(buffer) >= CHUNK_SIZE:
+            yield bytes(buffer)
+            buffer.clear()
+    yield bytes(buffer)
+
+
+def restore_backup(store: Store, file: IO[bytes], lock_timeout: float) -> list[str]:
+    """Returns the names of the documents that keep what was replaced."""
     try:
-        backup = msgspec.json.decode(data, type=_Backup)
-        StateStore(store, bytes(backup.state))
-    except (ValueError, RecursionError, StoreError):
-        backup = None
-    if backup is None or backup.webcron_backup > FORMAT:
+        state, old_user_state, last_hit = _validate(file)
+    except (*snapshot.DAMAGE_ERRORS, StoreError):
         raise StoreError(
             "This is not a whole backup, or it is from a newer webcron. Nothing was changed. "
             "Give a file that `webcron backup` or the dashboard wrote."
-        )
-    old = store.read(STATE)
-    kept = _keep(store, old)
-    if not store.compare_and_swap(STATE, old, bytes(backup.state)):
-        raise StoreError("The state changed meanwhile, so nothing was restored. Try again.")
-    store.forget(None)
-    for entry in reversed(backup.history):
-        store.record(entry)
-    update_request_state(
-        store, lambda notes: setattr(notes, "last_hit", notes.last_hit or backup.last_hit)
+        ) from None
+    _lock_all_lanes(store, state, lock_timeout)
+    copies = _copy_present_data(store)
+    state.meta.store_id = new_store_id()
+    # A task that ran during the backup, such as the backup's own, has not failed.
+    state.tasks = {name: task.with_last_run(running=None) for name, task in state.tasks.items()}
+    user_state = UserState(store, state.meta.store_id)
+    for task, text in old_user_state.items():
+        user_state.write(task, text)
+    for item in _items(file, "user_state"):
+        user_state.write(item["task"], item["json"])
+    replace_state(store, state)
+    store.replace_history(
+        _numbered(convert(item, HistoryEntry) for item in _items(file, "history"))
     )
-    return kept
+    update_request_state(store, lambda r: setattr(r, "last_hit", r.last_hit or last_hit))
+    user_state.delete_other_stores()
+    _prune_copies(store)
+    return copies
 
 
-def _keep(store: Store, old: bytes | None) -> list[str]:
-    stem = f"{KEPT_PREFIX}{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(2).hex()}"
+def _validate(file: IO[bytes]) -> tuple[State, dict[str | None, str], float | None]:
+    """Returns the state, the user state that format 1 holds inside it, and the last hit."""
+    item_types: dict[str, Any] = {"history": HistoryEntry, "user_state": _UserStateItem}
+    head = {}
+    for key, value in read_members(file):
+        if key in item_types:
+            msgspec.json.encode(convert(value, item_types[key]))
+        else:
+            head[key] = value
+    if head["webcron_backup"] > snapshot.FORMAT:
+        raise ValueError
+    raw = msgspec.json.encode(head["state"])
+    state, _, format = snapshot.decode(raw)
+    user_state = convert_format_1(raw).user_state if format < snapshot.FORMAT else {}
+    return state, user_state, convert(head["last_hit"], float | None)
+
+
+def _items(file: IO[bytes], wanted: str) -> Iterator[Any]:
+    return (item for key, item in read_members(file) if key == wanted)
+
+
+def _numbered(entries: Iterator[HistoryEntry]) -> Iterator[tuple[int, HistoryEntry]]:
+    counts: Counter[str] = Counter()
+    for entry in entries:
+        if counts[entry.task] < HISTORY_LENGTH:
+            yield counts[entry.task], entry
+        counts[entry.task] += 1
+
+
+def _lock_all_lanes(store: Store, restored: State, timeout: float) -> None:
     try:
-        documents = {f"{stem}.json": _pack(store, StateStore(store, old).raw)}
+        present = list(StateStore(store).state.tasks.values())
     except StoreError:
-        documents = {f"{stem}.json": _pack(store, None), f"{stem}.damaged": old or b""}
-    for name, body in documents.items():
-        store.compare_and_swap(name, None, body)
+        present = []
+    lanes = {record.task.lane for record in (*present, *restored.tasks.values())}
+    lanes |= {record.running.lane for record in present if record.running}
+    deadline = time.monotonic() + timeout
+    for lane in sorted({MAIN_LANE, *lanes}):
+        store.wait_for_lock(lane, deadline - time.monotonic())
+
+
+def _copy_present_data(store: Store) -> list[str]:
+    now = time.time()
+    when = time.strftime("%Y%m%d-%H%M%S", time.gmtime(now))
+    stem = f"{COPY_PREFIX}{when}-{int(now % 1 * 1000):03}{os.urandom(1).hex()}"
+    try:
+        documents: dict[str, Iterable[bytes]] = {f"{stem}.json": make_backup(store)}
+    except StoreError:
+        history_only = _lines(store, snapshot.FORMAT, snapshot.encode(State(), 0), State())
+        documents = {
+            f"{stem}.json": _chunks(history_only),
+            f"{stem}.damaged": [store.read(STATE) or b""],
+            f"{stem}.journal": [store.read(JOURNAL) or b""],
+        }
+    for name, chunks in documents.items():
+        store.write(name, chunks)
     return list(documents)
+
+
+def _prune_copies(store: Store) -> None:
+    names = store.list_documents(COPY_PREFIX)
+    newest = sorted({name.partition(".")[0] for name in names})[-MAX_COPIES:]
+    for name in names:
+        if name.partition(".")[0] not in newest:
+            store.delete(name)

@@ -1,11 +1,12 @@
-"""What every kind of store does."""
+"""The interface of a store: named documents, the history, and a lock for each lane."""
 
+import hashlib
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from typing import Self
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import NamedTuple, Self
 
 import msgspec
 
@@ -16,13 +17,19 @@ HISTORY_LENGTH = 50
 
 
 class StoreError(Exception):
-    """The message is for users: it says what to do, and holds no secret."""
+    """The store can't be used. The message says what to do, and holds no secret."""
+
+
+class Lock(NamedTuple):
+    lane: str
+    handle: str  # What another process needs to adopt the lock: a descriptor, or a lease's holder.
 
 
 class Store(ABC):
-    """Named documents, the history, and the lock that one pass at a time holds."""
+    lease_expires_at = math.inf  # On the monotonic clock. Until then an adopted lock is ours.
 
-    lease_expires_at = math.inf  # On the monotonic clock: how long the lock is certain to be ours.
+    def __init__(self) -> None:
+        self.locks: list[Lock] = []  # Those that `close` releases.
 
     @abstractmethod
     def read(self, name: str) -> bytes | None: ...
@@ -31,54 +38,83 @@ class Store(ABC):
     def compare_and_swap(
         self, name: str, old: bytes | None, new: bytes, *, durable: bool = True
     ) -> bool:
-        """Replace a document atomically, unless it is no longer `old`."""
+        """Replace a document atomically, unless its content is no longer `old`."""
 
     @abstractmethod
-    def record(self, entry: HistoryEntry) -> None:
-        """Add to a task's history, and cap it."""
+    def write(self, name: str, chunks: Iterable[bytes], *, durable: bool = True) -> None:
+        """Replace a document that has one writer. Use `read_chunks` if there is more than one."""
+
+    @abstractmethod
+    def read_chunks(self, name: str) -> Iterator[bytes]: ...
+
+    @abstractmethod
+    def list_documents(self, prefix: str) -> list[str]: ...
+
+    @abstractmethod
+    def delete(self, name: str) -> None: ...
+
+    @abstractmethod
+    def add_history(self, entry: HistoryEntry) -> None:
+        """Add to a task's history, and drop what is beyond HISTORY_LENGTH."""
+
+    @abstractmethod
+    def replace_history(self, entries: Iterable[tuple[int, HistoryEntry]]) -> None:
+        """Replace all history. The number is an entry's place in its task's history, 0 first."""
 
     @abstractmethod
     def history(
         self, names: list[str] | None = None, limit: int = HISTORY_LENGTH
-    ) -> list[HistoryEntry]:
+    ) -> Iterator[HistoryEntry]:
         """The last `limit` attempts of these tasks (or of all), each task's newest first."""
 
     @abstractmethod
-    def forget(self, names: list[str] | None) -> None:
-        """Drop the history of these tasks, or of all."""
+    def delete_history(self, name: str) -> None: ...
 
     @abstractmethod
-    def lock(self) -> bool:
-        """Take the lock, if it is free."""
+    def try_lock(self, lane: str) -> Lock | None: ...
 
     @abstractmethod
-    def unlock(self) -> None:
-        """Free the lock, if it is held through this object."""
+    def unlock(self, lock: Lock) -> None: ...
 
     @abstractmethod
-    @contextmanager
-    def handing_over(self) -> Iterator[tuple[str, list[int]]]:
-        """Give the lock away: yields what `take_over` needs, and descriptors to pass on."""
+    def adopt(self, lock: Lock) -> Lock:
+        """Take over a lock for a pass. From then on, writes fail once that lock is lost."""
 
-    @abstractmethod
-    def take_over(self, handle: str) -> None: ...
+    def disown(self, lock: Lock) -> None:
+        """Leave a lock to the process that has adopted it."""
+        self.locks.remove(lock)
 
-    def renew(self) -> None:  # noqa: B027
-        """Extend `lease_expires_at`, if that is needed and possible. Cheap to call often."""
+    def renew_lease(self) -> None:  # noqa: B027
+        """Extend `lease_expires_at`, if that is due. It may block, and never raises."""
+
+    def disconnect(self, *, after_fork: bool = False) -> None:  # noqa: B027
+        """Close any connection. `after_fork` leaves it open for the other process."""
 
     def log(self, line: str) -> None:  # noqa: B027
-        """Note an attempt in the store's own log, if it has one."""
+        """Append to the store's own log, if it has one."""
+
+    def update(self, name: str, edit: Callable[[bytes | None], bytes], *, durable: bool) -> None:
+        """Change a document that has several writers. `edit` is repeated after a conflict."""
+        while True:
+            old = self.read(name)
+            new = edit(old)
+            if new == old or self.compare_and_swap(name, old, new, durable=durable):
+                return
+
+    def wait_for_lock(self, lane: str, timeout: float) -> Lock:
+        deadline = time.monotonic() + timeout
+        while not (lock := self.try_lock(lane)):
+            if time.monotonic() > deadline:
+                raise StoreError("Another pass is under way. Try again when it has ended.")
+            self.renew_lease()  # Of the locks that the caller has already.
+            time.sleep(0.1)
+        return lock
 
     def close(self) -> None:
         with suppress(StoreError):
-            self.unlock()
-
-    def wait_for_lock(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while not self.lock():
-            if time.monotonic() > deadline:
-                raise StoreError("Another pass is under way. Try again when it has ended.")
-            time.sleep(0.1)
+            for lock in list(self.locks):
+                self.unlock(lock)
+        self.disconnect()
 
     def __enter__(self) -> Self:
         return self
@@ -87,9 +123,15 @@ class Store(ABC):
         self.close()
 
 
-def entries_in(bodies: Iterable[bytes]) -> list[HistoryEntry]:
-    entries = []
+def file_name_for(name: str) -> str:
+    """A user's name can hold slashes, be too long, or differ from another in case alone."""
+    return hashlib.sha256(name.encode()).hexdigest()[:24]
+
+
+def decode_entries(bodies: Iterable[bytes]) -> Iterator[HistoryEntry]:
     for body in bodies:
-        with suppress(ValueError):  # A damaged entry hides no other.
-            entries.append(msgspec.json.decode(body, type=HistoryEntry))
-    return entries
+        try:
+            entry = msgspec.json.decode(body, type=HistoryEntry)
+        except ValueError:
+            continue  # A damaged entry must not hide the others.
+        yield entry

@@ -1,31 +1,33 @@
-"""Writing a file so that a crash leaves the old one or the new one, and never a part."""
+"""Atomic writes and file locks."""
 
 import fcntl
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 LOCK_TIMEOUT = 3
 
 
-def private(path: str, flags: int) -> int:
+def open_private(path: str | Path, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
-def write_atomically(path: Path, data: bytes, *, durable: bool = True, mode: int = 0o600) -> None:
-    """The caller holds a lock. So the temporary name can be fixed, and crashes leave no pile."""
-    temporary = path.with_name(f".{path.name}.new")
+def write_atomically(
+    path: Path, chunks: Iterable[bytes], *, durable: bool = True, mode: int = 0o600
+) -> None:
+    """A crash leaves the old file or the new one. Only one process may write `path` at a time."""
+    temporary = path.with_name(f".{path.name}.new")  # Fixed, so that crashes leave one at most.
     try:
-        with open(temporary, "wb", opener=private) as file:
+        with open(temporary, "wb", opener=open_private) as file:
             os.fchmod(file.fileno(), mode)
-            file.write(data)
+            file.writelines(chunks)
             file.flush()
             if durable:
                 os.fsync(file.fileno())
         os.replace(temporary, path)
-    except OSError:
+    except BaseException:
         temporary.unlink(missing_ok=True)
         raise
     if durable:
@@ -40,21 +42,28 @@ def sync_folder(path: Path) -> None:
         os.close(folder)
 
 
-def try_lock(descriptor: int) -> bool:
+def try_lock(path: str | Path) -> int | None:
+    """Returns the descriptor that holds the lock, or None if the lock is taken."""
+    descriptor = open_private(path, os.O_RDWR | os.O_CREAT)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+    except OSError as error:
+        os.close(descriptor)
+        if isinstance(error, BlockingIOError):
+            return None
+        raise
+    return descriptor
 
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """A lock for the moment of a write. The wait is bounded, as its holder may be frozen."""
+    """Hold a lock during a write. The wait is bounded, because its holder may be frozen."""
     deadline = time.monotonic() + LOCK_TIMEOUT
-    with open(path, "ab", buffering=0, opener=private) as file:
-        while not try_lock(file.fileno()):
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"another process is holding {path.name}")
-            time.sleep(0.001)
+    while (descriptor := try_lock(path)) is None:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"another process is holding {path.name}")
+        time.sleep(0.001)
+    try:
         yield
+    finally:
+        os.close(descriptor)

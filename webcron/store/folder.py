@@ -1,140 +1,173 @@
-"""The store as a folder: state.json, a file for each attempt, a log, and flock."""
+"""The store as a folder: a file for each document and each attempt, a log, and flock."""
 
 import fcntl
-import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
 
-from webcron.core.models import HistoryEntry
+from webcron.core.models import MAIN_LANE, HistoryEntry
 from webcron.store import files
-from webcron.store.base import HISTORY_LENGTH, STATE, Store, StoreError, entries_in
+from webcron.store.base import (
+    HISTORY_LENGTH,
+    STATE,
+    Lock,
+    Store,
+    StoreError,
+    decode_entries,
+    file_name_for,
+)
 
-LOG_SIZE = 1024 * 1024
+MAX_LOG_SIZE = 1024 * 1024
+CHUNK_SIZE = 1024 * 1024
 
 
 class FolderStore(Store):
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._lock: int | None = None
+        super().__init__()
+        self.folder = folder
 
     @contextmanager
-    def _doing(self, verb: str) -> Iterator[None]:
+    def _explaining_errors(self, verb: str) -> Iterator[None]:
         try:
-            if verb == "write" and not self._folder.is_dir():
-                self._folder.mkdir(0o700, parents=True, exist_ok=True)
-                files.sync_folder(self._folder.parent)
-            if verb == "write" and os.geteuid() == 0:
-                self._spare_the_owner()
             yield
         except OSError as error:
             raise StoreError(
-                f"Can't {verb} {error.filename or self._folder}: {error.strerror or error}. Check "
+                f"Can't {verb} {error.filename or self.folder}: {error.strerror or error}. Check "
                 "the store's owner, permissions and free space, or set WEBCRON_STORE."
             ) from None
 
-    def _spare_the_owner(self) -> None:
+    @contextmanager
+    def writing(self, name: str) -> Iterator[Path]:
+        """Yields the path of a file in the store, and creates the folders above it."""
+        with self._explaining_errors("write"):
+            if os.geteuid() == 0:
+                self._refuse_other_owner()
+            _make_folder((self.folder / name).parent)
+            yield self.folder / name
+
+    def _refuse_other_owner(self) -> None:
         with suppress(FileNotFoundError):
-            if (self._folder / STATE).stat().st_uid != 0:
+            if (self.folder / STATE).stat().st_uid != 0:
                 raise StoreError(
-                    f"{self._folder} belongs to another user, who could not read what root writes "
+                    f"{self.folder} belongs to another user, who could not read what root writes "
                     "there. Run webcron as that user."
                 )
 
     def read(self, name: str) -> bytes | None:
-        with self._doing("read"), suppress(FileNotFoundError):
-            return (self._folder / name).read_bytes()
+        with self._explaining_errors("read"), suppress(FileNotFoundError):
+            return (self.folder / name).read_bytes()
         return None
 
     def compare_and_swap(
         self, name: str, old: bytes | None, new: bytes, *, durable: bool = True
     ) -> bool:
-        with self._doing("write"), files.locked(self._folder / "write.lock"):
+        with self.writing(name) as path, files.locked(self.folder / "write.lock"):
             if self.read(name) != old:
                 return False
-            files.write_atomically(self._folder / name, new, durable=durable)
+            files.write_atomically(path, [new], durable=durable)
         return True
 
-    def record(self, entry: HistoryEntry) -> None:
-        [folder] = self._history_folders([entry.task])
-        with self._doing("write"):
-            for level in (folder.parent, folder):
-                level.mkdir(0o700, exist_ok=True)
-            numbers = _numbers(folder)
-            files.write_atomically(
-                folder / f"{max(numbers, default=0) + 1}.json", msgspec.json.encode(entry)
-            )
-            for number in numbers[HISTORY_LENGTH - 1 :]:
-                (folder / f"{number}.json").unlink(missing_ok=True)
+    def write(self, name: str, chunks: Iterable[bytes], *, durable: bool = True) -> None:
+        with self.writing(name) as path:
+            files.write_atomically(path, chunks, durable=durable)
+
+    def read_chunks(self, name: str) -> Iterator[bytes]:
+        with self._explaining_errors("read"), open(self.folder / name, "rb") as file:
+            yield from iter(lambda: file.read(CHUNK_SIZE), b"")
+
+    def list_documents(self, prefix: str) -> list[str]:
+        return sorted(str(path.relative_to(self.folder)) for path in self.folder.glob(f"{prefix}*"))
+
+    def delete(self, name: str) -> None:
+        with self._explaining_errors("write"):
+            (self.folder / name).unlink(missing_ok=True)
+
+    def add_history(self, entry: HistoryEntry) -> None:
+        folder = _history_folder(entry.task)
+        with self._explaining_errors("write"):
+            numbers = _entry_numbers(self.folder / folder)
+        self.write(f"{folder}/{max(numbers, default=0) + 1}.json", [msgspec.json.encode(entry)])
+        for number in numbers[HISTORY_LENGTH - 1 :]:
+            self.delete(f"{folder}/{number}.json")
+
+    def replace_history(self, entries: Iterable[tuple[int, HistoryEntry]]) -> None:
+        for folder in self.list_documents("history/"):
+            self._delete_folder(folder)
+        for place, entry in entries:
+            name = f"{_history_folder(entry.task)}/{HISTORY_LENGTH - place}.json"
+            self.write(name, [msgspec.json.encode(entry)])
 
     def history(
         self, names: list[str] | None = None, limit: int = HISTORY_LENGTH
-    ) -> list[HistoryEntry]:
-        bodies = []
-        with self._doing("read"):
-            for folder in self._history_folders(names):
-                for number in _numbers(folder)[:limit]:
-                    with suppress(FileNotFoundError):  # A pass may drop it meanwhile.
-                        bodies.append((folder / f"{number}.json").read_bytes())
-        return entries_in(bodies)
+    ) -> Iterator[HistoryEntry]:
+        folders = self.list_documents("history/") if names is None else map(_history_folder, names)
+        for folder in folders:
+            with self._explaining_errors("read"):
+                numbers = _entry_numbers(self.folder / folder)[:limit]
+            yield from decode_entries(self.read(f"{folder}/{n}.json") or b"" for n in numbers)
 
-    def forget(self, names: list[str] | None) -> None:
-        for folder in self._history_folders(names):
-            with self._doing("write"), suppress(FileNotFoundError):
-                for file in folder.iterdir():
-                    file.unlink()
-                folder.rmdir()
+    def delete_history(self, name: str) -> None:
+        self._delete_folder(_history_folder(name))
 
-    def _history_folders(self, names: list[str] | None) -> list[Path]:
-        history = self._folder / "history"
-        if names is None:
-            return sorted(history.glob("*/"))
-        # A name can hold slashes, be too long for a file, or differ from another in case alone.
-        return [history / hashlib.sha256(name.encode()).hexdigest()[:24] for name in names]
+    def _delete_folder(self, name: str) -> None:
+        with self._explaining_errors("write"), suppress(FileNotFoundError, NotADirectoryError):
+            for file in (self.folder / name).iterdir():
+                file.unlink()
+            (self.folder / name).rmdir()
 
     def log(self, line: str) -> None:
-        path = self._folder / "webcron.log"
-        with self._doing("write"), open(path, "ab", opener=files.private) as log:
+        with (
+            self.writing("webcron.log") as path,
+            open(path, "ab", opener=files.open_private) as log,
+        ):
             log.write(f"{line}\n".encode())
-            if log.tell() > LOG_SIZE:
+            if log.tell() > MAX_LOG_SIZE:
                 path.replace(path.with_suffix(".log.1"))
                 path.touch(0o600)
 
-    def lock(self) -> bool:
-        with self._doing("write"):
-            self._lock = files.private(str(self._folder / "pass.lock"), os.O_RDWR | os.O_CREAT)
-            if not files.try_lock(self._lock):
-                self._let_go()
-        return self._lock is not None
+    def try_lock(self, lane: str) -> Lock | None:
+        # Release 0.1.0 locks pass.lock too, so its runner and ours exclude each other.
+        name = "pass.lock" if lane == MAIN_LANE else f"lane-{file_name_for(lane)}.lock"
+        with self.writing(name) as path:
+            if (descriptor := files.try_lock(path)) is None:
+                return None
+        self.locks.append(lock := Lock(lane, str(descriptor)))
+        return lock
 
-    def unlock(self) -> None:
-        if self._lock is not None:
-            fcntl.flock(self._lock, fcntl.LOCK_UN)
-            self._let_go()
+    def unlock(self, lock: Lock) -> None:
+        fcntl.flock(int(lock.handle), fcntl.LOCK_UN)  # Also for the processes that share it.
+        self.disown(lock)
 
-    def _let_go(self) -> None:
-        """Unlike `unlock`, this leaves the lock with the processes that share it."""
-        assert self._lock is not None
-        os.close(self._lock)
-        self._lock = None
+    def disown(self, lock: Lock) -> None:
+        super().disown(lock)
+        os.close(int(lock.handle))
 
-    @contextmanager
-    def handing_over(self) -> Iterator[tuple[str, list[int]]]:
-        assert self._lock is not None
-        yield str(self._lock), [self._lock]
-        self._let_go()
-
-    def take_over(self, handle: str) -> None:
-        # A busy server passes a high number, and tasks close only the low ones.
-        self._lock = os.dup(int(handle))
-        os.close(int(handle))
+    def adopt(self, lock: Lock) -> Lock:
+        if lock in self.locks:
+            return lock
+        # A busy server passes a high descriptor, and a forked task closes only the low ones.
+        self.locks.append(low := Lock(lock.lane, str(os.dup(int(lock.handle)))))
+        os.close(int(lock.handle))
+        return low
 
 
-def _numbers(folder: Path) -> list[int]:
-    with suppress(FileNotFoundError):
+def _make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        folder.mkdir(0o700, exist_ok=True)
+        files.sync_folder(folder.parent)
+
+
+def _history_folder(name: str) -> str:
+    return f"history/{file_name_for(name)}"
+
+
+def _entry_numbers(folder: Path) -> list[int]:
+    """Newest first."""
+    with suppress(FileNotFoundError, NotADirectoryError):
         stems = (name.removesuffix(".json") for name in os.listdir(folder))
         return sorted((int(stem) for stem in stems if stem.isdecimal()), reverse=True)
     return []

@@ -1,31 +1,31 @@
 """The store in PostgreSQL.
 
 Each operation is one statement, with no session state and no open transaction. So it works
-behind a transaction pooler, and a frozen process blocks nobody. The lock is a lease on the
-database's clock; its holder's writes check and extend it within the same statement.
+behind a transaction pooler, and a frozen process blocks nobody. A lock is a lease on the
+database's clock. A runner's writes check and extend its lease within the same statement.
 """
 
 import hashlib
 import os
+import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import count, islice
 
 import msgspec
-import psycopg
-from psycopg.conninfo import conninfo_to_dict
 
-from webcron.core.models import HistoryEntry
-from webcron.core.secrets import MASK, passwords_in
-from webcron.store.base import HISTORY_LENGTH, Store, StoreError, entries_in
+from webcron.core.models import MAIN_LANE, HistoryEntry
+from webcron.store.base import HISTORY_LENGTH, Lock, Store, StoreError, decode_entries
+from webcron.store.connection import CONNECT_TIMEOUT, Connection, MissingTable, Rows
 
 LEASE = 20
 RENEW_EVERY = 2
-CONNECT_TIMEOUT, QUERY_TIMEOUT = 3, 5
-PAGE = 20  # Tasks whose history is fetched at once, to stay far below the query timeout.
+HISTORY_PAGE = 250  # Entries in one statement, to stay far below the query timeout.
+FEW_CONNECTIONS = 20
 
-_TABLES = """DO $$ BEGIN
+_CREATE_TABLES = """DO $$ BEGIN
     PERFORM pg_advisory_xact_lock(hashtext('webcron'));
     CREATE TABLE IF NOT EXISTS webcron_documents (name text PRIMARY KEY, body bytea NOT NULL);
     CREATE TABLE IF NOT EXISTS webcron_lease (
@@ -34,177 +34,183 @@ _TABLES = """DO $$ BEGIN
         task text, id bigserial, body bytea NOT NULL, PRIMARY KEY (task, id));
 END $$"""
 _EXPIRY = f"clock_timestamp() + interval '{LEASE} seconds'"
-_AS_HOLDER = f"UPDATE webcron_lease SET expires = {_EXPIRY} WHERE holder = %(holder)s RETURNING 1"
+_RENEW = f"UPDATE webcron_lease SET expires = {_EXPIRY} WHERE holder = ANY(%(holders)s) RETURNING 1"
 _ALLOWED = "EXISTS (SELECT FROM allowed)"
-
-
-class _Connection(psycopg.Connection[tuple[Any, ...]]):
-    def wait(self, gen: Any, interval: float = 0.1, timeout: float | None = None) -> Any:
-        # statement_timeout is no help against a server that has stopped answering.
-        return super().wait(gen, interval, timeout or QUERY_TIMEOUT)
+_PUT = f"""INSERT INTO webcron_documents AS d SELECT %(name)s, %(new)s WHERE {_ALLOWED}
+    ON CONFLICT (name) DO UPDATE SET body = excluded.body"""
+_PART = "#"  # The further chunks of a large document are named "<name>#1", "<name>#2" and so on.
 
 
 class PostgresStore(Store):
     def __init__(self, url: str) -> None:
-        self._url = url
-        self._connection: _Connection | None = None
-        self._holder: str | None = None
-        self._renewed = 0.0
+        super().__init__()
+        self._connection = Connection(url)
+        self._mutex = threading.RLock()  # The lease is renewed from a thread.
+        self._renewed_at = 0.0
         self._in_pass = False
+        self._has_few_connections: bool | None = None
 
     def read(self, name: str) -> bytes | None:
-        rows = self._query("SELECT body FROM webcron_documents WHERE name = %(name)s", name=name)
+        rows = self.select("SELECT body FROM webcron_documents WHERE name = %(name)s", name=name)
         return rows[0][0] if rows else None
 
     def compare_and_swap(
         self, name: str, old: bytes | None, new: bytes, *, durable: bool = True
     ) -> bool:
-        # Accepting `new` too makes it safe to repeat after a reply that was lost.
+        # Accepting `new` too makes it safe to repeat the statement after a lost reply.
         versions = [hashlib.sha256(body).digest() for body in (old, new) if body is not None]
-        return self._write(
-            f"""done AS (
-                INSERT INTO webcron_documents AS d SELECT %(name)s, %(new)s WHERE {_ALLOWED}
-                ON CONFLICT (name) DO UPDATE SET body = excluded.body
-                WHERE sha256(d.body) = ANY(%(versions)s) RETURNING 1)""",
-            name=name,
-            new=new,
-            versions=versions,
-        )
+        sql = f"{_PUT} WHERE sha256(d.body) = ANY(%(versions)s)"
+        return self._write(sql, name=name, new=new, versions=versions)
 
-    def record(self, entry: HistoryEntry) -> None:
+    def write(self, name: str, chunks: Iterable[bytes], *, durable: bool = True) -> None:
+        for number, chunk in enumerate(chunks):
+            self._write(_PUT, name=f"{name}{_PART}{number}" if number else name, new=chunk)
+
+    def read_chunks(self, name: str) -> Iterator[bytes]:
+        for number in count():
+            if (chunk := self.read(f"{name}{_PART}{number}" if number else name)) is None:
+                return
+            yield chunk
+
+    def list_documents(self, prefix: str) -> list[str]:
+        sql = "SELECT name FROM webcron_documents WHERE starts_with(name, %(prefix)s)"
+        return sorted(name for (name,) in self.select(sql, prefix=prefix) if _PART not in name)
+
+    def delete(self, name: str) -> None:
+        sql = (
+            f"DELETE FROM webcron_documents WHERE {_ALLOWED} AND split_part(name, '{_PART}', 1) = "
+        )
+        self._write(sql + "%(name)s", name=name)
+
+    def add_history(self, entry: HistoryEntry) -> None:
         self._write(
-            f"""done AS (
-                INSERT INTO webcron_history (task, body) SELECT %(task)s, %(body)s WHERE {_ALLOWED}
-                RETURNING 1),
-            capped AS (
-                DELETE FROM webcron_history WHERE {_ALLOWED} AND task = %(task)s AND id <= (
-                    SELECT id FROM webcron_history WHERE task = %(task)s
-                    ORDER BY id DESC OFFSET {HISTORY_LENGTH - 1} LIMIT 1))""",
+            f"INSERT INTO webcron_history (task, body) SELECT %(task)s, %(body)s WHERE {_ALLOWED}",
+            f"""DELETE FROM webcron_history WHERE {_ALLOWED} AND task = %(task)s AND id <= (
+                SELECT id FROM webcron_history WHERE task = %(task)s
+                ORDER BY id DESC OFFSET {HISTORY_LENGTH - 1} LIMIT 1)""",
             task=entry.task,
             body=msgspec.json.encode(entry),
         )
 
+    def replace_history(self, entries: Iterable[tuple[int, HistoryEntry]]) -> None:
+        for name in self._names_in_history():
+            self.delete_history(name)
+        remaining = iter(entries)
+        while page := list(islice(remaining, HISTORY_PAGE)):
+            # Negative ids sort before all that the sequence gives to later attempts.
+            self._write(
+                f"""INSERT INTO webcron_history SELECT *
+                FROM unnest(%(tasks)s::text[], %(ids)s::bigint[], %(bodies)b::bytea[])
+                WHERE {_ALLOWED}""",
+                tasks=[entry.task for _, entry in page],
+                ids=[-place for place, _ in page],
+                bodies=[msgspec.json.encode(entry) for _, entry in page],
+            )
+
     def history(
         self, names: list[str] | None = None, limit: int = HISTORY_LENGTH
-    ) -> list[HistoryEntry]:
-        if names is None:
-            names = [row[0] for row in self._query("SELECT DISTINCT task FROM webcron_history")]
+    ) -> Iterator[HistoryEntry]:
+        names = self._names_in_history() if names is None else names
         sql = """SELECT body FROM unnest(%(names)s::text[]) AS name, LATERAL (
             SELECT id, body FROM webcron_history WHERE task = name ORDER BY id DESC LIMIT %(limit)s
-        ) AS newest ORDER BY id DESC"""
-        return entries_in(
-            row[0]
-            for first in range(0, len(names), PAGE)
-            for row in self._query(sql, names=names[first : first + PAGE], limit=limit)
-        )
+        ) AS newest ORDER BY name, id DESC"""
+        step = HISTORY_PAGE // limit
+        for first in range(0, len(names), step):
+            rows = self.select(sql, names=names[first : first + step], limit=limit)
+            yield from decode_entries(body for (body,) in rows)
 
-    def forget(self, names: list[str] | None) -> None:
-        if names != []:
-            self._write(
-                f"""done AS (DELETE FROM webcron_history WHERE {_ALLOWED}
-                AND (%(names)s::text[] IS NULL OR task = ANY(%(names)s)) RETURNING 1)""",
-                names=names,
-            )
+    def _names_in_history(self) -> list[str]:
+        return [name for (name,) in self.select("SELECT DISTINCT task FROM webcron_history")]
 
-    def lock(self) -> bool:
-        holder = os.urandom(16).hex()
-        sql = f"""INSERT INTO webcron_lease AS lease VALUES (1, %(holder)s, {_EXPIRY})
+    def delete_history(self, name: str) -> None:
+        self._write(f"DELETE FROM webcron_history WHERE {_ALLOWED} AND task = %(name)s", name=name)
+
+    def try_lock(self, lane: str) -> Lock | None:
+        # Release 0.1.0 takes lease 1 too, so its runner and ours exclude each other.
+        number = 1 if lane == MAIN_LANE else 2 + zlib.crc32(lane.encode()) // 4
+        lock = Lock(lane, os.urandom(16).hex())
+        sql = f"""INSERT INTO webcron_lease AS lease VALUES (%(id)s, %(holder)s, {_EXPIRY})
             ON CONFLICT (id) DO UPDATE SET holder = excluded.holder, expires = excluded.expires
             WHERE lease.expires < clock_timestamp() RETURNING 1"""
-        self._holder = holder if self._query(sql, holder=holder) else None
-        return self._holder is not None
+        if not self.execute(sql, id=number, holder=lock.handle):
+            return None
+        self.locks.append(lock)
+        return lock
 
-    def unlock(self) -> None:
-        holder, self._holder = self._holder, None
+    def unlock(self, lock: Lock) -> None:
         try:
-            if holder:
-                self._query("DELETE FROM webcron_lease WHERE holder = %(holder)s", holder=holder)
+            self.execute("DELETE FROM webcron_lease WHERE holder = %(holder)s", holder=lock.handle)
         finally:
+            self.disown(lock)
+
+    def disown(self, lock: Lock) -> None:
+        super().disown(lock)
+        if not self.locks:
             self._in_pass, self.lease_expires_at = False, Store.lease_expires_at
 
-    @contextmanager
-    def handing_over(self) -> Iterator[tuple[str, list[int]]]:
-        assert self._holder
-        yield self._holder, []
-        self._holder = None
-
-    def take_over(self, handle: str) -> None:
+    def adopt(self, lock: Lock) -> Lock:
+        if lock not in self.locks:
+            self.locks.append(lock)
         # The first write confirms the lease. Until then this only bounds the wait for the server.
-        self._holder, self._in_pass = handle, True
-        self.lease_expires_at = time.monotonic() + CONNECT_TIMEOUT
+        self._in_pass, self.lease_expires_at = True, time.monotonic() + CONNECT_TIMEOUT
+        self._renewed_at = 0
+        return lock
 
-    def renew(self) -> None:
-        if self._holder and time.monotonic() - self._renewed > RENEW_EVERY:
-            self._in_pass = False  # One try only: the caller has an attempt to watch.
-            with suppress(StoreError):
-                self._write("done AS (SELECT 1)")
-            self._in_pass, self._renewed = True, time.monotonic()
+    def renew_lease(self) -> None:
+        with self._mutex, suppress(StoreError):
+            if self.locks and time.monotonic() - self._renewed_at > RENEW_EVERY:
+                self._write()
+            if self._has_few_connections is None:
+                [(limit,)] = self.select("SELECT rolconnlimit FROM pg_roles WHERE rolname = user")
+                self._has_few_connections = 0 < limit <= FEW_CONNECTIONS
+            if self._has_few_connections:  # Leave them to hits and to the task while it runs.
+                self.disconnect()
+
+    def disconnect(self, *, after_fork: bool = False) -> None:
+        with self._mutex:
+            self._connection.abandon() if after_fork else self._connection.close()
 
     def close(self) -> None:
-        # Without a connection the server is in trouble, and the lease runs out by itself.
-        if self._connection:
-            super().close()
-        self._disconnect()
+        if self._connection.has_failed:  # Don't wait for the server again: a lease ends by itself.
+            self.locks.clear()
+        super().close()
 
-    def _write(self, steps: str, **values: object) -> bool:
-        """Run steps that depend on `allowed`. Returns whether the one named `done` did anything."""
-        asked = time.monotonic()
-        [(allowed, done)] = self._query(
-            f"WITH allowed AS ({_AS_HOLDER if self._holder else 'SELECT 1'}), {steps} "
-            f"SELECT {_ALLOWED}, EXISTS (SELECT FROM done)",
-            holder=self._holder,
-            **values,
-        )
-        if not allowed:
-            self.lease_expires_at = 0
-            raise StoreError("The lock has passed to another process, so this one wrote nothing.")
-        if self._holder:
-            self._renewed, self.lease_expires_at = asked, asked + LEASE
+    def _write(self, *statements: str, **values: object) -> bool:
+        """Run statements that test _ALLOWED. Returns whether the first one changed a row."""
+        steps = [f"step{n} AS ({sql} RETURNING 1)" for n, sql in enumerate(statements)]
+        steps.insert(0, f"allowed AS ({_RENEW if self.locks else 'SELECT 1'})")
+        changed = "EXISTS (SELECT FROM step0)" if statements else "true"
+        with self._mutex:
+            began = time.monotonic()
+            [(allowed, done)] = self.execute(
+                f"WITH {', '.join(steps)} SELECT {_ALLOWED}, {changed}",
+                holders=[lock.handle for lock in self.locks],
+                **values,
+            )
+            if not allowed:
+                self.lease_expires_at = 0
+                raise StoreError(
+                    "The lock has passed to another process, so this one wrote nothing."
+                )
+            if self.locks:
+                self._renewed_at, self.lease_expires_at = began, began + LEASE
         return bool(done)
 
-    def _query(self, sql: str, **values: object) -> list[tuple[Any, ...]]:
-        while True:
-            try:
-                return self._execute(sql, values)
-            except (psycopg.Error, UnicodeError) as error:
-                self._disconnect()
-                # A pass outwaits a restart: giving up would lose the outcome of an attempt.
-                passing = isinstance(error, psycopg.OperationalError)
-                if not (passing and self._in_pass and time.monotonic() < self.lease_expires_at):
-                    raise StoreError(self._explain(error)) from None
-                time.sleep(0.2)
+    def select(self, sql: str, **values: object) -> Rows:
+        """A store that doesn't exist yet reads as empty."""
+        with suppress(MissingTable):
+            return self._run(sql, values)
+        return []
 
-    def _execute(self, sql: str, values: dict[str, object]) -> list[tuple[Any, ...]]:
-        if self._connection is None:
-            options: dict[str, Any] = {"connect_timeout": CONNECT_TIMEOUT, **self._options()}
-            self._connection = _Connection.connect(
-                autocommit=True, prepare_threshold=None, **options
+    def execute(self, sql: str, **values: object) -> Rows:
+        with suppress(MissingTable):
+            return self._run(sql, values)
+        self._run(_CREATE_TABLES, {})
+        return self._run(sql, values)
+
+    def _run(self, sql: str, values: dict[str, object]) -> Rows:
+        # A pass waits out a restart of the server: giving up would lose an attempt's outcome.
+        with self._mutex:
+            return self._connection.execute(
+                sql, values, self.lease_expires_at if self._in_pass else 0
             )
-        try:
-            cursor = self._connection.execute(sql, values, binary=True)
-        except psycopg.errors.UndefinedTable:
-            self._connection.execute(_TABLES)
-            cursor = self._connection.execute(sql, values, binary=True)
-        return cursor.fetchall() if cursor.description else []
-
-    def _options(self) -> dict[str, Any]:
-        # libpq quotes pieces of a URL that it misreads, and they may be pieces of the password.
-        with suppress(psycopg.Error, UnicodeError):
-            options = conninfo_to_dict(self._url)
-            if not any("@" in str(options.get(key)) for key in ("host", "port", "dbname")):
-                return options
-        raise StoreError(
-            "WEBCRON_STORE is not a valid URL. Write postgresql://user:password@host/database, "
-            "with @, / and % in the password as %40, %2F and %25."
-        )
-
-    def _disconnect(self) -> None:
-        if self._connection:
-            self._connection.close()
-        self._connection = None
-
-    def _explain(self, error: Exception) -> str:
-        cause = str(error).partition("\n")[0]
-        for password in passwords_in(self._url):
-            cause = cause.replace(password, MASK)
-        return f"Can't use the database of WEBCRON_STORE: {cause}. Check the URL and the server."

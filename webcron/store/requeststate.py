@@ -1,8 +1,8 @@
-"""The notes of hits and logins: a small document beside the state, written without fsync."""
+"""What hits and logins record: a small document beside the state, written without fsync."""
 
 import os
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
@@ -10,7 +10,15 @@ from webcron.core.models import RequestState
 from webcron.store.base import Store
 
 REQUEST_STATE = "notes.json"
+RECORD_HITS_EVERY = 60
 T = TypeVar("T")
+
+
+class RequestInfo(NamedTuple):
+    """What a request reveals about the host."""
+
+    document_root: str = ""
+    behind_proxy: bool = False
 
 
 def _decode(raw: bytes | None) -> RequestState:
@@ -25,11 +33,41 @@ def read_request_state(store: Store) -> RequestState:
 
 
 def update_request_state(store: Store, edit: Callable[[RequestState], T]) -> T:
-    while True:
-        old = store.read(REQUEST_STATE)
-        notes = _decode(old)
-        notes.secret = notes.secret or os.urandom(32).hex()
-        result = edit(notes)
-        new = msgspec.json.encode(notes)
-        if new == old or store.compare_and_swap(REQUEST_STATE, old, new, durable=False):
-            return result
+    results = []
+
+    def apply(old: bytes | None) -> bytes:
+        requests = _decode(old)
+        requests.secret = requests.secret or os.urandom(32).hex()
+        results.append(edit(requests))
+        return msgspec.json.encode(requests)
+
+    store.update(REQUEST_STATE, apply, durable=False)
+    return results[-1]
+
+
+def record_hit(store: Store, request: RequestInfo, now: float) -> RequestState:
+    """Writes once a minute at most, unless the request reveals something new."""
+
+    def edit(requests: RequestState) -> RequestState:
+        if not 0 <= now - (requests.last_hit or 0) < RECORD_HITS_EVERY:
+            requests.last_hit = now
+        if request.behind_proxy and not 0 <= now - requests.proxy_seen < RECORD_HITS_EVERY:
+            requests.proxy_seen = now
+        requests.document_root = request.document_root or requests.document_root
+        return requests
+
+    return update_request_state(store, edit)
+
+
+def end_launch(store: Store, lane: str, launch_id: str, error: str | None = None) -> RequestState:
+    """Clear a launch whose runner works, or record why it doesn't."""
+
+    def edit(requests: RequestState) -> RequestState:
+        launch = requests.launches.get(lane)
+        if launch and launch.id == launch_id and error:
+            launch.error = error
+        elif launch and not error:
+            del requests.launches[lane]
+        return requests
+
+    return update_request_state(store, edit)

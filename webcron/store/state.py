@@ -1,131 +1,165 @@
-"""The state, as a TinyDB database in a store."""
+"""Reading and changing the state.
 
-import zlib
+A change is committed to journal.json, a small document that holds all that differs from the
+snapshot in state.json. So an attempt costs the same with 10 tasks or 1,000. `compact` moves the
+journal's content into the snapshot.
+"""
+
+import os
 from collections.abc import Callable
-from typing import Any, TypeVar
+from contextlib import suppress
+from typing import TypeVar
 
 import msgspec
-from msgspec import convert, to_builtins
-from tinydb import Storage, TinyDB
-from tinydb.middlewares import CachingMiddleware
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from webcron.core.models import Alert, Meta, State, TaskState
+from webcron.store import snapshot
 from webcron.store.base import STATE, Store, StoreError
 
-FORMAT = 1
-EMPTY = msgspec.json.encode({"meta": {"1": {"format": FORMAT}}, "alerts": {}, "tasks": {}})
+JOURNAL = "journal.json"
+MAX_JOURNAL_SIZE = 32 * 1024
 T = TypeVar("T")
 
 
-def checksum(raw: bytes | None) -> int:
-    return -1 if raw is None else zlib.crc32(raw)
+class _Journal(Struct, omit_defaults=True):
+    """It holds values, not differences, so it fits every snapshot from `base` to `revision`."""
 
-
-class _Overtaken(Exception):
-    """Someone else has written since this handle read."""
-
-
-class _Document(Storage):
-    """TinyDB's own storage overwrites in place, and takes an empty file for a new database."""
-
-    def __init__(self, store: Store, raw: bytes | None) -> None:
-        self.store, self.raw = store, raw
-
-    def read(self) -> Any:
-        return msgspec.json.decode(EMPTY if self.raw is None else self.raw, type=dict[str, Any])
-
-    def write(self, data: dict[str, dict[str, Any]]) -> None:
-        raw = msgspec.json.encode(data)
-        if not self.store.compare_and_swap(STATE, self.raw, raw):
-            raise _Overtaken
-        self.raw = raw
+    store_id: str
+    base: int
+    revision: int
+    nonce: str = ""  # Makes the journals of two writers differ, even if their changes are equal.
+    meta: Meta | None = None
+    alerts: list[Alert] | None = None
+    names: list[str] | None = None  # Of all tasks, if any was added, removed or moved.
+    tasks: dict[str, TaskState] = field(default_factory=dict)
 
 
 class StateStore:
-    """A pause or a delivered alert is written beside a running pass, so no writer may assume
-    that it is alone: each change is a function, repeated on fresh state if it was overtaken.
-    """
+    """Any process may write at any time, so each change is a compare-and-swap."""
 
-    state: State
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._load()
 
-    def __init__(self, store: Store, raw: bytes | None) -> None:
-        self._store = store
-        self._open(raw)
-
-    @classmethod
-    def read(cls, store: Store) -> "StateStore":
-        return cls(store, store.read(STATE))
-
-    @property
-    def raw(self) -> bytes | None:
-        return self._document.raw
-
-    def change(self, edit: Callable[[State], T]) -> T:
-        while True:
-            # Records and alerts are immutable, so a shallow copy keeps a failed edit out.
-            old = self.state
-            draft = State(msgspec.structs.replace(old.meta), {**old.records}, [*old.alerts])
-            result = edit(draft)
+    def _load(self) -> None:
+        # The journal first: a snapshot that is read later can't be older than the journal's base.
+        self._journal_raw = self.store.read(JOURNAL)
+        self.snapshot_raw = raw = self.store.read(STATE)
+        state, revision, self.format = (
+            snapshot.Snapshot(State()) if raw is None else snapshot.decode(raw)
+        )
+        self._journal = _Journal(state.meta.store_id, revision, revision)
+        if self._journal_raw is not None and raw is not None and self.format == snapshot.FORMAT:
             try:
-                self._save(draft)
-            except _Overtaken:
-                self._open(self._store.read(STATE))
-            except StoreError:
-                self._open(self.raw)
-                raise
-            else:
-                self.state = draft
-                return result
+                journal = msgspec.json.decode(self._journal_raw, type=_Journal)
+                fits = journal.base <= revision < journal.revision
+                if fits and journal.store_id == state.meta.store_id:
+                    self._journal, state = journal, _apply(journal, state)
+            except snapshot.DAMAGE_ERRORS:
+                raise snapshot.damage_error(JOURNAL, self._journal_raw) from None
+        self.state = state
 
-    def _open(self, raw: bytes | None) -> None:
-        # A fresh handle, as TinyDB caches ids. The middleware makes one write of several changes.
-        self._document = _Document(self._store, raw)
-        self._cache = CachingMiddleware(lambda: self._document)  # type: ignore[no-untyped-call]
-        self._db = TinyDB(storage=self._cache)
-        try:
-            self.state = self._load()
-        except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
-            raise StoreError(
-                f"The store's {STATE} is {'damaged' if raw else 'empty'}, so nothing runs. Recover "
-                f"with `webcron restore BACKUP`, or move {STATE} away to start afresh."
-            ) from None
+    def refresh(self) -> None:
+        if self.store.read(JOURNAL) != self._journal_raw or self.snapshot_raw is None:
+            self._load()
 
-    def _load(self) -> State:
-        [meta] = self._db.table("meta").all()
-        if meta["format"] > FORMAT:
-            raise StoreError(
-                f"The store's {STATE} is from a newer webcron (format {meta['format']}), so "
-                "nothing runs. Upgrade webcron, or `webcron restore` a backup of this version."
-            )
-        if not {"tasks", "alerts"} <= self._db.tables():
-            raise LookupError
-        tasks = self._db.table("tasks").all()
-        self._ids = [document.doc_id for document in tasks]
-        records = {record.task.name: record for record in convert(tasks, list[TaskState])}
-        alerts = convert(self._db.table("alerts").all(), list[Alert])
-        return State(convert(meta, Meta), records, alerts)
+    def update(self, edit: Callable[[State], T]) -> T:
+        """Apply `edit` to a copy of the state, and save it. After a conflict `edit` is repeated."""
+        if self.format < snapshot.FORMAT:
+            from webcron.store.migrate import migrate
 
-    def _save(self, new: State) -> None:
+            migrate(self.store)
+            self._load()
+        while True:
+            draft = self.state.copy()
+            result = edit(draft)
+            if self._commit(draft):
+                break
+            self._load()
+        if len(self._journal_raw or b"") > MAX_JOURNAL_SIZE:
+            with suppress(StoreError):  # The change is saved, so the caller must not see a failure.
+                self.compact()
+        return result
+
+    def _commit(self, new: State) -> bool:
         old = self.state
+        if self.snapshot_raw is None:
+            return new == old or self._create(new)
+        changes: dict[str, object] = {}
         if new.meta != old.meta:
-            self._fill("meta", [{"format": FORMAT, **to_builtins(new.meta)}])
+            changes["meta"] = new.meta
         if new.alerts != old.alerts:
-            self._fill("alerts", to_builtins(new.alerts))
-        records = list(new.records.values())
-        pairs = enumerate(zip(records, old.records.values(), strict=False))
-        changed = [index for index, (one, other) in pairs if one is not other]
-        if len(records) != len(old.records) or len(changed) > 1:
-            self._ids = self._fill("tasks", to_builtins(records))
-        elif changed:
-            # Each attempt comes through here twice: converting all tasks would slow a long pass.
-            def rewrite(document: Any) -> None:
-                document.clear()
-                document.update(to_builtins(records[changed[0]]))
+            changes["alerts"] = new.alerts
+        if list(new.tasks) != list(old.tasks):
+            changes["names"] = list(new.tasks)
+        edited = {n: task for n, task in new.tasks.items() if task is not old.tasks.get(n)}
+        if edited := {n: task for n, task in edited.items() if task != old.tasks.get(n)}:
+            changes["tasks"] = self._journal.tasks | edited
+        if not changes:
+            return True
+        revision, nonce = self._journal.revision + 1, os.urandom(4).hex()
+        if not self._write_journal(
+            replace(self._journal, revision=revision, nonce=nonce, **changes)
+        ):
+            return False
+        self.state = new
+        return True
 
-            self._db.table("tasks").update(rewrite, doc_ids=[self._ids[changed[0]]])
-        self._cache.flush()  # type: ignore[no-untyped-call]
+    def _create(self, state: State) -> bool:
+        state.meta.store_id = new_store_id()
+        raw = snapshot.encode(state, 0)
+        if not self.store.compare_and_swap(STATE, None, raw):
+            return False
+        self.snapshot_raw, self.state = raw, state
+        self._journal = _Journal(state.meta.store_id, 0, 0)
+        # A journal that an earlier store left behind may be damaged.
+        self._write_journal(self._journal)
+        return True
 
-    def _fill(self, name: str, documents: list[dict[str, Any]]) -> list[int]:
-        table = self._db.table(name)
-        table.truncate()
-        return table.insert_multiple(documents)
+    def _write_journal(self, journal: _Journal) -> bool:
+        raw = msgspec.json.encode(journal)
+        if not self.store.compare_and_swap(JOURNAL, self._journal_raw, raw):
+            return False
+        self._journal, self._journal_raw = journal, raw
+        return True
+
+    def compact(self) -> None:
+        """Rewrite state.json. That is also how the workers of a folder store notice a change."""
+        while (revision := self._journal.revision) > self._journal.base:
+            raw = snapshot.encode(self.state, revision)
+            if self.store.compare_and_swap(STATE, self.snapshot_raw, raw):
+                self.snapshot_raw = raw
+                # If this loses to another writer, that writer's journal fits the new snapshot too.
+                self._write_journal(_Journal(self.state.meta.store_id, revision, revision))
+                return
+            self._load()
+
+
+def _apply(journal: _Journal, state: State) -> State:
+    tasks = state.tasks | journal.tasks
+    return State(
+        journal.meta or state.meta,
+        tasks if journal.names is None else {name: tasks[name] for name in journal.names},
+        state.alerts if journal.alerts is None else journal.alerts,
+    )
+
+
+def new_store_id() -> str:
+    return os.urandom(8).hex()
+
+
+def update_state(store: Store, edit: Callable[[State], T]) -> T:
+    """One change from outside a pass, which every worker then sees."""
+    state_store = StateStore(store)
+    result = state_store.update(edit)
+    state_store.compact()
+    return result
+
+
+def replace_state(store: Store, state: State) -> None:
+    """Overwrite the state, whatever condition it is in. It needs a new `store_id`."""
+    store.update(STATE, lambda _: snapshot.encode(state, 0), durable=True)
+    empty = msgspec.json.encode(_Journal(state.meta.store_id, 0, 0))
+    store.update(JOURNAL, lambda _: empty, durable=True)

@@ -1,44 +1,57 @@
-"""The tasks file on disk, and keeping the state in step with it."""
+"""The tasks file: loading it, and keeping the state in sync with it."""
 
 import hashlib
+import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import webcron
-from webcron.core import reconcile
 from webcron.core.models import State
-from webcron.core.reconcile import ParsedFile
+
+if TYPE_CHECKING:
+    from webcron.core.reconcile import ParsedFile
 
 MAX_FILE_SIZE = 1024 * 1024
 
 
 class TasksFile:
-    """One look at the file. It is parsed only if the state hasn't seen these bytes yet."""
+    """The file's bytes at one moment. The parser is imported only if the state needs them."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.raw, self.problem, self.missing = b"", "", False
+        self.raw, self.error, self.missing = b"", "", False
         try:
             with path.open("rb") as file:
                 self.raw = file.read(MAX_FILE_SIZE + 1)
         except FileNotFoundError:
             self.missing = True
-            self.problem = f"{path} is missing: run `webcron init`, or set WEBCRON_TASKS."
+            self.error = f"{path} is missing: run `webcron init`, or set WEBCRON_TASKS."
         except OSError as error:
-            self.problem = f"{path} can't be read: {error.strerror}."
+            self.error = f"{path} can't be read: {error.strerror}."
         if len(self.raw) > MAX_FILE_SIZE:
-            self.problem = f"{path.name} is over the limit of 1 MB: move long text into files."
-        salt = f"{self.missing} {bool(self.problem)}".encode()
+            self.error = f"{path.name} is over the limit of 1 MB: move long text into files."
+        salt = f"{self.missing} {bool(self.error)}".encode()
         self.digest = hashlib.sha256(salt + self.raw).hexdigest()[:32]
 
-    def read(self) -> ParsedFile:
-        if self.problem:
-            return ParsedFile(problems=[self.problem], missing=self.missing)
-        from webcron.tasksfile.parse import parse_file
+    def parse(self) -> "ParsedFile":
+        from webcron.tasksfile.parse import parse_file, unusable_file
 
+        if self.error:
+            return unusable_file(self.error, missing=self.missing)
         return parse_file(self.raw, self.path.name)
 
-    def apply_to(self, state: State, now: float) -> None:
-        # Another release may read the same bytes differently.
-        if (state.meta.file_digest, state.meta.read_by) != (self.digest, webcron.__version__):
-            reconcile.apply(state, self.read(), now)
+    def is_synced(self, state: State) -> bool:
+        """Whether this version of webcron, or a newer one, has read these bytes into the state."""
+        is_current = _version(state.meta.read_by) >= _version(webcron.__version__)
+        return is_current and state.meta.file_digest == self.digest
+
+    def sync(self, state: State, now: float) -> None:
+        if not self.is_synced(state):
+            from webcron.core.reconcile import apply_file
+
+            apply_file(state, self.parse(), now)
             state.meta.file_digest, state.meta.read_by = self.digest, webcron.__version__
+
+
+def _version(text: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", text)]

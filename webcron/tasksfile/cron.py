@@ -21,7 +21,7 @@ _MACROS = {
 }
 _MONTHS = "january february march april may june july august september october november december"
 _DAYS = "sunday monday tuesday wednesday thursday friday saturday"
-_SOME_DAY = 1_800_000_000  # Any start does for finding out whether a date ever comes.
+_SOME_DAY = 1_800_000_000  # Any start will do to check that a date ever comes.
 
 
 def _numbered(names: str, first: int) -> dict[str, str]:
@@ -47,20 +47,20 @@ _FIELDS = (
 
 def parse_cron(text: str, zone: str, *, both_days: bool = False) -> tuple[Cron, str, list[str]]:
     """The schedule, its meaning in words, and warnings."""
-    typed = _split(text)
-    parts = [_for_cronsim(part, field) for part, field in zip(typed, _FIELDS, strict=True)]
+    written = _split(text)
+    parts = [_for_cronsim(part, field) for part, field in zip(written, _FIELDS, strict=True)]
     try:
         parsed = CronSim(" ".join(parts), datetime.min)
     except CronSimError:
-        raise ValueError(_complaint(text, typed, parts)) from None
+        raise ValueError(_error_message(text, written, parts)) from None
     either = not (parsed.day_and or both_days)
-    schedule = _by_meaning(parsed, zone, either)
+    schedule = _canonical(parsed, zone, either)
     try:
         comes = schedule.after(_SOME_DAY) is not None
     except CronSimError:
         comes = False
     if not comes:
-        raise ValueError(_never(text))
+        raise ValueError(_never_message(text))
     warnings = [
         f"a step of {step} is more than the {field.label} field spans, so only its first value "
         'counts; for a fixed period use "every"'
@@ -90,7 +90,7 @@ def _split(text: str) -> list[str]:
 
 
 def _for_cronsim(part: str, field: _Field) -> str:
-    def unwrap(term: str) -> str:
+    def expand_wrapping_range(term: str) -> str:
         found = re.fullmatch(r"([0-9]+)-([0-9]+)(?:/(0*[1-9][0-9]*))?", term)
         highest = 7 if field.label == "weekday" else field.values[-1]
         if not found or not field.values.start <= int(found[2]) < int(found[1]) <= highest:
@@ -100,10 +100,10 @@ def _for_cronsim(part: str, field: _Field) -> str:
         return ",".join(map(str, values[:: int(found[3] or 1)]))
 
     numbers = re.sub(r"[a-z]+|\?", lambda word: field.words.get(word[0], word[0]), part)
-    return ",".join(map(unwrap, numbers.split(",")))
+    return ",".join(map(expand_wrapping_range, numbers.split(",")))
 
 
-def _by_meaning(parsed: CronSim, zone: str, either: bool) -> Cron:
+def _canonical(parsed: CronSim, zone: str, either: bool) -> Cron:
     def spell(value: int | tuple[int, int]) -> str:
         if isinstance(value, tuple):
             return f"{value[0] % 7}L" if value[1] == CronSim.LAST else f"{value[0] % 7}#{value[1]}"
@@ -118,11 +118,11 @@ def _by_meaning(parsed: CronSim, zone: str, either: bool) -> Cron:
     if either and "*" in (parts[2], parts[4]):
         parts[2], parts[4], either = "*", "*", False
     fixed = not any(part.startswith("*") for part in parsed.parts[1:3])
-    # UTC has no daylight saving, so there a fixed time means nothing else than any other.
+    # `fixed_time` only matters for daylight saving. In UTC it is off, so equal schedules match.
     return Cron(" ".join(parts), zone, either_day=either, fixed_time=fixed and zone != "UTC")
 
 
-def _complaint(text: str, typed: list[str], parts: list[str]) -> str:
+def _error_message(text: str, written: list[str], parts: list[str]) -> str:
     """cronsim's own message leaves out the value, so each field is tried alone."""
     for position, field in enumerate(_FIELDS):
         alone = [part if index == position else "*" for index, part in enumerate(parts)]
@@ -131,11 +131,11 @@ def _complaint(text: str, typed: list[str], parts: list[str]) -> str:
         except CronSimError:
             values = f"{field.values[0]} to {field.values[-1]}"
             return (
-                f"{quoted(typed[position])} is not a valid {field.label}: "
+                f"{quoted(written[position])} is not a valid {field.label}: "
                 f"write * or {values}, as a list (1,3), a range (1-3) or a step (*/2)"
             )
-    return _never(text)
+    return _never_message(text)
 
 
-def _never(text: str) -> str:
+def _never_message(text: str) -> str:
     return f"{quoted(text)} names a date that never comes: check the day, month and weekday"

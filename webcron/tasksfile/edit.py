@@ -1,4 +1,4 @@
-"""A tasks file being edited."""
+"""Adding, changing and removing tasks in the text of a tasks file."""
 
 import json
 import stat
@@ -28,10 +28,10 @@ class TasksFileEditor:
     def __init__(self, path: Path) -> None:
         self._file = file = TasksFile(path)
         self.version = file.digest
-        self.reading = parse_file(_NO_TASKS, path.name) if file.missing else file.read()
-        if self.reading.options is None:
-            raise EditRefused(f"Mend the tasks file first. {self.reading.problems[0]}")
-        self.zone = self.reading.options.timezone
+        self.parsed = parse_file(_NO_TASKS, path.name) if file.missing else file.parse()
+        if self.parsed.options is None:
+            raise EditRefused(f"Mend the tasks file first. {self.parsed.problems[0].message}")
+        self.zone = self.parsed.options.timezone
         self._encoding = jsonyx.detect_encoding(file.raw)
         self._text = (file.raw or _NO_TASKS).decode(self._encoding)
 
@@ -43,7 +43,7 @@ class TasksFileEditor:
 
     def change(self, name: str, entry: dict[str, Any]) -> None:
         """Key by key, so that comments inside the task stay too."""
-        start, old = self._find(name).start, self.reading.typed[name]
+        start, old = self._find(name).start, self.parsed.raw_entries[name]
         for key, value in entry.items():
             if key not in old or _json(old[key]) != _json(value):
                 task = Container(self._text, start)
@@ -61,9 +61,11 @@ class TasksFileEditor:
     def save(self, version: str) -> None:
         """Refused unless the file is still the `version` that the person has seen."""
         path, raw = self._file.path.resolve(), self._text.encode(self._encoding)
-        reading = parse_file(raw, path.name)
-        if len(raw) > MAX_FILE_SIZE or reading.options is None:
-            cause = reading.problems[0] if reading.options is None else "It would be over 1 MB."
+        parsed = parse_file(raw, path.name)
+        if len(raw) > MAX_FILE_SIZE or parsed.options is None:
+            cause = (
+                parsed.problems[0].message if parsed.options is None else "It would be over 1 MB."
+            )
             raise EditRefused(f"The tasks file was not saved. {cause}")
         try:
             mode = 0o644 if self._file.missing else stat.S_IMODE(path.stat().st_mode)
@@ -74,9 +76,9 @@ class TasksFileEditor:
                     )
                 if self._file.raw:
                     files.write_atomically(
-                        path.with_name(f"{path.name}.bak"), self._file.raw, mode=mode
+                        path.with_name(f"{path.name}.bak"), [self._file.raw], mode=mode
                     )
-                files.write_atomically(path, raw, mode=mode)
+                files.write_atomically(path, [raw], mode=mode)
         except OSError as error:
             raise EditRefused(f"{path} can't be written: {error.strerror or error}.") from None
 

@@ -1,4 +1,4 @@
-"""The keys of a tasks file. One table serves the reader, the JSON Schema and the form."""
+"""The keys of a tasks file. One table serves the parser, the JSON Schema and the form."""
 
 import re
 import unicodedata
@@ -21,8 +21,8 @@ Texts = dict[str, str | int | float | bool | None]
 
 
 class Key(NamedTuple):
-    type: Any  # The JSON that it takes.
-    read: Callable[[Any], Any]  # From there to its meaning, or a ValueError.
+    type: Any  # The JSON types that it accepts.
+    read: Callable[[Any], Any]  # Converts the JSON value, or raises ValueError.
     help: str
     example: str
 
@@ -35,7 +35,7 @@ class Key(NamedTuple):
             ) from None
 
 
-def _same(value: Any) -> Any:
+def _unchanged(value: Any) -> Any:
     return value
 
 
@@ -56,26 +56,26 @@ def _flag(value: bool | int | str) -> bool:
     return flag
 
 
-def _number(kind: type[float], least: int, most: int) -> Callable[[float | str], float]:
+def _number(kind: type[float], minimum: int, maximum: int) -> Callable[[float | str], float]:
     def read(value: float | str) -> float:
         text = str(value).strip()
         number = float(text) if re.fullmatch(r"\d{1,9}(\.\d*)?", text) else -1
-        if not least <= number <= most or kind(number) != number:
+        if not minimum <= number <= maximum or kind(number) != number:
             what = "a whole number" if kind is int else "a number"
-            raise ValueError(f"{quoted(value)} is not {what} from {least} to {most}")
+            raise ValueError(f"{quoted(value)} is not {what} from {minimum} to {maximum}")
         return kind(number)
 
     return read
 
 
-def _duration(least: float, most: float = values.MAX_DURATION) -> Callable[[Duration], float]:
+def _duration(minimum: float, maximum: float = values.MAX_DURATION) -> Callable[[Duration], float]:
     def read(value: Duration) -> float:
         seconds = values.duration(value)
-        if not least <= seconds <= most:
+        if not minimum <= seconds <= maximum:
             bound = (
-                f"at least {format_duration(least)}"
-                if seconds < least
-                else f"at most {format_duration(most)}"
+                f"at least {format_duration(minimum)}"
+                if seconds < minimum
+                else f"at most {format_duration(maximum)}"
             )
             raise ValueError(f"it must be {bound}, not {format_duration(seconds)}")
         return seconds
@@ -136,32 +136,32 @@ _app = _reference(r"[\w.]+:[\w.]+(\(\))?", "module:object or module:factory()")
 _Flag = bool | int | str
 
 TOP_KEYS = {
-    "tasks": Key(list[Any], _same, "The tasks.", '[{"name": "backup", ...}]'),
+    "tasks": Key(list[Any], _unchanged, "The tasks.", '[{"name": "backup", ...}]'),
     "timezone": Key(str, values.zone, "The zone of all tasks. Default: UTC.", '"Europe/Madrid"'),
     "budget": Key(Duration, _duration(0.001), "A pass starts no task after this.", '"20s"'),
     "notify": Key(str | list[str], _notify, "Apprise URLs for alerts.", '["${ALERT_URL}"]'),
     "late_after": Key(Duration, _duration(0), "A task this overdue is unhealthy.", '"1h"'),
     "app": Key(str, _app, "An app to load before each call.", '"mysite.wsgi:application"'),
-    "$schema": Key(str, _same, "The file that `webcron schema` printed.", '"schema.json"'),
+    "$schema": Key(str, _unchanged, "The file that `webcron schema` printed.", '"schema.json"'),
 }
 TASK_KEYS = {
     "name": Key(str | int, _name, "The task's identity: a new name has a new history.", '"backup"'),
     "description": Key(str | int | float, _text, "What the task is for.", '"Copy the orders"'),
     "daily": Key(str, values.time_of_day, "A time of day.", '"02:40"'),
     "every": Key(Duration, _period, "A duration, or hourly, daily or weekly.", '"10m"'),
-    "start": Key(str, _same, "A date and time that anchors the slots.", '"2027-03-01 02:56"'),
-    "cron": Key(str, _same, "Minute, hour, day, month and weekday.", '"0 10 * * weekday"'),
+    "start": Key(str, _unchanged, "A date and time that anchors the slots.", '"2027-03-01 02:56"'),
+    "cron": Key(str, _unchanged, "Minute, hour, day, month and weekday.", '"0 10 * * weekday"'),
     "day_and_weekday": Key(_Flag, _flag, "Whether both day fields must match.", "true"),
-    "once": Key(str, _same, "A date and time, year first.", '"2027-03-01 02:56"'),
+    "once": Key(str, _unchanged, "A date and time, year first.", '"2027-03-01 02:56"'),
     "command": Key(
         str | list[str | int | float], _command, "A shell line, or a JSON list.", '"./backup.sh"'
     ),
     "url": Key(str, _url, "An http or https URL to request.", '"https://example.org/sync"'),
     "method": Key(str, _method, "Default: GET, or POST with a body.", '"POST"'),
     "headers": Key(Texts, _texts(r"[!-9;-~]+"), "Request headers.", '{"X-Key": "${KEY}"}'),
-    "body": Key(str | dict[str, Any] | list[Any], _same, "Text, or JSON to send.", '"full=1"'),
+    "body": Key(str | dict[str, Any] | list[Any], _unchanged, "Text, or JSON to send.", '"full=1"'),
     "call": Key(str, _call, "As module:function or script.py:function.", '"reports:send"'),
-    "args": Key(dict[str, Any], _same, "Keyword arguments.", '{"to": "sales"}'),
+    "args": Key(dict[str, Any], _unchanged, "Keyword arguments.", '{"to": "sales"}'),
     "timeout": Key(Duration, _duration(0.001, MAX_TIMEOUT), "Default: 15s. At most 1h.", '"15s"'),
     "retries": Key(int | float | str, _number(int, 0, 100), "Further tries after a failure.", "2"),
     "retry_delay": Key(Duration, _duration(0), "The wait before a retry. Default: 5m.", '"5m"'),
@@ -173,7 +173,7 @@ TASK_KEYS = {
     "enabled": Key(_Flag, _flag, "Whether the task runs on its schedule.", "false"),
     "timezone": Key(str, values.zone, "Default: the file's zone.", '"Europe/Madrid"'),
     "env": Key(Texts, _texts(r"[^=\0]+"), "Environment variables.", '{"MODE": "full"}'),
-    "cwd": Key(str, _same, "Default: the tasks file's folder.", '"~/shop"'),
+    "cwd": Key(str, _unchanged, "Default: the tasks file's folder.", '"~/shop"'),
 }
 SCHEDULES = ("daily", "every", "cron", "once")
 ACTIONS = ("command", "url", "call")
@@ -181,7 +181,7 @@ CHOICES = {"schedule": SCHEDULES, "action": ACTIONS}  # A task has one key of ea
 PARENT_KEYS = {"start": "every", "day_and_weekday": "cron", "args": "call"}
 PARENT_KEYS |= dict.fromkeys(("method", "headers", "body"), "url")
 
-_LIKELY_MEANT = {
+_SYNONYMS_BY_KEY = {
     "tasks": "jobs crons",
     "name": "title",
     "daily": "at time",
@@ -204,7 +204,7 @@ _LIKELY_MEANT = {
     "cwd": "dir directory workdir working_dir working_directory",
     "notify": "alert alerts notification notifications mailto",
 }
-SYNONYMS = {word: key for key, words in _LIKELY_MEANT.items() for word in words.split()}
+SYNONYMS = {word: key for key, words in _SYNONYMS_BY_KEY.items() for word in words.split()}
 
 
 def json_schema() -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""ParsedFile a whole tasks file, so that each mistake stays as small as it can."""
+"""Parsing and validating a tasks file. A mistake in one task affects that task alone."""
 
 import re
 from collections import Counter
@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from webcron.core import secrets
-from webcron.core.models import Options, Task
+from webcron.core.models import Level, Options, Problem, Task
 from webcron.core.reconcile import ParsedFile
 from webcron.core.schedules import Every, Once, Schedule
 from webcron.core.text import format_duration, format_time, quoted
@@ -28,40 +28,45 @@ MAX_UNKNOWN_KEYS = 20
 
 
 class Diagnostics:
-    """What is wrong with one JSON object, by key. A key in <> stands for no one key."""
+    """What is wrong with one JSON object, by key. A name in <> is about the object as a whole."""
 
     def __init__(self) -> None:
         self.problems: dict[str, str] = {}
         self.warnings: dict[str, str] = {}
 
-    def add_to(self, reading: ParsedFile, place: str) -> None:
-        for found, lines in ((self.problems, reading.problems), (self.warnings, reading.warnings)):
+    def add_to(self, parsed: ParsedFile, place: str, task: str | None = None) -> None:
+        levels: dict[Level, dict[str, str]] = {"problem": self.problems, "warning": self.warnings}
+        for level, found in levels.items():
             for key, text in found.items():
                 where = place if re.fullmatch(r"<\w+>", key) else f"{place}, key {quoted(key)}"
-                lines.append(f"{where}: {text}")
+                parsed.problems.append(Problem("file", f"{where}: {text}", task, key, level))
+
+
+def unusable_file(message: str, *, missing: bool = False) -> ParsedFile:
+    return ParsedFile(problems=[Problem("file", message)], missing=missing)
 
 
 def parse_file(raw: bytes, filename: str) -> ParsedFile:
     try:
         top = jsonc.parse(raw)
     except ValueError as error:
-        return ParsedFile(problems=[f"{filename}: {error}"])
+        return unusable_file(f"{filename}: {error}")
     if not isinstance(top, dict):
-        return ParsedFile(problems=[f'{filename}: write it as {{"tasks": [ ... ]}}'])
-    reading, diagnostics = ParsedFile(), Diagnostics()
-    found = _read_keys(top, TOP_KEYS, diagnostics)
+        return unusable_file(f'{filename}: write it as {{"tasks": [ ... ]}}')
+    parsed, diagnostics = ParsedFile(), Diagnostics()
+    found = _parse_keys(top, TOP_KEYS, diagnostics)
     entries = found.pop("tasks", [])
     found.pop("$schema", None)
     if top.get("tasks") is None:
         diagnostics.problems["tasks"] = 'it is missing; write "tasks": [] for none'
     if len(entries) > MAX_TASKS:
         diagnostics.problems["tasks"] = f"there are {len(entries):,}; the limit is {MAX_TASKS:,}"
-    diagnostics.add_to(reading, filename)
+    diagnostics.add_to(parsed, filename)
     if not diagnostics.problems:
-        _read_tasks(entries, found.get("timezone", "UTC"), reading)
-        used = [[t.url, t.headers, t.body, t.env, t.args] for t in reading.tasks.values()]
-        reading.options = Options(**found, variables=secrets.variables([used, found.get("notify")]))
-    return reading
+        _parse_tasks(entries, found.get("timezone", "UTC"), parsed)
+        used = [[t.url, t.headers, t.body, t.env, t.args] for t in parsed.tasks.values()]
+        parsed.options = Options(**found, variables=secrets.variables([used, found.get("notify")]))
+    return parsed
 
 
 def name_of(entry: object) -> str | None:
@@ -71,20 +76,22 @@ def name_of(entry: object) -> str | None:
         return None
 
 
-def _read_tasks(entries: list[Any], zone: str, reading: ParsedFile) -> None:
+def _parse_tasks(entries: list[Any], zone: str, parsed: ParsedFile) -> None:
     uses = Counter(map(name_of, entries))
     for number, entry in enumerate(entries, 1):
         name = name_of(entry)
         task, diagnostics = parse_task(entry, zone)
         if name is None:
-            reading.has_nameless = True
-        elif name in reading.typed:
+            parsed.has_nameless = True
+        elif name in parsed.raw_entries:
             diagnostics.problems["name"] = "it is repeated: give each task a name of its own"
         else:
-            reading.typed[name] = dict(entry)
+            parsed.raw_entries[name] = dict(entry)
             if task and uses[name] == 1:
-                reading.tasks[name] = task
-        diagnostics.add_to(reading, f"Task {quoted(name)}" if name else f"Task number {number}")
+                parsed.tasks[name] = task
+        diagnostics.add_to(
+            parsed, f"Task {quoted(name)}" if name else f"Task number {number}", name
+        )
 
 
 def parse_task(entry: object, file_zone: str) -> tuple[Task | None, Diagnostics]:
@@ -92,7 +99,7 @@ def parse_task(entry: object, file_zone: str) -> tuple[Task | None, Diagnostics]
     if not isinstance(entry, dict):
         diagnostics.problems["<all>"] = 'write it as {"name": ..., "every": ..., "command": ...}'
         return None, diagnostics
-    found = _read_keys(entry, TASK_KEYS, diagnostics)
+    found = _parse_keys(entry, TASK_KEYS, diagnostics)
     present = [key for key in TASK_KEYS if entry.get(key) is not None]
     if "name" not in present:
         diagnostics.problems["name"] = "it is missing: every task needs a name"
@@ -117,7 +124,7 @@ def parse_task(entry: object, file_zone: str) -> tuple[Task | None, Diagnostics]
                 del found[key]
     if kind := next((key for key in SCHEDULES if key in found), None):
         try:
-            found["schedule"], found["when"] = _read_schedule(kind, found, diagnostics)
+            found["schedule"], found["schedule_text"] = _parse_schedule(kind, found, diagnostics)
         except ValueError as error:
             diagnostics.problems[kind] = str(error)
     if diagnostics.problems:
@@ -125,7 +132,7 @@ def parse_task(entry: object, file_zone: str) -> tuple[Task | None, Diagnostics]
     return Task(**{key: found[key] for key in Task.__struct_fields__ if key in found}), diagnostics
 
 
-def _read_schedule(
+def _parse_schedule(
     kind: str, found: dict[str, Any], diagnostics: Diagnostics
 ) -> tuple[Schedule, str]:
     value, zone = found[kind], found["timezone"]
@@ -149,7 +156,7 @@ def _read_schedule(
     return schedule, f"{words} ({zone})"
 
 
-def _read_keys(
+def _parse_keys(
     entry: dict[str, Any], keys: dict[str, Key], diagnostics: Diagnostics
 ) -> dict[str, Any]:
     found = {}
@@ -161,7 +168,7 @@ def _read_keys(
             f"it has {len(unknown)} unknown keys; {MAX_UNKNOWN_KEYS} at most"
         )
     for key in unknown[:MAX_UNKNOWN_KEYS]:
-        if (meant := _likely_meant(key[:100])) in keys:
+        if (meant := _suggest_key(key[:100])) in keys:
             how = ' To switch a task off, write "enabled": false.' if meant == "enabled" else ""
             diagnostics.problems[key] = f"it is unknown; did you mean `{meant}`?{how}"
         elif meant and meant not in ("name", "description"):
@@ -183,7 +190,7 @@ _BY_LETTERS = {"".join(sorted(key)): key for key in _KNOWN}
 
 
 @lru_cache(maxsize=1000)
-def _likely_meant(key: str) -> str | None:
+def _suggest_key(key: str) -> str | None:
     word = re.sub(r"[- ]|(?<=[a-z])(?=[A-Z])", "_", key.strip()).lower()
     # A looser match than 0.8 would take "tags" for "args". Swapped letters score below it.
     close = get_close_matches(word, _KNOWN, n=1, cutoff=0.8)

@@ -5,8 +5,6 @@ from datetime import datetime, time, timedelta, timezone
 from functools import cache
 from zoneinfo import ZoneInfo, available_timezones
 
-import pytimeparse2
-
 from webcron.core.schedules import first_instant
 from webcron.core.text import quoted
 
@@ -15,16 +13,25 @@ YEARS = range(1971, 3000)
 
 _TIME = r"(\d\d?)(?:[:.h](\d\d)(?::(\d\d)(?:[.,](\d+))?)?)? ?(?:([ap])\.?m\.?)?"
 _DATE = r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:(?:t|,? )(.+?) ?(z|utc|[+-]\d\d(?::?\d\d)?)?)?"
+_UNITS = {
+    "w|wks?|weeks?": 604800,
+    "d|dys?|days?": 86400,
+    "h|hrs?|hours?": 3600,
+    "m|mins?|minutes?": 60,
+    "s|secs?|seconds?": 1,
+    "ms|msecs?|millis|milliseconds?": 0.001,
+}
+_DURATION = r"\+? ?" + "".join(rf"(?:(\d*\.?\d+) ?(?:{names}) ?[,/]? ?)?" for names in _UNITS)
 _NAMED_TIMES = {"midnight": time(0), "24:00": time(0), "noon": time(12)}
 
 
-def _tidy(value: object) -> str:
-    """Single spaces, whatever kind was typed or pasted, and too short to make a pattern slow."""
+def _normalize(value: object) -> str:
+    """Collapse all kinds of space. The length is capped, so that no pattern can be slow."""
     return " ".join(str(value).split())[:100]
 
 
 def duration(value: float | str) -> float:
-    text = _tidy(value)
+    text = _normalize(value)
     if ":" in text:
         raise ValueError(f'{quoted(text)} is ambiguous: write the units, as in "1h30m" or "1m30s"')
     if re.search(r"\d ?M(?![a-zA-Z])", text):
@@ -33,8 +40,7 @@ def duration(value: float | str) -> float:
         raise ValueError(
             'months and years differ in length: write days ("30 days"), or use "cron": "@monthly"'
         )
-    # pytimeparse2 would drop "1.2.3s" in silence.
-    seconds = None if re.search(r"\.\d*\.|\.\D", text) else pytimeparse2.parse(text)
+    seconds = _seconds(text.lower())
     if seconds is None or not 0 <= seconds <= MAX_DURATION:
         raise ValueError(
             f'{quoted(text)} is not a duration of up to ten years: write "90s", "10 min" or "1h30m"'
@@ -42,8 +48,20 @@ def duration(value: float | str) -> float:
     return round(float(seconds), 3)
 
 
+def _seconds(text: str) -> float | None:
+    try:
+        return float(text)
+    except ValueError:
+        found = re.fullmatch(_DURATION, text)
+    if not found or not any(found.groups()):
+        return None
+    return sum(
+        float(n or 0) * size for n, size in zip(found.groups(), _UNITS.values(), strict=True)
+    )
+
+
 def time_of_day(value: str) -> time:
-    text = _tidy(value).lower()
+    text = _normalize(value).lower()
     if text in _NAMED_TIMES:
         return _NAMED_TIMES[text]
     found = re.fullmatch(_TIME, text)
@@ -56,7 +74,7 @@ def time_of_day(value: str) -> time:
 
 
 def moment(value: str, zone: str) -> float:
-    text, example = _tidy(value).lower(), 'write the year first, as in "2027-03-01 02:56"'
+    text, example = _normalize(value).lower(), 'write the year first, as in "2027-03-01 02:56"'
     if re.match(r"\d\d?[-/.]\d\d?[-/.]\d", text):
         raise ValueError(f"{quoted(value)} is ambiguous: {example}")
     try:
@@ -86,7 +104,7 @@ def _zones_by_lower_name() -> dict[str, str]:
 
 
 def zone(value: str) -> str:
-    name = _tidy(value).replace(" ", "_")
+    name = _normalize(value).replace(" ", "_")
     try:
         return ZoneInfo(name).key
     except (KeyError, ValueError, OSError):

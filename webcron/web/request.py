@@ -4,6 +4,8 @@ from hmac import compare_digest
 from urllib.parse import unquote
 from wsgiref.types import WSGIEnvironment
 
+from webcron.store.requeststate import RequestInfo
+
 
 def visitor_address(environ: WSGIEnvironment, proxies: int) -> str:
     """A client can forge all of X-Forwarded-For but what the trusted proxies have appended."""
@@ -12,11 +14,11 @@ def visitor_address(environ: WSGIEnvironment, proxies: int) -> str:
     return str(forwarded or environ.get("REMOTE_ADDR", ""))
 
 
-def request_info(environ: WSGIEnvironment) -> tuple[str, bool]:
+def request_info(environ: WSGIEnvironment) -> RequestInfo:
     # The host app may have put the visitor's address in place already, with ProxyFix.
     forwarded = environ.get("HTTP_X_FORWARDED_FOR")
     is_proxied = bool(forwarded and (environ.get("REMOTE_ADDR") or "?") not in forwarded)
-    return environ.get("DOCUMENT_ROOT", ""), is_proxied
+    return RequestInfo(environ.get("DOCUMENT_ROOT", ""), is_proxied)
 
 
 def parse_query(environ: WSGIEnvironment) -> dict[str, str]:

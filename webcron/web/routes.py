@@ -9,14 +9,13 @@ import msgspec
 
 from webcron.core.text import FLAG_WORDS, utf8
 from webcron.scheduler.dispatch import DEFAULT_WAIT, MAX_WAIT, Dispatcher
-from webcron.scheduler.duecache import RequestInfo
 from webcron.scheduler.launch import Reply
 from webcron.scheduler.pageviews import PageViews
 from webcron.scheduler.status import Status
 from webcron.settings import MIN_TOKEN_LENGTH
 from webcron.web.request import has_token, matches, parse_query, request_info, visitor_address
 
-ONE_LOOK_SERVES = 0.01
+SHARED_CHECK_SECONDS = 0.01
 
 Header = tuple[str, str]
 Response = tuple[str, list[Header], bytes]
@@ -47,45 +46,45 @@ _WRONG_TOKEN = (
 
 
 class Routes:
-    """Serves its own paths, and leaves all others to `rest`."""
+    """Serves its own paths, and leaves all others to `fallback`."""
 
-    def __init__(self, dispatcher: Dispatcher, rest: WSGIApplication) -> None:
-        self._dispatcher, self._settings, self._rest = dispatcher, dispatcher.settings, rest
+    def __init__(self, dispatcher: Dispatcher, fallback: WSGIApplication) -> None:
+        self._dispatcher, self._settings, self._fallback = dispatcher, dispatcher.settings, fallback
         self._token = utf8(dispatcher.settings.token or "")
         self._page_key = utf8(dispatcher.settings.page_key or "")
         self._page_views = PageViews(dispatcher)
-        self._is_looking, self._served_until = False, 0.0
+        self._is_checking, self._skip_checks_until = False, 0.0
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         path = environ.get("PATH_INFO", "").strip("/")
         if path in ("tick", "health"):
-            status, headers, body = self._for_monitor(path, environ)
+            status, headers, body = self._serve_monitor(path, environ)
         elif path in _EMBEDS:
-            status, headers, body = self._for_page(path, environ)
+            status, headers, body = self._serve_embed(path, environ)
         else:
-            return self._rest(environ, start_response)
+            return self._fallback(environ, start_response)
         start_response(status, headers.copy())  # A server may add to the list.
         return [] if environ["REQUEST_METHOD"] == "HEAD" else [body]
 
     def page_hit(self, source: str, environ: WSGIEnvironment) -> None:
-        # Each stat call hands the interpreter to another thread, which a busy site would feel.
-        # So once page views overlap, one look serves all that come in the next moment.
+        # Each stat call releases the GIL, and the thread switches slow a busy site down. So when
+        # page views overlap, one check covers all that arrive in the next few milliseconds.
         now = time.monotonic()
-        if now < self._served_until:
+        if now < self._skip_checks_until:
             return
-        if self._is_looking:
-            self._served_until = now + ONE_LOOK_SERVES
+        if self._is_checking:
+            self._skip_checks_until = now + SHARED_CHECK_SECONDS
             return
-        self._is_looking = True
+        self._is_checking = True
         try:
-            is_idle = self._dispatcher.is_idle(origin := request_info(environ))
+            is_idle = self._dispatcher.is_idle()
         finally:
-            self._is_looking = False
+            self._is_checking = False
         if not is_idle:
             address = visitor_address(environ, self._settings.proxies)
-            self._page_views.hit(source, RequestInfo(*origin), address)
+            self._page_views.hit(source, request_info(environ), address)
 
-    def _for_page(self, path: str, environ: WSGIEnvironment) -> Response:
+    def _serve_embed(self, path: str, environ: WSGIEnvironment) -> Response:
         """Always 200 and the same body, because a server pastes whatever it gets into the page."""
         status, headers, body = _EMBEDS[path]
         if not (self._page_key and matches(self._page_key, parse_query(environ).get("key", ""))):
@@ -93,38 +92,41 @@ class Routes:
         self.page_hit(path.removeprefix("tick/"), environ)
         return status, headers, body
 
-    def _for_monitor(self, path: str, environ: WSGIEnvironment) -> Response:
+    def _serve_monitor(self, path: str, environ: WSGIEnvironment) -> Response:
         if environ["REQUEST_METHOD"] not in ("GET", "HEAD", "POST"):
-            return _refusal(path, 405, "Use GET, HEAD or POST.", ("Allow", "GET, HEAD, POST"))
+            return _error_response(
+                path, 405, "Use GET, HEAD or POST.", ("Allow", "GET, HEAD, POST")
+            )
         if not self._token:
-            return _refusal(
+            return _error_response(
                 path, 503, self._settings.missing_secret_message("TOKEN", MIN_TOKEN_LENGTH)
             )
         query = parse_query(environ)
         if not has_token(self._token, query.get("token", ""), environ):
-            return _refusal(path, 401, _WRONG_TOKEN, ("WWW-Authenticate", "Bearer"))
+            return _error_response(path, 401, _WRONG_TOKEN, ("WWW-Authenticate", "Bearer"))
         if path == "tick":
-            return self._tick(query, request_info(environ))
+            return self._tick(query, environ)
         problems = Status(self._settings).problems()
         return _json(503 if problems else 200, {"healthy": not problems, "problems": problems})
 
-    def _tick(self, query: dict[str, str], origin: tuple[str, bool]) -> Response:
+    def _tick(self, query: dict[str, str], environ: WSGIEnvironment) -> Response:
         try:
             wait = float(query.get("wait") or DEFAULT_WAIT)
         except ValueError:
             wait = -1
         if not 0 <= wait <= MAX_WAIT:
-            return _refusal("tick", 400, f"wait must be from 0 to {MAX_WAIT} seconds.")
+            return _error_response("tick", 400, f"wait must be from 0 to {MAX_WAIT} seconds.")
         strict = "strict" in query and FLAG_WORDS.get(query["strict"].lower(), True)
-        if self._dispatcher.is_idle(origin):
-            unhealthy = strict and time.time() > self._dispatcher.cache.unhealthy_from
+        if self._dispatcher.is_idle():
+            problems = self._dispatcher.cache.due.problems
+            unhealthy = strict and problems and problems[0][0] <= time.time()
             return _IDLE_BUT_UNHEALTHY if unhealthy else _IDLE
-        reply = self._dispatcher.hit("tick", wait, RequestInfo(*origin))
+        reply = self._dispatcher.hit("tick", wait, request_info(environ))
         failed = reply.error or (strict and Status(self._settings).problems())
         return _json(503 if failed else 200, reply.as_dict())
 
 
-def _refusal(path: str, code: int, why: str, *headers: Header) -> Response:
+def _error_response(path: str, code: int, why: str, *headers: Header) -> Response:
     if path == "health":
         return _json(code, {"healthy": False, "problems": [why]}, *headers)
     return _json(code, Reply("error", error=why).as_dict(), *headers)

@@ -54,11 +54,11 @@ def new_tasks(
 ) -> list[dict[str, Any]]:
     """The jobs that are not among the present tasks yet, under names that are free."""
     present = list(present)
-    unmatched = Counter(map(_essence, present))
+    unmatched = Counter(map(_job_identity, present))
     taken, tasks = {str(task["name"]).strip() for task in present}, []
     for job in jobs:
-        if unmatched[_essence(job)] > 0:
-            unmatched[_essence(job)] -= 1
+        if unmatched[_job_identity(job)] > 0:
+            unmatched[_job_identity(job)] -= 1
             continue
         numbered = (f"{job['name'][:95]}-{number}" for number in range(2, len(taken) + 3))
         name = next(free for free in (job["name"], *numbered) if free not in taken)
@@ -67,6 +67,6 @@ def new_tasks(
     return tasks
 
 
-def _essence(task: dict[str, Any]) -> str:
-    """What stays when someone renames an imported task, or tunes its limits."""
+def _job_identity(task: dict[str, Any]) -> str:
+    """The keys that stay the same when someone renames an imported task, or changes its limits."""
     return json.dumps([task.get(key) for key in ("cron", "every", "start", "command", "url")])

@@ -8,7 +8,7 @@ from webcron.tasksfile.parse import MAX_TASKS, parse_task
 
 
 class UnreadableFile(Exception):
-    """The file as a whole."""
+    """Nothing can be imported from the file."""
 
 
 class ImportResult:
@@ -45,7 +45,7 @@ class ImportResult:
         return path
 
 
-_NOT_THE_POINT = re.compile(
+_COMMAND_PREFIX = re.compile(
     r"(cd|test|\[|export|source|\.|sleep)\s.*?(&&|;)|\w+=\S*|-\S*"
     r"|(\S*/)?(env|nice|exec|nohup|sh|bash|python[\d.]*|php[\d.]*|node|perl|ruby)(?=\s)"
     r"|(\S*/)?(curl|wget)\s.*?https?://(\S*@)?(?=[\w.-]+)"
@@ -53,9 +53,9 @@ _NOT_THE_POINT = re.compile(
 
 
 def name_for(command: str) -> str:
-    """The program or page that a command is about. Names go into logs, and arguments hold keys."""
+    """The program or page that a command is about. Never its arguments, which may be secret."""
     rest = command[:1000].strip()
-    while skipped := _NOT_THE_POINT.match(rest):
+    while skipped := _COMMAND_PREFIX.match(rest):
         rest = rest[skipped.end() :].lstrip()
     parts = re.split(r"[\s?]", rest, maxsplit=1)[0].strip("'\"/").split("/")
     # In a heartbeat's URL the last part is the key.

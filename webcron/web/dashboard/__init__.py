@@ -22,7 +22,7 @@ _HEADERS = {
     "Referrer-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
 }
-_REFUSALS = {NoSuchTask: 404, EditRefused: 409, StoreError: 503}
+_ERROR_CODES = {NoSuchTask: 404, EditRefused: 409, StoreError: 503}
 
 
 def dashboard_app(dispatcher: Dispatcher) -> Flask:
@@ -51,22 +51,22 @@ def dashboard_app(dispatcher: Dispatcher) -> Flask:
         g.settings = settings
 
     @app.after_request
-    def finish(response: Response) -> Response:
+    def add_headers(response: Response) -> Response:
         response.headers.update(_HEADERS)
         if g.get("has_changed"):
-            dispatcher.cache = DueCache()  # With a database, nothing else tells this worker.
+            dispatcher.cache = DueCache()  # With a database, no watched file has changed.
         return response
 
-    def refuse(error: Exception) -> tuple[str, int]:
+    def show_error(error: Exception) -> tuple[str, int]:
         if isinstance(error, HTTPException):
             return render_template(
                 "notice.html", title=error.name, text=error.description
             ), error.code or 500
         page = render_template("notice.html", title="That did not work", text=error)
-        return page, _REFUSALS[type(error)]
+        return page, _ERROR_CODES[type(error)]
 
-    for kind in (HTTPException, *_REFUSALS):
-        app.register_error_handler(kind, refuse)
+    for kind in (HTTPException, *_ERROR_CODES):
+        app.register_error_handler(kind, show_error)
     auth.install(app, settings)
     app.register_blueprint(views.blueprint)
     app.register_blueprint(editor.blueprint)

@@ -13,81 +13,84 @@ from webcron.core import health, scheduling
 from webcron.core.models import HistoryEntry, Task, TaskState
 from webcron.core.schedules import next_slots
 from webcron.core.secrets import MASK
-from webcron.core.text import quoted
 from webcron.scheduler import control
 from webcron.scheduler.dispatch import DEFAULT_WAIT
-from webcron.scheduler.status import Status, open_configured_store
+from webcron.scheduler.status import Status
+from webcron.store import StoreError
 from webcron.store.backup import make_backup
 from webcron.web import snippets
 
 ROWS, BARS, SLOTS = 50, 16, 5
-LOCK_WAIT = 3
-_TROUBLE_FIRST = {"broken": 0, "failed": 0, "late": 1, "interrupted": 1, "retrying": 2}
-_TROUBLE_FIRST |= {"paused": 4, "disabled": 4, "deleted": 5}
+LOCK_TIMEOUT = 3
+_SORT_ORDER = {"broken": 0, "failed": 0, "late": 1, "interrupted": 1, "retrying": 2}
+_SORT_ORDER |= {"paused": 4, "disabled": 4, "deleted": 5}
 
-blueprint = Blueprint("pages", __name__)
+blueprint = Blueprint("views", __name__)
 
 
-def _row(view: Status, record: TaskState) -> dict[str, Any]:
-    condition = health.condition(record, view.state.options.late_after, view.now)
+def _row(status: Status, record: TaskState) -> dict[str, Any]:
+    condition = status.condition(record)
     due = scheduling.next_due(record)
     return {"record": record, "task": record.task, "condition": condition, "due": due}
 
 
-def _to_paste() -> dict[str, str]:
+def _snippets() -> dict[str, str]:
     return snippets.labelled(snippets.public_urls(g.settings, request.url_root))
 
 
 @blueprint.get("/")
 def overview() -> str:
-    view, search = Status(g.settings), request.args.get("q", "").strip()
+    status, search = Status(g.settings), request.args.get("q", "").strip()
     rows = [
-        _row(view, record)
-        for name, record in view.state.records.items()
+        _row(status, record)
+        for name, record in status.state.tasks.items()
         if search.casefold() in f"{name} {record.task.description}".casefold()
     ]
-    rows.sort(key=lambda row: _TROUBLE_FIRST.get(row["condition"], 3))
+    rows.sort(key=lambda row: _SORT_ORDER.get(row["condition"], 3))
     pages = max(1, -(-len(rows) // ROWS))
     page = min(max(request.args.get("page", 1, type=int), 1), pages)
     rows = rows[(page - 1) * ROWS : page * ROWS]
     recent: dict[str, list[HistoryEntry]] = defaultdict(list)
-    if not view.store_error:
-        with open_configured_store(g.settings) as store:
+    if not status.store_error:
+        with g.settings.open_store() as store:
             for entry in store.history([row["task"].name for row in rows], BARS):
                 recent[entry.task].append(entry)
     return render_template(
         "overview.html",
-        view=view,
-        problems=[line for line in view.problems() if line != health.NO_HIT],
+        status=status,
+        problems=[line for line in status.problems() if line != health.NO_HIT],
         rows=rows,
         recent=recent,
         bars=BARS,
         search=search,
         page=page,
         pages=pages,
-        snippets=_to_paste(),
+        snippets=_snippets(),
     )
 
 
 @blueprint.get("/connect")
 def connect() -> str:
-    return render_template("connect.html", snippets=_to_paste())
+    return render_template("connect.html", snippets=_snippets())
 
 
 @blueprint.get("/task")
 def task() -> str:
-    view = Status(g.settings)
-    record = control.find(view.state, request.args.get("name", ""), removed_too=True)
-    with open_configured_store(g.settings) as store:
-        entries = store.history([record.task.name])
-    place = f"Task {quoted(record.task.name)}"
+    status = Status(g.settings)
+    record = control.find_task(status.state, request.args.get("name", ""), removed_too=True)
+    with g.settings.open_store() as store:
+        entries = list(store.history([record.task.name]))
     return render_template(
         "task.html",
-        view=view,
-        **_row(view, record),
+        status=status,
+        **_row(status, record),
         action=_action(record.task),
-        problems=[line for line in view.setup_problems if line.startswith(place)],
-        slots=next_slots(record.schedule, view.now, SLOTS) if record.task.when else [],
+        problems=[
+            p.message
+            for p in status.current
+            if (p.task, p.cause, p.level) == (record.task.name, "file", "problem")
+        ],
+        slots=next_slots(record.schedule, status.now, SLOTS) if record.task.schedule_text else [],
         entries=entries,
     )
 
@@ -105,13 +108,13 @@ def _action(task: Task) -> str:
 def back_to_task(name: str, message: str) -> ResponseReturnValue:
     g.has_changed = True
     flash(message)
-    return redirect(url_for("pages.task", name=name))
+    return redirect(url_for("views.task", name=name))
 
 
 @blueprint.post("/run")
 def run() -> ResponseReturnValue:
     name = request.form["name"]
-    reply = control.run_now(g.settings, name, lock_wait=LOCK_WAIT, wait=DEFAULT_WAIT)
+    reply = control.run_now(g.settings, name, lock_timeout=LOCK_TIMEOUT, wait=DEFAULT_WAIT)
     ended = reply.status == "ran" and f"The run has ended: {reply.runs[-1].outcome}."
     return back_to_task(name, reply.error or ended or "Started. It goes on in the background.")
 
@@ -130,9 +133,14 @@ def resume() -> ResponseReturnValue:
 
 @blueprint.get("/backup")
 def backup() -> Response:
-    with open_configured_store(g.settings) as store:
-        store.wait_for_lock(LOCK_WAIT)
-        data = make_backup(store)
+    store = g.settings.open_store()
+    try:
+        chunks = make_backup(store)
+    except StoreError:
+        store.close()
+        raise
     name = time.strftime("webcron-backup-%Y%m%d-%H%M.json", time.gmtime())
     headers = {"Content-Disposition": f"attachment; filename={name}"}
-    return Response(data, mimetype="application/json", headers=headers)
+    response = Response(chunks, mimetype="application/json", headers=headers)
+    response.call_on_close(store.close)
+    return response

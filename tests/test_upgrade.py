@@ -1,0 +1,175 @@
+"""Stores, backups and running processes of release 0.1.0, which these tests really run."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tarfile
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.harness import DATA, REPO, TOKEN, blocking_task, free_port, task, wait_until
+from webcron.core.models import RunningAttempt
+from webcron.core.schedules import Every
+from webcron.store.base import STATE
+from webcron.store.migrate import COPY
+
+FIXTURE = DATA / "format-1"
+COUNTER = "def count(run): run.state['n'] = run.shared['n'] = run.state.get('n', 0) + 1"
+
+
+@pytest.fixture
+def old_release(tmp_path):
+    """The environment in which `webcron` is release 0.1.0."""
+    with tarfile.open(DATA / "release-0.1.0.tar.gz") as archive:
+        archive.extraction_filter = lambda member, _: member
+        archive.extractall(tmp_path / "old")
+    return os.environ | {"PYTHONPATH": str(tmp_path / "old")}
+
+
+def stored_format(site):
+    with site.store() as store:
+        return json.loads(store.read(STATE))["meta"]["1"]["format"]
+
+
+def values_in(document):
+    if isinstance(document, dict):
+        return [value for child in document.values() for value in values_in(child)]
+    return [document]
+
+
+@pytest.mark.parametrize("way", ["folder", "backup", "database"])
+def test_format_1_opens_whole(site, way, request):
+    shutil.copy(FIXTURE / "tasks.json", site.path)
+    if way == "folder":
+        shutil.copytree(FIXTURE / "store", site.state_file.parent)
+    elif way == "backup":
+        site.cli("restore", FIXTURE / "backup.json")
+    else:
+        postgres = request.getfixturevalue("postgres")
+        site.set(WEBCRON_STORE=(url := postgres.new_database()))
+        postgres.query(url, (FIXTURE / "database.sql").read_text())
+    site.update_state(lambda state: None)
+    with site.store() as store:
+        stored = json.loads(store.read(STATE))
+    expected = json.loads((FIXTURE / "store" / STATE).read_text())
+    for old, new in zip(expected["tasks"].values(), stored["tasks"].values(), strict=True):
+        old.pop("kept", None)
+        assert [value for value in values_in(old) if value not in values_in(new)] == []
+    assert stored["meta"]["1"]["format"] == 2 and len(stored["alerts"]) == 1
+    assert (site.user_state("counter"), site.user_state(None)) == ({"n": 1}, {"by": "counter"})
+    outcomes = sorted(entry.outcome for entry in site.history())
+    assert outcomes == ["failed", "failed", "ok", "rescheduled"]
+
+
+def test_format_1_opens_in_mid_attempt_and_after_a_changed_schedule(site):
+    stored = json.loads((FIXTURE / "store" / STATE).read_text())
+    running = {"slot": 60, "attempt": 1, "started": 61, "deadline": 76, "source": "tick", "seen": 1}
+    used_before = [[0.0, 60.0, {"type": "every", "period": 60.0, "start": 0.0}]]
+    stored["tasks"]["1"] |= {"running": running, "used_before": used_before}
+    site.write(f".webcron/{STATE}", json.dumps(stored))
+    record = site.status().state.tasks["counter"]
+    assert record.running == RunningAttempt(60, 1, 61, 76, "tick", 1)
+    assert record.position.used_before == [(0, 60, Every(60, 0))]
+
+
+def test_a_site_goes_on_where_it_stood(any_site, old_release, web):
+    site, web.refuse = any_site, True
+    site.write("jobs.py", COUNTER)
+    tasks = [task("count", call="jobs:count"), task("once", once="2020-01-01"), task("paused")]
+    tasks += [task("retried", command="false", retries=1), task("failed", command="false")]
+    site.tasks(*tasks, notify=web.url.replace("http", "json"))
+    site.cli("tick", code=1, env=old_release)
+    site.cli("pause", "paused", env=old_release)
+    before = json.loads(site.cli("status", "--json", code=1, env=old_release).stdout)["tasks"]
+
+    def tasks_now():
+        return [
+            {key: row[key] for key in before[0]} for row in site.json("status", code=1)["tasks"]
+        ]
+
+    for command in ("check", "history", "backup copy.json", "next count"):
+        site.cli(*command.split())
+    assert tasks_now() == before and stored_format(site) == 1
+    site.cli("restore", "copy.json", env=old_release)
+    with site.store() as store:
+        old_state = store.read(STATE)
+        assert site.outcomes() == [] and store.read(COPY) == old_state
+    assert tasks_now() == before and stored_format(site) == 2 and len(site.history()) == 5
+    web.refuse = False
+    site.make_alerts_due()
+    site.make_due("count")
+    assert site.outcomes() == [("count", "ok")] and site.user_state("count") == {"n": 2}
+    assert b"failed failed" in web.requests[-1].body and web.requests[-1].code == 200
+
+
+def test_the_migration_waits_for_an_old_runner(any_site, old_release):
+    site = any_site
+    site.tasks(blocking_task("long"))
+    subprocess.run(
+        [sys.executable, "-c", "import webcron; webcron.tick(0)"], cwd=site.folder, env=old_release
+    )
+    site.task_pid()
+    assert site.tick().status == "busy"
+    assert "Another pass" in site.cli("pause", "long", code=1).stderr and stored_format(site) == 1
+    site.write("go", "")
+    site.wait_for_runners()
+    assert site.outcomes() == [] and stored_format(site) == 2
+    assert [entry.outcome for entry in site.history()] == ["ok"]
+
+
+KILLED_AT_A_WRITE = """
+import os, sys
+from webcron.settings import Settings
+from webcron.store.migrate import migrate
+
+store, writes = Settings().open_store(), iter(range(int(sys.argv[1])))
+
+def counted(write):
+    def wrapper(*args):
+        if next(writes, None) is None:
+            store.unlock(store.locks[0])  # Saves the test from waiting for a lease to expire.
+            os.kill(os.getpid(), 9)
+        return write(*args)
+    return wrapper
+
+store.write, store.compare_and_swap = counted(store.write), counted(store.compare_and_swap)
+migrate(store)
+"""
+
+
+def test_the_migration_survives_a_kill_before_each_write_and_a_race(any_site, old_release):
+    site = any_site
+    site.write("jobs.py", COUNTER)
+    site.tasks(task("count", call="jobs:count"))
+    site.cli("tick", env=old_release)
+    for writes in range(4):
+        done = subprocess.run(
+            [sys.executable, "-c", KILLED_AT_A_WRITE, str(writes)], cwd=site.folder
+        )
+        assert done.returncode == -signal.SIGKILL and stored_format(site) == 1
+    site.cli("run", "count", env=old_release)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(site.update_state, [lambda state: None] * 4))
+    assert site.user_state("count") == site.user_state(None) == {"n": 2} and site.outcomes() == []
+
+
+def test_a_server_from_before_the_upgrade_asks_for_a_restart(any_site, old_release, tmp_path):
+    site, port = any_site, free_port()
+    site.tasks()
+    command = [sys.executable, "-m", "gunicorn", f"-b127.0.0.1:{port}", "--no-control-socket"]
+    server = site.start([*command, "webcron:create_app()"], port, env=old_release)
+    assert server.tick().ok
+    shutil.rmtree(tmp_path / "old/webcron")
+    shutil.copytree(REPO / "webcron", tmp_path / "old/webcron")
+    site.tasks(task("job"))
+    reply = server.get(f"/tick?token={TOKEN}&wait=25")
+    assert reply.status_code == 503 and "restart the server" in reply.text
+    if site.settings.in_database:
+        image = f"/tick/image?key={site.settings.page_key}"
+        wait_until(lambda: server.get(image) and "restart the server" in server.log.read_text())
+    site.wait_for_runners()
+    assert site.outcomes() == [("job", "ok")]

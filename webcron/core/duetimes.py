@@ -1,0 +1,37 @@
+"""Is there work? The web worker and the runner both get their answer from here."""
+
+from msgspec import Struct, field
+
+from webcron.core import health, scheduling
+from webcron.core.models import MAIN_LANE, Problem, RequestState, State
+from webcron.core.text import shorten_bytes
+
+# The runner reports these in one write to a pipe, which is atomic up to 4 KB.
+MAX_PROBLEMS, MAX_MESSAGE_BYTES = 4, 400
+
+
+class DueTimes(Struct, frozen=True):
+    """All that a hit needs to know about the state, for as long as the state doesn't change."""
+
+    work_at: dict[str, float] = field(default_factory=dict)  # By lane.
+    problems: list[tuple[float, str]] = field(default_factory=list)  # The first few, with `since`.
+    error: str | None = None
+
+    def due_lanes(self, now: float) -> list[str]:
+        return [lane for lane, time in self.work_at.items() if time <= now]
+
+
+def due_times(
+    state: State, requests: RequestState, host_problems: list[Problem], is_synced: bool, now: float
+) -> DueTimes:
+    """`is_synced` says whether this version of webcron has read the present tasks file."""
+    problems = health.assess(state, requests, host_problems)
+    work_at = scheduling.next_work(state, problems, now)
+    # Only a pass clears a launch, so a failed one is repeated even if nothing else is due.
+    work_at |= dict.fromkeys([*requests.launches, *([] if is_synced else [MAIN_LANE])], 0)
+    first = sorted((p for p in problems if p.level == "problem"), key=lambda p: p.since)
+    return DueTimes(
+        work_at,
+        [(p.since, shorten_bytes(p.message, MAX_MESSAGE_BYTES)) for p in first[:MAX_PROBLEMS]],
+        state.file_error and shorten_bytes(state.file_error, MAX_MESSAGE_BYTES),
+    )

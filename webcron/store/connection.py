@@ -1,0 +1,91 @@
+"""A connection to PostgreSQL that is opened on demand, with time limits and safe messages."""
+
+import os
+import time
+from contextlib import suppress
+from typing import Any
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+
+from webcron.core.secrets import MASK, passwords_in
+from webcron.store.base import StoreError
+
+CONNECT_TIMEOUT, QUERY_TIMEOUT = 3, 5
+Rows = list[tuple[Any, ...]]
+
+
+class MissingTable(StoreError):
+    pass
+
+
+class _TimedConnection(psycopg.Connection[tuple[Any, ...]]):
+    def wait(self, gen: Any, interval: float = 0.1, timeout: float | None = None) -> Any:
+        # statement_timeout is no help against a server that has stopped answering.
+        return super().wait(gen, interval, timeout or QUERY_TIMEOUT)
+
+
+class Connection:
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self._open: _TimedConnection | None = None
+        self.has_failed = False
+
+    def execute(self, sql: str, values: dict[str, object], retry_until: float = 0) -> Rows:
+        """An outage is waited out until `retry_until`, on the monotonic clock."""
+        began = time.monotonic()
+        while True:
+            try:
+                cursor = self._connect().execute(sql, values or None, binary=bool(values))
+                self.has_failed = False
+                return cursor.fetchall() if cursor.description else []
+            except psycopg.errors.UndefinedTable as error:
+                raise MissingTable(self._explain(error)) from None
+            except (psycopg.Error, UnicodeError) as error:
+                self.close()
+                if "too many connections" in str(
+                    error
+                ):  # Ours are short, so one will be free soon.
+                    retry_until = max(retry_until, began + CONNECT_TIMEOUT)
+                is_outage = isinstance(error, psycopg.OperationalError)
+                if not is_outage or time.monotonic() >= retry_until:
+                    self.has_failed = True
+                    raise StoreError(self._explain(error)) from None
+                time.sleep(0.05)
+
+    def close(self) -> None:
+        if self._open:
+            self._open.close()
+        self._open = None
+
+    def abandon(self) -> None:
+        """After a fork: a normal close would end the session for the other process too."""
+        if self._open:
+            with open(os.devnull) as null:
+                os.dup2(null.fileno(), self._open.fileno())
+        self.close()
+
+    def _connect(self) -> _TimedConnection:
+        if self._open is None:
+            options: dict[str, Any] = {"connect_timeout": CONNECT_TIMEOUT, **self._options()}
+            self._open = _TimedConnection.connect(
+                autocommit=True, prepare_threshold=None, **options
+            )
+        return self._open
+
+    def _options(self) -> dict[str, Any]:
+        # libpq's errors quote pieces of a URL that it misreads, which may be part of the password.
+        with suppress(psycopg.Error, UnicodeError):
+            options = conninfo_to_dict(self._url)
+            if not any("@" in str(options.get(key)) for key in ("host", "port", "dbname")):
+                return options
+        raise StoreError(
+            "WEBCRON_STORE is not a valid URL. Write postgresql://user:password@host/database, "
+            "with @, / and % in the password as %40, %2F and %25."
+        )
+
+    def _explain(self, error: Exception) -> str:
+        cause = str(error).partition("\n")[0]
+        for password in passwords_in(self._url):
+            cause = cause.replace(password, MASK)
+        return f"Can't use the database of WEBCRON_STORE: {cause}. Check the URL and the server."

@@ -1,0 +1,62 @@
+"""`run.state` and `run.shared`: JSON text in documents of their own, written only on a change."""
+
+import json
+from typing import Any
+
+from webcron.store.base import Store, file_name_for
+
+PREFIX = "user-state/"
+MAX_SIZE = 64 * 1024
+
+
+def to_json(value: dict[str, Any]) -> str:
+    return json.dumps(value, allow_nan=False, ensure_ascii=False, separators=(",", ":"))
+
+
+def check_size(label: str, text: str) -> str:
+    if (size := len(text.encode())) > MAX_SIZE:
+        raise ValueError(
+            f"{label} is too large, so the last saved state stays: {size:,} bytes, "
+            "and the limit is 64 KB. Keep large data in a file or a database"
+        )
+    return text
+
+
+class UserState:
+    """The task None stands for `run.shared`."""
+
+    def __init__(self, store: Store, store_id: str) -> None:
+        # With the store's id in each name, a restore switches all documents at once.
+        self._store, self._prefix = store, f"{PREFIX}{store_id}-"
+
+    def _name(self, task: str | None) -> str:
+        return f"{self._prefix}{'shared' if task is None else file_name_for(task)}.json"
+
+    def read(self, task: str | None) -> str:
+        return (self._store.read(self._name(task)) or b"{}").decode(errors="replace")
+
+    def write(self, task: str | None, text: str) -> None:
+        self._store.write(self._name(task), [text.encode()])
+
+    def merge_shared(self, changed: str, removed: list[str]) -> None:
+        """By key, so that tasks which run side by side keep each other's values."""
+
+        def merge(old: bytes | None) -> bytes:
+            values = json.loads(old or b"{}") | json.loads(changed)
+            kept = {key: value for key, value in values.items() if key not in removed}
+            return check_size("run.shared", to_json(kept)).encode()
+
+        self._store.update(self._name(None), merge, durable=True)
+
+    def delete(self, task: str) -> None:
+        self._store.delete(self._name(task))
+
+    def delete_other_stores(self) -> None:
+        for name in self._store.list_documents(PREFIX):
+            if not name.startswith(self._prefix):
+                self._store.delete(name)
+
+
+def delete_task_data(store: Store, store_id: str, task: str) -> None:
+    store.delete_history(task)
+    UserState(store, store_id).delete(task)
