@@ -25,13 +25,21 @@ class Handler(BaseHTTPRequestHandler):
         url, server = urlsplit(self.path), self.server
         query = {key: values[0] for key, values in parse_qs(url.query).items()}
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        code = 500 if server.refuse else int(query.get("code", 200))
+        code = (
+            500
+            if server.refuse or len(body) > (1024 if url.path == "/small" else 10**9)
+            else int(query.get("code", 200))
+        )
         if hops := int(query.get("hops", 0)):
             query["to"] = f"/?hops={hops - 1}"
         seen = {"method": self.command, "path": self.path, "headers": self.headers}
         server.requests.append(SimpleNamespace(**seen, body=body, code=code))
         if url.path == "/hang":
             server.closing.wait()
+        if url.path == "/slow":
+            server.closing.wait(4.5)
+        if url.path == "/folder":
+            query["to"] = "/folder/"
         with suppress(OSError):
             self.send_response(302 if "to" in query else code)
             self.send_header("Location", query.get("to", ""))

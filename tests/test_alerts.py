@@ -6,6 +6,7 @@ import pytest
 from aiosmtpd.controller import Controller
 
 from tests.harness import free_port, task, wait_until
+from webcron.runner.notify import _max_body_length, destinations
 
 
 def hook(web, path="/"):
@@ -103,3 +104,69 @@ def test_notify_test_and_check_never_show_the_url(site, web):
         done = site.cli(command, code=1)
         assert "entry 1: Apprise can't read" in done.stdout
         assert "hidden" not in done.stdout + done.stderr
+
+
+def bodies(web):
+    return [json.loads(request.body)["message"] for request in web.requests if request.code == 200]
+
+
+@pytest.mark.parametrize("value", ["", "nonsense"])
+def test_a_notify_url_that_cannot_work_is_a_problem_before_any_failure(site, web, value):
+    site.set(ALERT_URL=value)
+    site.tasks(task("job"), notify=["${ALERT_URL}", hook(web)])
+    site.tick()
+    [problem] = site.status().problems()
+    assert '"notify" entry 1' in problem and bodies(web) == [problem]
+    site.set(ALERT_URL=hook(web, "/mended"))
+    site.tick()
+    assert site.status().problems() == [] and titles(web)[-1] == "webcron: recovered"
+
+
+def test_twenty_failures_are_one_message_and_so_are_their_recoveries(site, web):
+    names = [f"job{number}" for number in range(20)]
+    site.tasks(*(task(name, command="test -e fine") for name in names), notify=hook(web))
+    site.tick()
+    site.write("fine", "")
+    site.make_due(*names)
+    site.tick()
+    assert titles(web) == ["webcron: 20 tasks failed", "webcron: 20 tasks recovered"]
+    assert all(name in body for name in names for body in bodies(web))
+
+
+def test_each_service_gets_a_message_that_it_accepts(site, web):
+    teams = f"workflow://127.0.0.1:{web.server_port}/id/signature"
+    [target] = destinations([teams], {})
+    site.tasks(task("job", command="seq 9000; false"), notify=hook(web, "/small"))
+    site.tick()
+    assert titles(web) == ["webcron: job failed"] and site.status().state.alerts == []
+    assert 900 < _max_body_length(target.service) <= 1000
+
+
+def test_a_slow_webhook_and_the_live_url_of_an_entry_get_one_copy(site, web):
+    dead = f"json://127.0.0.1:{free_port()}"
+    site.tasks(task("job", command="false"), notify=f"{dead}, {hook(web, '/slow')}")
+    site.tick()
+    site.make_alerts_due()
+    site.tick()
+    assert len(web.requests) == 1 and "entry 1, URL 1" in site.status().warnings()[0]
+
+
+def test_a_failure_and_its_recovery_arrive_in_order_once_the_receiver_is_back(site, web):
+    web.refuse = True
+    site.tasks(task("job", command="test -e fine"), notify=hook(web))
+    site.tick()
+    web.refuse = False
+    site.write("fine", "")
+    site.make_due("job")
+    site.tick()
+    assert titles(web) == ["webcron: job failed", "webcron: job recovered"]
+
+
+def test_notify_on_output_sends_each_runs_masked_output(site, web):
+    site.set(KEY="a-long-secret")
+    job = task("job", command="echo sent $K", env={"K": "${KEY}"}, notify_on="output")
+    site.tasks(job, task("quiet", notify_on="output"), notify=hook(web))
+    site.tick()
+    site.make_due("job")
+    site.tick()
+    assert [body.split()[-2:] for body in bodies(web)] == [["sent", "***"]] * 2

@@ -48,7 +48,7 @@ JOBS = """
         ({"call": "jobs:spin", "timeout": 1}, "timeout", "of 1 second"),
         ({"call": "jobs:stubborn", "timeout": 1}, "timeout", "not yet"),
         ({"call": "jobs:read"}, "ok", ""),
-        ({"call": "jobs:thread"}, "ok", ""),
+        ({"call": "jobs:thread"}, "ok", "left threads running"),
         ({"call": "jobs:process"}, "ok", ""),
         ({"call": "jobs:grouped"}, "rescheduled", ""),
         ({"call": "jobs:generator"}, "failed", "generator"),
@@ -57,7 +57,17 @@ JOBS = """
         ({"command": "trap '' TERM; sleep 99", "timeout": 1}, "timeout", ""),
         ({"command": "trap 'exit 0' TERM; sleep 99", "timeout": 1}, "timeout", ""),
         ({"command": "kill -STOP $$", "timeout": 1}, "timeout", ""),
-        ({"command": "(trap '' TERM; sleep 99) & sleep 99 &"}, "ok", ""),
+        ({"command": "(trap '' TERM; sleep 99) & sleep 99 &"}, "ok", "which were ended: "),
+        (
+            {"command": "python -c 'print(1234); import time; time.sleep(99)'", "timeout": 2},
+            "timeout",
+            "1234",
+        ),
+        (
+            {"command": "seq 100000"},
+            "ok",
+            "[The output was cut: this is the end of 588,895 bytes.]",
+        ),
         ({"command": "exec >&- 2>&-; exit 4"}, "failed", "exit status 4"),
         ({"command": "cat; kill 0"}, "failed", "signal 15"),
         ({"command": "head -c 300000000 /dev/zero; echo end", "timeout": 60}, "ok", "\0end\n"),
@@ -182,3 +192,49 @@ def test_a_zombie_that_nobody_reaps_does_not_count_as_running():
         os.kill(child.pid, signal.SIGKILL)
         wait_until(lambda: not alive(child.pid))
         assert group.send_signal(0) and group.ended()
+
+
+@pytest.mark.parametrize(
+    ("path", "keys", "outcome", "message"),
+    [
+        (
+            "/folder",
+            {"body": "a=1"},
+            "failed",
+            "/folder/ dropped the body of the POST: use that as",
+        ),
+        ("/folder", {"method": "POST"}, "failed", "dropped the method POST"),
+        ("/form?to=/done", {"body": "a=1"}, "ok", "/done dropped the body of the POST"),
+        ("/?to=http://localhost:PORT/x", {"headers": {"X-Key": "k"}}, "ok", "the header X-Key"),
+        ("/folder", {"headers": {"Cookie": "a=1"}}, "ok", ""),
+    ],
+)
+def test_a_redirect_that_drops_something_is_never_a_plain_ok(
+    site, web, path, keys, outcome, message
+):
+    entry = site.run_one(url=web.url + path.replace("PORT", str(web.server_port)), **keys)
+    assert (
+        entry.outcome == outcome
+        and message in entry.message
+        and bool(message) == bool(entry.message)
+    )
+    assert message or web.requests[-1].headers["Cookie"] == "a=1"
+
+
+def test_a_text_body_gets_the_type_that_fits(site, web):
+    bodies = ["full=1&b=2", '{"a": 1}', "<?xml ?><a/>", "Hello, a = b"]
+    own = task("own", url=web.url, body="a=1", headers={"content-type": "text/csv"})
+    site.tasks(*(task(body, url=web.url, body=body) for body in bodies), own)
+    site.tick()
+    types = [request.headers["Content-Type"].partition(";")[0] for request in web.requests]
+    assert " ".join(types).replace("application/", "") == (
+        "x-www-form-urlencoded json xml text/plain text/csv"
+    )
+
+
+def test_a_task_that_asks_its_own_busy_site_gets_a_hint(site):
+    site.set(WEBCRON_BACKGROUND="off")
+    server = site.gunicorn("--threads=1")
+    site.tasks(task("self", url=f"{server.url}/login", timeout=1))
+    assert server.tick().json()["runs"][0]["outcome"] == "timeout"
+    assert "same site" in site.history()[0].message

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from tests.harness import Site, alive, blocking_task, task
 from webcron.core.models import HistoryEntry
+from webcron.store import StoreError
 from webcron.store.backup import make_backup, restore_backup
 from webcron.store.state import StateStore
 
@@ -50,13 +51,25 @@ def test_a_bad_backup_changes_nothing(site):
 
 
 def test_restore_is_the_way_out_of_damaged_state(site):
-    site.run_one()
+    site.write("jobs.py", "def job(run): run.state['n'] = 7")
+    site.run_one(call="jobs:job")
     site.cli("backup", "good")
     site.state_file.write_text("{damaged")
     site.cli("backup", "good", code=1)
     assert "To go back" not in site.cli("restore", "good").stdout
     assert site.tick().status == "idle"
     assert next(site.state_file.parent.glob("*.damaged")).read_text() == "{damaged"
+    assert next(site.state_file.parent.glob("*.user-state")).read_text() == '{"n":7}\n'
+
+
+def test_a_backup_that_a_restore_overtakes_fails(site):
+    site.run_one()
+    assert "as they were typed" in site.cli("backup", "good").stderr
+    with site.store() as store:
+        chunks = make_backup(store)
+        site.cli("restore", "good")
+        with pytest.raises(StoreError, match="Make the backup again"):
+            list(chunks)
 
 
 def test_a_task_backs_up_the_store_that_it_runs_under(any_site, tmp_path, monkeypatch):
@@ -115,7 +128,7 @@ def test_backup_and_restore_hold_little_in_memory(any_site):
     with any_site.store() as store, open(any_site.folder / "copy.json", "w+b") as file:
         entry = HistoryEntry("", 0, 1, 0, 0, "ok", "", "x" * 8192, "tick")
         store.replace_history(
-            (n, replace(entry, task=str(t))) for t in range(60) for n in range(50)
+            (n, replace(entry, task=str(t), slot=n)) for t in range(60) for n in range(50)
         )
         tracemalloc.start()
         file.writelines(make_backup(store))

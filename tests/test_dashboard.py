@@ -238,3 +238,11 @@ def test_in_a_browser(site, browser):
     page.get_by_role("link", name="webcron").click()
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
     assert [error for error in errors if "422" not in str(error)] == []
+
+
+def test_logging_out_ends_every_copy_of_the_cookie(site, admin):
+    site.run_one()
+    other_login, cookie = DashboardClient(site).log_in(), admin.client.get_cookie("webcron_session")
+    admin.post("/logout")
+    admin.client.set_cookie("webcron_session", cookie.value)
+    assert admin.get("/backup").status_code == 302 and other_login.get("/backup").status_code == 200

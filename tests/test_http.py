@@ -124,6 +124,7 @@ def test_health_and_strict_agree(site):
 
     assert "No hit" in client.get(HEALTH).json["problems"][0] and not site.history()
     assert codes() == codes() == (503, 503, 200)
+    assert client.get(TICK + "&strict=1").json["problems"] == client.get(HEALTH).json["problems"]
     assert client.get(HEALTH).json["problems"] == site.json("status", code=1)["problems"]
     site.write("fine", "")
     site.cli("run", "job")

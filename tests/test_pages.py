@@ -55,12 +55,12 @@ def test_with_background_off_a_visitor_carries_one_task_an_hour(any_site):
 def test_the_list_of_exempt_visitors_is_capped_and_expires():
     requests = RequestState(secret="s")
     for number in range(1200):
-        ratelimit.exempt(requests, str(number), 10_000)
-    assert len(requests.visitors) == 1000 and not ratelimit.is_exempt(requests, "0", 10_000)
-    assert ratelimit.is_exempt(requests, "1199", 13_599) and not ratelimit.is_exempt(
+        ratelimit.record_wait(requests, str(number), 10_000)
+    assert len(requests.visitors) == 1000 and not ratelimit.waited_recently(requests, "0", 10_000)
+    assert ratelimit.waited_recently(requests, "1199", 13_599) and not ratelimit.waited_recently(
         requests, "1199", 13_600
     )
-    ratelimit.exempt(requests, "late", 20_000)
+    ratelimit.record_wait(requests, "late", 20_000)
     assert len(requests.visitors) == 1
 
 
@@ -158,6 +158,8 @@ def test_a_worker_notes_the_last_hit_once_a_minute(site):
         ({}, True, None),
         ({"DYNO": "web.1"}, True, "Heroku wipes its disk"),
         ({"FLY_APP_NAME": "x", "WEBCRON_STORE": "volume"}, True, None),
+        ({"DYNO": "web.1", "WEBCRON_STORE": "data"}, True, "Heroku wipes its disk"),
+        ({"AWS_LAMBDA_FUNCTION_NAME": "x", "WEBCRON_STORE": "tmp"}, False, "Lambda wipes its disk"),
         ({"K_SERVICE": "x"}, False, "Cloud Run wipes its disk"),
         ({"PYTHONANYWHERE_SITE": "x"}, False, None),
         ({"PYTHONANYWHERE_SITE": "x", "WEBCRON_BACKGROUND": "ON"}, True, None),

@@ -3,9 +3,10 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+import psycopg
 import pytest
 
-from tests.harness import TOKEN, Site, alive, blocking_task, parent_of, send, task, wait_until
+from tests.harness import DATA, TOKEN, Site, alive, blocking_task, parent_of, send, task, wait_until
 from tests.servers import DATABASE_PASSWORD, Postgres
 from tests.test_passes import EXCLUSIVE_COMMAND
 from webcron.store import StoreError
@@ -203,3 +204,21 @@ def test_reading_creates_no_table(site, postgres, database):
         None,
         [],
     )
+
+
+@pytest.mark.parametrize("is_old_store", [False, True])
+def test_default_grants_give_no_other_role_our_tables(site, postgres, database, is_old_store):
+    role = f"anon_{database.rpartition('/')[2]}"
+    postgres.query(database, f"CREATE ROLE {role} LOGIN PASSWORD 'secret'")
+    postgres.query(database, f"ALTER DEFAULT PRIVILEGES GRANT ALL ON TABLES TO {role}, PUBLIC")
+    if is_old_store:
+        postgres.query(database, (DATA / "format-1/database.sql").read_text())
+    site.run_one()
+    stranger = database.replace(f"webcron:{DATABASE_PASSWORD}", f"{role}:secret")
+    tables = postgres.query(database, "SELECT tablename FROM pg_tables WHERE tablename ~ 'webcron'")
+    assert len(tables) >= 3
+    for (table,) in tables:
+        with pytest.raises(psycopg.errors.InsufficientPrivilege):
+            postgres.query(stranger, f"TRUNCATE {table}")
+        postgres.query(database, f"GRANT ALL ON {table} TO {role}")
+        assert postgres.query(stranger, f"SELECT count(*) FROM {table}") == [(0,)]

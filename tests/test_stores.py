@@ -12,6 +12,7 @@ from webcron.core.models import Alert, HistoryEntry
 from webcron.store import StoreError
 from webcron.store.base import STATE
 from webcron.store.state import StateStore
+from webcron.tasksfile import TasksFile
 
 
 def entry(name, number):
@@ -43,12 +44,14 @@ def test_one_holds_the_lock_at_a_time(any_site):
 
 def test_simultaneous_changes_are_all_kept(any_site):
     def count(state):
-        state.meta.problems_alerted_at += 1
+        state.meta.created += 1
 
     with ThreadPoolExecutor(4) as pool:
+        any_site.run_one()
+        any_site.update_state(lambda state: setattr(state.meta, "created", 0))
         list(pool.map(any_site.update_state, [count] * 40))
     with any_site.store() as store:
-        assert StateStore(store).state.meta.problems_alerted_at == 40
+        assert StateStore(store).state.meta.created == 40
 
 
 def test_history_is_capped_and_apart_for_each_name(any_site):
@@ -147,3 +150,11 @@ def test_moving_damaged_state_away_starts_afresh(site, damaged):
     assert f"{damaged} is damaged" in site.tick().error
     site.state_file.unlink()
     assert site.outcomes() == [("one", "ok")] and site.status().problems() == []
+
+
+def test_a_change_from_1_to_true_is_saved(site):
+    site.run_one(call="builtins:dict", args={"x": 1})
+    site.tasks(task("one", call="builtins:dict", args={"x": True}))
+    with site.store() as store:
+        StateStore(store).update(lambda state: TasksFile(site.path).sync(state, 0))
+        assert StateStore(store).state.tasks["one"].task.args["x"] is True

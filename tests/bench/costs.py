@@ -76,7 +76,9 @@ def fill_history(site):
     entry = HistoryEntry("", 0, 1, 0, 0, "ok", "", "x" * 8192, "tick")
     with site.store() as store:
         names = site.status().tasks
-        store.replace_history((n, replace(entry, task=name)) for name in names for n in range(50))
+        store.replace_history(
+            (n, replace(entry, task=name, slot=n)) for name in names for n in range(50)
+        )
 
 
 def idle_hits(site, count):

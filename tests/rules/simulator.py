@@ -61,9 +61,9 @@ class Simulator:
     def titles(self):
         return [alert.title.removeprefix("webcron: ") for alert in self.state.alerts]
 
-    def problems(self, now):
-        found = health.assess(self.state, RequestState(last_hit=_moment(now)), [])
-        return [p.message for p in found if p.level == "problem" and p.since < _moment(now)]
+    def problems(self, now, level="problem"):
+        found = health.assess(self.state, RequestState(last_hit=_moment(now)), [], _moment(now))
+        return [p.message for p in found if p.level == level and p.since < _moment(now)]
 
 
 def _moment(now):

@@ -1,14 +1,19 @@
+import json
+
 import pytest
+from hypothesis import example, given
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 from msgspec.structs import replace
 
 from tests.rules.simulator import Simulator, at, parse
 from webcron.core import alerts, health, scheduling
+from webcron.core.digest import compose
 from webcron.core.duetimes import due_times
-from webcron.core.models import AttemptResult, Problem, RequestState, RunningAttempt
+from webcron.core.models import Alert, AttemptResult, Problem, RequestState, RunningAttempt
 from webcron.core.schedules import Once
 from webcron.core.upkeep import run_upkeep
+from webcron.tasksfile.parse import parse_file
 
 SYNC = {"daily": "02:40", "retries": 2, "retry_delay": "1h"}
 TOMORROW = "2027-03-02 02:40"
@@ -144,34 +149,107 @@ def test_alerts_about_problems():
         "14:00": "",
         "15:00": "",
     }.items():
-        alerts.report_problems(simulator.state, [Problem("file", p) for p in problems], at(now))
+        alerts.queue_due(simulator.state, [Problem("file", p, key=p) for p in problems], at(now))
     assert simulator.titles() == ["1 problem", "2 problems", "1 problem", "recovered"]
 
 
-def test_an_undelivered_alert_is_tried_a_minute_or_more_apart_for_a_day():
-    simulator = Simulator(every="1h")
+def test_an_undelivered_alert_is_a_problem_after_an_hour_and_never_expires():
+    simulator = Simulator(once="2020-01-01")
     simulator.hit("00:00", "failed")
     tries = []
-    for now in range(int(at("00:00")), int(at("2027-03-02 01:00")), 10):
+    for now in range(int(at("00:00")), int(at("2027-03-03 00:00")), 10):
         if due := alerts.claim_due(simulator.state, now, 20):
             assert alerts.claim_due(simulator.state, now + 19, 20) == []
-            alerts.record_delivery(simulator.state, due, {"mail"}, now)
+            alerts.record_delivery(simulator.state, [replace(due[0], error="down")], now)
             tries.append(now - at("00:00"))
-    assert tries[:3] == [0, 60, 120] and 23.7 < tries[-1] / 3600 < 24 and not simulator.state.alerts
+    assert tries[:3] == [0, 60, 120] and tries[-1] - tries[-2] == 900 and tries[-1] > 47 * 3600
+    assert len(simulator.problems("00:59")) == len(simulator.problems("00:59", "warning")) == 1
+    assert simulator.problems("01:01")[1] == "1 alert not delivered yet. down."
 
 
-def test_a_recovery_waits_for_its_failure():
+def test_a_recovery_waits_while_its_failure_is_being_sent():
+    simulator = Simulator(every="10s")
+    simulator.hit("00:00", "failed")
+    sending = alerts.claim_due(simulator.state, at("00:00"), 20)
+    simulator.hit("00:00:10")
+    assert alerts.claim_due(simulator.state, at("00:00:10"), 20) == []
+    alerts.record_delivery(simulator.state, sending, at("00:00:15"))
+    assert [a.good_news for a in alerts.claim_due(simulator.state, at("00:01:10"), 20)] == [True]
+
+
+@given(st.lists(st.booleans(), max_size=60))
+@example([False, True] * 30)
+def test_flapping_sends_four_messages_an_hour_at_most_and_the_last_is_true(successes):
+    simulator, now = Simulator(every="5m"), at("00:00")
+    for success in successes:
+        simulator.hit(now, "ok" if success else "failed")
+        alerts.queue_due(simulator.state, [], now)
+        assert success or simulator.titles()[-1] == "job failed"
+        now += 300
+    alerts.queue_due(simulator.state, [], now + 3600)
+    times = [alert.created for alert in simulator.state.alerts]
+    assert all(later - time >= 3600 for time, later in zip(times, times[4:], strict=False))
+    assert not times or simulator.state.alerts[-1].good_news == successes[-1]
+
+
+def test_a_problem_that_changes_its_wording_alerts_once():
+    simulator = Simulator(every="1h")
+    text = json.dumps(
+        {"notify": "json://x", "tasks": [{"name": "job", "every": 9, "command": "x"}]}
+    )
+    for length in range(len(text) + 1):
+        simulator.load("00:00", parsed := parse_file(text[:length].encode(), "tasks.json"))
+        alerts.queue_due(simulator.state, parsed.problems, at("00:00") + length)
+    assert simulator.titles() == ["1 problem", "recovered"]
+
+
+def test_a_reschedule_after_a_failure_is_not_called_a_success():
     simulator = Simulator(every="1h")
     simulator.hit("00:00", "failed")
-    simulator.hit("01:00")
-    failed, recovered = simulator.state.alerts
-    assert alerts.unsent([recovered], [replace(failed, sent_to=["mail"])], "mail") == [recovered]
-    assert alerts.unsent([recovered], [replace(failed, sent_to=["mail"])], "chat") == []
+    simulator.hit("01:00", "rescheduled")
+    assert simulator.titles() == ["job failed", "job was rescheduled"]
+    assert "succeeded" not in simulator.state.alerts[1].body
+
+
+@pytest.mark.parametrize(
+    ("notify_on", "titles"),
+    [
+        ("failure", "failed, recovered"),
+        ("never", ""),
+        ("output", "ran: ok, failed, ran: failed, recovered"),
+        ("always", "ran: ok, ran: ok, failed, ran: failed, ran: failed, recovered, ran: ok"),
+    ],
+)
+def test_notify_on(notify_on, titles):
+    simulator = Simulator(every="1h", notify_on=notify_on)
+    runs = [
+        ("ok", "\n"),
+        ("ok", "hi"),
+        ("failed", "hi"),
+        ("failed", "hi"),
+        ("failed", ""),
+        ("ok", ""),
+    ]
+    for hour, (outcome, output) in enumerate(runs):
+        simulator.hit(f"0{hour}:00", outcome, output=output)
+    assert ", ".join(simulator.titles()).replace("job ", "") == titles
+
+
+def test_a_digest_names_every_task_and_keeps_the_end_of_an_output():
+    body = f"it failed{alerts.OUTPUT_HEADING}{'x' * 2000}the end"
+    failures = [Alert(f"t{n}", f"webcron: t{n} failed", body, 0, 0) for n in range(20)]
+    [one], [all_of_them] = compose(failures[:1], 300), compose(failures, 1000)
+    assert (
+        len(one.body) == 300 and one.body.startswith("it failed") and one.body.endswith("the end")
+    )
+    assert all_of_them.title == "webcron: 20 tasks failed" and len(all_of_them.body) <= 1000
+    assert all(f"t{n} failed" in all_of_them.body for n in range(20))
 
 
 SCHEDULES = [{"every": "10m"}, {"every": "1h"}, {"every": "20m", "start": "2020-01-01"}]
 SCHEDULES += [{"cron": "*/10 * * * *"}, {"daily": "02:40", "timezone": "Europe/Madrid"}]
 SCHEDULES += [{"once": "2027-03-01 00:20"}, {"once": "2020-01-01"}, {"every": "nonsense"}]
+SCHEDULES += [{"daily": "02:40"}, {"once": "2027-03-01 00:20", "timezone": "America/Lima"}]
 EXTRAS = {"retries": st.integers(0, 2), "max_late": st.just(300), "min_gap": st.just(700)}
 
 
@@ -238,11 +316,12 @@ class TaskLifecycle(RuleBasedStateMachine):
         scheduling.finish_abandoned(state, "main", self.now)
         for name in scheduling.due_tasks(state, self.now):
             assert scheduling.claim(state, name, self.now, "tick")
-        alerts.report_problems(state, health.assess(state, requests, []), self.now)
+        alerts.queue_due(state, health.assess(state, requests, [], self.now), self.now)
         alerts.claim_due(state, self.now, 20)
         has_work = due_times(before, requests, [], True, self.now).due_lanes(self.now)
         assert bool(has_work) == (state != before)
-        self.simulator.state.alerts = []  # Delivered, or they would be due at every step.
+        alerts.queue_due(before, health.assess(before, requests, [], self.now), self.now)
+        before.alerts = []  # Delivered, or they would be due at every step.
 
     @invariant()
     def an_enabled_task_has_a_next_run(self):
@@ -252,7 +331,7 @@ class TaskLifecycle(RuleBasedStateMachine):
             and not record.definition.broken
             and not isinstance(record.schedule, Once)
         ):
-            assert self.simulator.next_due < self.now + 86400 + 4 * 3600
+            assert self.simulator.next_due < self.now + 4 * 86400
 
 
 TestTaskLifecycle = TaskLifecycle.TestCase

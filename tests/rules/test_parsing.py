@@ -1,6 +1,9 @@
+import html
 import json
 import re
+from base64 import b64encode
 from datetime import time
+from urllib.parse import quote
 
 import jsonschema
 import pytest
@@ -241,3 +244,44 @@ def test_every_duration_of_the_first_release_keeps_its_meaning(parts):
     text = " ".join("".join(parts).split())
     if not re.search(r"\.\d*\.|\.\D", text) and 0 <= (pytimeparse2.parse(text) or -1) < 10**8:
         assert values.duration(text) == round(pytimeparse2.parse(text), 3)
+
+
+@pytest.mark.parametrize(
+    "key", ["between", "depends_on", "dependsOn", "only_if", "not_before", "end_date", "max_runs"]
+)
+def test_a_key_that_sounds_like_a_limit_stops_the_task(key):
+    parsed = parse(GOOD | {key: "x"})
+    assert not parsed.tasks and f'key "{key}"' in messages(parsed)[0]
+
+
+@pytest.mark.parametrize(
+    ("keys", "warns"),
+    [({"command": line}, True) for line in ("job &", "nohup job >log 2>&1 & # x", "job & disown")]
+    + [({"command": line}, False) for line in ("a && b", "a & b & wait", "a 2>&1", r"echo \&")]
+    + [({"command": ["sh", "-c", "job &"]}, True), ({"notify_on": "Output"}, True)],
+)
+def test_warnings(keys, warns):
+    parsed = parse(GOOD | keys)
+    assert parsed.tasks and len(messages(parsed, "warning")) == warns
+
+
+SECRET = "k3y/with+odd&<é>'\"\\ =chars"
+
+
+@pytest.mark.parametrize(
+    "echo",
+    [
+        lambda text: json.dumps(text).replace("/", r"\/"),
+        lambda text: json.dumps(json.dumps(text)),
+        lambda text: json.dumps(text).replace("&", r"\u0026").replace("<", r"\u003C"),
+        html.escape,
+        lambda text: html.escape(text).replace("/", "&#x2F;").replace("é", "&eacute;"),
+        lambda text: quote(quote(text, safe=""), safe=""),
+        lambda text: repr(text.encode()),
+        lambda text: b64encode(f"user:{text}".encode()).decode(),
+        lambda text: b64encode(text.encode()).decode(),
+    ],
+)
+def test_a_secret_is_masked_in_each_form_in_which_it_comes_back(echo):
+    masked = Masker([SECRET])(echo(SECRET))
+    assert "***" in masked and len(masked) < 16

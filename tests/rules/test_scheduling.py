@@ -33,6 +33,26 @@ from webcron.core.upkeep import run_upkeep
         ({"cron": "* * * * *"}, {"2037-03-01 00:00:30": "2037-03-01 00:00"}),
         # A clock set back a little, and one that is corrected.
         (
+            {"daily": "09:00"},
+            {
+                "09:00": "09:00",
+                "02:00": None,
+                "09:01": None,
+                "2027-03-02 09:00": "2027-03-02 09:00",
+            },
+        ),
+        ({"once": "2027-03-01 9:00"}, {"09:00": "09:00", "02:00": None, "09:01": None}),
+        (
+            {"every": "1d", "start": "2027-03-01 9:00"},
+            {"09:00": "09:00", "02:00": None, "10:00": None},
+        ),
+        ({"cron": "*/5 * * * *"}, {"14:00": "14:00", "02:00": None, "02:05": "02:05"}),
+        (
+            {"daily": "09:00"},
+            {"2027-03-03 10:00": "2027-03-03 09:00", "02:00": None, "09:00": "09:00"}
+            | {"2027-03-03 09:00": "2027-03-02 09:00", "2027-03-03 09:01": None},
+        ),
+        (
             {"cron": "@hourly"},
             {"05:00": "05:00", "04:00": None, "05:00:01": None, "06:00": "06:00"},
         ),
@@ -158,3 +178,76 @@ def test_a_slot_skipped_under_a_wrong_clock_does_not_strand_the_task():
     simulator = Simulator(daily="02:40", max_late="1h")
     assert simulator.hit("2028-03-01 12:00") == "skipped"
     assert simulator.hit("01:00") is None and simulator.hit("02:40") == at("02:40")
+
+
+@pytest.mark.parametrize(
+    ("keys", "hits"),
+    [
+        ({"cron": "*/5 * * * *"}, {"01:05": 0, "01:14:58": 0, "01:20:02": 1, "09:20": 95}),
+        ({"every": "10m"}, {"01:00": 0, "01:47": 3, "01:49:50": 0}),
+        ({"every": "1h", "start": "2020-01-01"}, {"01:00": 0, "04:00": 2}),
+        ({"daily": "02:40"}, {"2027-03-08 03:00": 7}),
+        ({"cron": "* * * * *"}, {"2037-03-01 00:00": 10_000}),
+        ({"cron": "30 * * * *", "timezone": "Europe/Madrid"}, {"2027-11-01 01:00": 245 * 24 - 1}),
+    ],
+)
+def test_how_many_slots_each_run_stands_in_for(keys, hits):
+    simulator = Simulator("01:00", **keys)
+    assert all(map(simulator.hit, hits))
+    assert [attempt.missed for attempt in simulator.attempts] == list(hits.values())
+
+
+@pytest.mark.parametrize(
+    ("every", "warns"), [({"cron": "*/5 * * * *"}, True), ({"every": 300}, False)]
+)
+def test_a_pinger_that_jitters_around_cron_slots_gets_a_warning(every, warns):
+    simulator = Simulator(**every)
+    for number in range(1, 31):
+        simulator.hit(at("00:00") + 300 * number + (2 if number % 3 else -2))
+    warnings = simulator.problems("02:31", "warning")
+    assert ["of its last 10 runs" in line and "Ping more" in line for line in warnings] == [
+        True
+    ] * warns
+
+
+def test_slots_that_min_gap_or_a_reschedule_replaces_are_counted_without_a_warning():
+    for keys, outcome in (({"min_gap": "1h"}, "ok"), ({}, "rescheduled")):
+        simulator = Simulator(every="10m", **keys)
+        for hour in range(5):
+            simulator.hit(f"0{hour}:00", outcome, reschedule_at=at(f"0{hour}:55"))
+        assert simulator.attempts[-1].missed >= 5 and simulator.problems("04:01", "warning") == []
+
+
+def test_three_skips_in_a_row_are_a_problem_until_a_run():
+    simulator = Simulator(daily="03:00", max_late="1h")
+    for day, count in ((1, 0), (2, 0), (3, 1), (4, 1)):
+        assert simulator.hit(now := f"2027-03-0{day} 08:00") == "skipped"
+        assert len(simulator.problems(now)) == count
+    assert simulator.hit("2027-03-05 03:30") and simulator.problems("2027-03-05 04:00") == []
+
+
+@pytest.mark.parametrize("old_file", [[], [{"name": "job", "daily": "9:00", "command": "x"}]])
+def test_a_last_hit_on_the_old_machine_loses_no_slot(old_file):
+    simulator = Simulator("02:30", daily="02:40")
+    simulator.load("02:39", parse(*old_file))
+    simulator.define("02:45", daily="02:40")
+    assert simulator.hit("02:45") == at("02:40") and simulator.attempts[0].missed == 0
+
+
+@pytest.mark.parametrize("zone", ["America/New_York", "Asia/Tokyo"])
+@pytest.mark.parametrize(
+    "keys",
+    [{"once": "2027-03-01 9:00"}, {"daily": "9:00"}, {"every": "1d", "start": "2027-03-01 9:00"}],
+)
+def test_setting_the_zone_repeats_no_run(keys, zone):
+    simulator = Simulator(**keys)
+    assert simulator.hit("09:00")
+    simulator.define("10:00", **keys, timezone=zone)
+    assert simulator.hit("10:00") is simulator.hit("23:00") is None
+    assert bool(simulator.hit("2027-03-02 23:00")) == ("once" not in keys)
+
+
+def test_a_retry_outlasts_a_corrected_clock():
+    simulator = Simulator(once="2027-03-01 9:00", retries=1)
+    simulator.hit("09:00", "failed")
+    assert [simulator.hit(now) for now in ("02:00", "02:05")] == [None, at("09:00")]

@@ -12,7 +12,7 @@ import click
 from webcron.cli.common import LOCK_TIMEOUT, load_settings, validate_base_url
 from webcron.core.text import one_line, plural
 from webcron.store import Store, files
-from webcron.store.backup import COPY_PREFIX, make_backup, restore_backup
+from webcron.store.backup import CONTENTS, COPY_PREFIX, make_backup, restore_backup
 from webcron.store.base import STATE
 from webcron.store.requeststate import REQUEST_STATE
 from webcron.store.state import JOURNAL
@@ -73,7 +73,7 @@ def backup(file: Path) -> None:
         )
     with settings.open_store() as store:
         files.write_atomically(file, make_backup(store))
-    click.echo(f"Wrote {file}. It holds neither the tasks file nor .env.", err=True)
+    click.echo(f"Wrote {file}. {CONTENTS}", err=True)
 
 
 @click.command()

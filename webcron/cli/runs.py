@@ -1,7 +1,6 @@
 """The commands that run, pause and resume tasks."""
 
 import sys
-import time
 
 import click
 
@@ -13,9 +12,8 @@ from webcron.cli.common import (
     print_output,
     print_table,
 )
-from webcron.core.models import FAILURES, MANUAL, Alert
+from webcron.core.models import FAILURES, MANUAL
 from webcron.core.text import one_line, plural
-from webcron.runner.loop import ALERT_TIMEOUT
 from webcron.scheduler import control
 from webcron.scheduler.dispatch import Dispatcher
 from webcron.scheduler.status import Status
@@ -80,22 +78,8 @@ def resume(name: str) -> None:
 
 @click.command("notify-test")
 def notify_test() -> None:
-    """Send a trial alert to each entry of "notify"."""
-    from webcron.runner.notify import Undeliverable, load_service, send
-
-    settings, now = load_settings(), time.time()
-    state = Status(settings).state
-    if not state.options.notify:
-        raise click.ClickException(
-            state.file_error or 'The tasks file has no "notify" URL: add one.'
-        )
-    alert = Alert("", "webcron: test", "Alerts from webcron reach you here.", now, now, True)
-    failed = False
-    for number, entry in enumerate(state.options.notify, 1):
-        try:
-            send(number, load_service(number, entry, settings.environment), alert, ALERT_TIMEOUT)
-            click.echo(f'"notify" entry {number}: delivered')
-        except Undeliverable as error:
-            failed = True
-            click.echo(str(error))
-    sys.exit(failed)
+    """Send a trial alert to each URL of "notify"."""
+    answers = control.send_trial_alert(load_settings())
+    for label, error in answers:
+        click.echo(f"{label}: {error or 'delivered'}")
+    sys.exit(any(error for _, error in answers))

@@ -16,13 +16,11 @@ from webcron.cli.common import (
 from webcron.core import scheduling
 from webcron.core.models import TaskState
 from webcron.core.schedules import next_slots
-from webcron.core.secrets import variables
-from webcron.core.text import format_relative, format_time, iso, plural
+from webcron.core.text import format_missed, format_relative, format_time, iso, plural
 from webcron.scheduler.control import find_task
 from webcron.scheduler.status import Status
-from webcron.settings import Settings
 from webcron.store.base import HISTORY_LENGTH
-from webcron.tasksfile import TasksFile, values
+from webcron.tasksfile import values
 from webcron.tasksfile.keys import json_schema
 
 
@@ -33,27 +31,12 @@ def _next_in_words(record: TaskState, now: float) -> str:
     return "at the next hit" if due <= now else format_time(due, record.task.timezone)
 
 
-def _unreadable_notify(settings: Settings) -> list[str]:
-    from webcron.runner.notify import Undeliverable, load_service
-
-    options, problems = TasksFile(settings.tasks).parse().options, []
-    for number, entry in enumerate(options.notify if options else [], 1):
-        try:
-            # An unset variable has its warning already.
-            if all(name in settings.environment for name in variables(entry)):
-                load_service(number, entry, settings.environment)
-        except Undeliverable as error:
-            problems.append(str(error))
-    return problems
-
-
 @click.command()
 @json_option
 def check(as_json: bool) -> None:
     """Read the tasks file, and say each schedule in words."""
-    settings = load_settings()
-    status = Status(settings)
-    problems = status.problems(setup_only=True) + _unreadable_notify(settings)
+    status = Status(load_settings())
+    problems = status.problems(setup_only=True)
     if as_json:
         print_json({"problems": problems, "warnings": status.warnings()})
     else:
@@ -99,6 +82,7 @@ def status_command(as_json: bool) -> None:
     """Show the health, the last hit and each task."""
     status = Status(load_settings())
     problems, last_hit, now = status.problems(), status.requests.last_hit, status.now
+    created = status.state.meta.created
     if as_json:
         tasks = [
             {
@@ -112,11 +96,20 @@ def status_command(as_json: bool) -> None:
             }
             for name, record in status.tasks.items()
         ]
-        verdict = {"healthy": not problems, "problems": problems, "warnings": status.warnings()}
-        print_json(verdict | {"last_hit": last_hit and iso(last_hit), "tasks": tasks})
+        verdict: dict[str, object] = {
+            "healthy": not problems,
+            "problems": problems,
+            "warnings": status.warnings(),
+        }
+        verdict |= {"last_hit": last_hit and iso(last_hit), "tasks": tasks}
+        print_json(verdict | {"store_since": iso(created) if created else None})
     else:
         since = format_relative(last_hit, now) if last_hit else "never"
         click.echo(f"{'Unhealthy' if problems else 'Healthy'}. Last hit: {since}.")
+        if created:
+            click.echo(
+                f"The store exists since {format_time(created, status.state.options.timezone)}."
+            )
         print_problems(problems, status.warnings())
         rows = (
             [
@@ -164,7 +157,7 @@ def history(name: str | None, as_json: bool) -> None:
             str(e.attempt),
             e.outcome,
             f"{e.seconds:.2f}",
-            e.message,
+            "; ".join(filter(None, [format_missed(e.missed) if e.missed else "", e.message])),
         ]
         for e in entries[:HISTORY_LENGTH]
     )

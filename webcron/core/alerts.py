@@ -1,4 +1,4 @@
-"""Which alerts go out, what they say, and when an undelivered one is tried again."""
+"""Which alerts are queued and what they say, and when an undelivered one is tried again."""
 
 from msgspec.structs import replace
 
@@ -6,6 +6,7 @@ from webcron.core.models import (
     FAILURES,
     MANUAL,
     Alert,
+    AlertState,
     AttemptResult,
     Problem,
     RunningAttempt,
@@ -15,17 +16,44 @@ from webcron.core.models import (
 from webcron.core.text import format_time, plural
 
 REPEAT_AFTER = 12 * 3600
-KEEP_FOR = 86400
-MAX_ALERTS = 1000
+FLAPPING_WITHIN = 3600
+MAX_ALERTS, MAX_QUEUE_SIZE = 1000, 2_000_000
 MIN_RETRY_DELAY, MAX_RETRY_DELAY = 60, 900
 MAX_OUTPUT_SHOWN = 1000
 MAX_PROBLEMS_SHOWN = 20
+OUTPUT_HEADING = "\n\nThe end of its output:\n"
+# A failed task has an alert of its own. The others are over by the time an alert can be sent.
+_NOT_ALERTED = ("failed", "no hit", "overdue", "alerts")
 
 
-def _add(state: State, subject: str, title: str, body: str, now: float, *, good: bool) -> None:
-    if state.options.notify:
-        alert = Alert(subject, f"webcron: {title}", body, now, now, good_news=good)
-        state.alerts = [*state.alerts, alert][-MAX_ALERTS:]
+def _add(state: State, subject: str, title: str, body: str, now: float, **flags: bool) -> None:
+    if not state.options.notify:
+        return
+    alert = replace(Alert(subject, f"webcron: {title}", body, now, now), **flags)
+    queue = state.alerts = [*state.alerts, alert]
+    while len(queue) > MAX_ALERTS or sum(len(one.body) for one in queue) > MAX_QUEUE_SIZE:
+        queue.remove(next((one for one in queue if one.is_report), queue[0]))
+
+
+def _went_wrong(told: AlertState, now: float) -> tuple[AlertState, bool]:
+    """Also returns whether to alert. Only recovery notices are held back, never a new failure."""
+    if told.alerted_at is None or told.recovery:
+        is_flapping = told.began_at is not None and 0 <= now - told.began_at < FLAPPING_WITHIN
+        told = AlertState(told.alerted_at, now, now + FLAPPING_WITHIN if is_flapping else 0)
+    if told.alerted_at is not None and abs(now - told.alerted_at) < REPEAT_AFTER:
+        return told, False
+    return replace(told, alerted_at=now), True
+
+
+def _recovery_due(told: AlertState, now: float) -> float | None:
+    return _wait_until(told.quiet_until, now) if told.recovery else None
+
+
+def _send_recovery(state: State, subject: str, told: AlertState, now: float) -> AlertState:
+    if not told.recovery or _wait_until(told.quiet_until, now) > now:
+        return told
+    _add(state, subject, *told.recovery, now, good_news=True)
+    return AlertState(began_at=told.began_at)
 
 
 def after_attempt(
@@ -36,88 +64,125 @@ def after_attempt(
     is_final: bool,
     now: float,
 ) -> TaskState:
-    name, when = record.task.name, format_time(attempt.started, record.task.timezone)
-    alerted_at = record.failure.alerted_at
-    if alerted_at is not None and result.outcome not in FAILURES and attempt.source != MANUAL:
-        body = f"{name} works again: its run at {when} succeeded."
-        _add(state, name, f"{name} recovered", body, now, good=True)
-        return record.with_failure(alerted_at=None)
-    alerted_lately = alerted_at is not None and now - alerted_at < REPEAT_AFTER
-    if alerted_lately or not state.options.notify or not is_final:
+    task, told = record.task, record.failure.alert
+    if attempt.source == MANUAL or not state.options.notify or task.notify_on == "never":
         return record
-    tries = plural(attempt.attempt, "attempt")
-    body = f"{name} failed at {when}, after {tries}: {record.failure.message}"
-    if result.output.strip():
-        body += f"\n\nThe end of its output:\n{result.output[-MAX_OUTPUT_SHOWN:]}"
-    _add(state, name, f"{name} failed", body, now, good=False)
-    return record.with_failure(alerted_at=now)
+    name, when = task.name, format_time(attempt.started, task.timezone)
+    output = result.output if task.notify_on != "failure" else result.output[-MAX_OUTPUT_SHOWN:]
+    output = OUTPUT_HEADING + output if output.strip() else ""
+    has_failed, is_alerted = result.outcome in FAILURES, False
+    if is_final:
+        told, is_alerted = _went_wrong(told, now)
+    elif not has_failed and told.alerted_at is not None:
+        told = replace(told, recovery=_recovery_text(name, when, result))
+        told = _send_recovery(state, name, told, now)
+    if is_alerted:
+        tries = plural(attempt.attempt, "attempt")
+        body = f"{name} failed at {when}, after {tries}: {record.failure.message}"
+        _add(state, name, f"{name} failed", body + output, now)
+    elif task.notify_on == "always" or (task.notify_on == "output" and output):
+        body = f"{name} ran at {when}: {result.outcome}. {result.message}".rstrip() + output
+        flags = {"is_report": True, "good_news": not has_failed}
+        _add(state, name, f"{name} ran: {result.outcome}", body, now, **flags)
+    return record.with_failure(alert=told)
+
+
+def _recovery_text(name: str, when: str, result: AttemptResult) -> tuple[str, str]:
+    if result.outcome == "ok":
+        return f"{name} recovered", f"{name} works again: its run at {when} succeeded."
+    body = f"{name} has not finished yet: its run at {when} rescheduled itself, without an error."
+    return f"{name} was rescheduled", body
+
+
+def _alertable(state: State, problems: list[Problem], now: float) -> dict[str, str]:
+    """Messages by identity. The same problem can change its wording, as a line number does."""
+    return {
+        f"{problem.cause}:{problem.task or ''}:{problem.key or ''}": problem.message
+        for problem in (problems if state.options.notify else ())
+        if problem.level == "problem" and problem.since <= now and problem.cause not in _NOT_ALERTED
+    }
+
+
+def _problems_due(state: State, current: dict[str, str], now: float) -> float | None:
+    told = state.meta.problems_alert
+    if told.alerted_at is None:
+        return 0 if current else None
+    if not current:
+        return _recovery_due(told, now) or 0
+    is_new = told.recovery or not current.keys() <= set(state.meta.problems_alerted)
+    return 0 if is_new or now <= told.alerted_at - REPEAT_AFTER else told.alerted_at + REPEAT_AFTER
+
+
+def queue_due(state: State, problems: list[Problem], now: float) -> None:
+    """Queue the alert about the site's problems, and the recovery notices that were held back."""
+    for name, record in state.tasks.items():
+        if record.failure.alert.recovery:
+            told = _send_recovery(state, name, record.failure.alert, now)
+            state.tasks[name] = record.with_failure(alert=told)
+    meta, current = state.meta, _alertable(state, problems, now)
+    told = meta.problems_alert
+    if current:
+        told, is_due = _went_wrong(told, now)
+        if is_due or not current.keys() <= set(meta.problems_alerted):
+            meta.problems_alerted = sorted({*current, *([] if is_due else meta.problems_alerted)})
+            lines = list(dict.fromkeys(current.values()))
+            body = "\n".join(lines[:MAX_PROBLEMS_SHOWN])
+            _add(state, "", plural(len(lines), "problem"), body, now)
+    elif told.alerted_at is not None:
+        body = f"No problem is left at {format_time(now, state.options.timezone)}."
+        told = replace(told, recovery=told.recovery or ("recovered", body))
+        told = _send_recovery(state, "", told, now)
+    meta.problems_alert = told
 
 
 def next_work(state: State, problems: list[Problem], now: float) -> float | None:
     """When an alert next has to be queued or sent."""
-    times = [_problems_due(state, problems), *(_try_at(alert, now) for alert in state.alerts)]
+    times = [_problems_due(state, _alertable(state, problems, now), now)]
+    times += [_recovery_due(record.failure.alert, now) for record in state.tasks.values()]
+    times += [_wait_until(alert.try_at, now) for alert in state.alerts]
     return min((time for time in times if time is not None), default=None)
 
 
-def _messages(problems: list[Problem]) -> list[str]:
-    return [p.message for p in problems if p.level == "problem" and p.cause in ("file", "host")]
+def _wait_until(time: float, now: float) -> float:
+    """No wait here is over an hour. A later time means that the clock was set back."""
+    return now if time > now + 3600 else time
 
 
-def _problems_due(state: State, problems: list[Problem]) -> float | None:
-    messages, alerted = _messages(problems), state.meta.problems_alerted
-    if not state.options.notify or not (messages or alerted):
-        return None
-    is_new = not messages or not set(messages) <= set(alerted)
-    return 0 if is_new else state.meta.problems_alerted_at + REPEAT_AFTER
+def claim_due(state: State, now: float, timeout: float) -> list[Alert]:
+    """The alerts to deliver now. They are marked as sending, so no other process sends them."""
+    if not state.options.notify:
+        state.alerts = []
+    if all(_wait_until(alert.try_at, now) > now for alert in state.alerts):
+        return []
+    # Alerts that wait for another try go along. Those that another process is sending hold back
+    # the later ones on their subject, so that a recovery never overtakes its failure.
+    claimed, held, queue = [], set(), []
+    for alert in state.alerts:
+        if alert.sending and _wait_until(alert.try_at, now) > now:
+            held.add(alert.subject)
+        elif alert.subject in held:
+            alert = replace(alert, try_at=now + MIN_RETRY_DELAY)
+        else:
+            claimed.append(alert)
+            alert = replace(alert, try_at=now + timeout + MIN_RETRY_DELAY, sending=True)
+        queue.append(alert)
+    state.alerts = queue
+    return claimed
 
 
-def report_problems(state: State, problems: list[Problem], now: float) -> None:
-    due, messages = _problems_due(state, problems), _messages(problems)
-    if due is None or due > now:
-        return
-    if messages:
-        title, lines = plural(len(messages), "problem"), messages[:MAX_PROBLEMS_SHOWN]
-    else:
-        when = format_time(now, state.options.timezone)
-        title, lines = "recovered", [f"No problem is left at {when}."]
-    _add(state, "", title, "\n".join(lines), now, good=not messages)
-    state.meta.problems_alerted, state.meta.problems_alerted_at = messages, now
-
-
-def _try_at(alert: Alert, now: float) -> float:
-    """A time far ahead means that the clock was set back. The alert must not wait for it."""
-    return now if alert.try_at > now + 3600 else alert.try_at
-
-
-def claim_due(state: State, now: float, delivery_seconds: float) -> list[Alert]:
-    """The alerts to deliver now. They are postponed meanwhile, so no other pass sends them."""
-    fresh = [one for one in state.alerts if now - one.created < KEEP_FOR and state.options.notify]
-    due = [alert for alert in fresh if _try_at(alert, now) <= now]
-    later = now + delivery_seconds + MIN_RETRY_DELAY
-    state.alerts = [replace(a, try_at=later) if _try_at(a, now) <= now else a for a in fresh]
-    return due
-
-
-def identity(alert: Alert) -> tuple[str, str, float]:
-    return alert.subject, alert.title, alert.created
-
-
-def record_delivery(state: State, tried: list[Alert], destinations: set[str], now: float) -> None:
-    """Drop the alerts that reached every destination, and set the next try of the others."""
-    results = {identity(alert): alert for alert in tried}
+def record_delivery(state: State, tried: list[Alert], now: float) -> None:
+    """Drop the tried alerts that have no error left, and set the next try of the others."""
+    results = {_identity(alert): alert for alert in tried}
     waiting = []
     for alert in state.alerts:
-        result = results.get(identity(alert))
+        result = results.get(_identity(alert))
         if result is None:
             waiting.append(alert)
-        elif not destinations <= set(result.sent_to):
+        elif result.error:
             delay = min(max((now - alert.created) / 10, MIN_RETRY_DELAY), MAX_RETRY_DELAY)
-            waiting.append(replace(result, try_at=now + delay))
+            waiting.append(replace(result, try_at=now + delay, sending=False))
     state.alerts = waiting
 
 
-def unsent(due: list[Alert], postponed: list[Alert], destination: str) -> list[Alert]:
-    """What to send there now. A "recovered" must not arrive before its "failed"."""
-    oldest = {a.subject: a.created for a in reversed(postponed) if destination not in a.sent_to}
-    missing = [alert for alert in due if destination not in alert.sent_to]
-    return [alert for alert in missing if alert.created <= oldest.get(alert.subject, alert.created)]
+def _identity(alert: Alert) -> tuple[str, str, float]:
+    return alert.subject, alert.title, alert.created

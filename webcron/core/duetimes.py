@@ -7,7 +7,7 @@ from webcron.core.models import MAIN_LANE, Problem, RequestState, State
 from webcron.core.text import shorten_bytes
 
 # The runner reports these in one write to a pipe, which is atomic up to 4 KB.
-MAX_PROBLEMS, MAX_MESSAGE_BYTES = 4, 400
+MAX_PROBLEMS, MAX_MESSAGE_BYTES = 4, 350
 
 
 class DueTimes(Struct, frozen=True):
@@ -24,8 +24,8 @@ class DueTimes(Struct, frozen=True):
 def due_times(
     state: State, requests: RequestState, host_problems: list[Problem], is_synced: bool, now: float
 ) -> DueTimes:
-    """`is_synced` says whether this version of webcron has read the present tasks file."""
-    problems = health.assess(state, requests, host_problems)
+    """`is_synced` says whether the state reflects the present tasks file and "notify" URLs."""
+    problems = health.assess(state, requests, host_problems, now)
     work_at = scheduling.next_work(state, problems, now)
     # Only a pass clears a launch, so a failed one is repeated even if nothing else is due.
     work_at |= dict.fromkeys([*requests.launches, *([] if is_synced else [MAIN_LANE])], 0)

@@ -1,49 +1,164 @@
 """The one verdict behind /health, strict=1, alerts, `webcron status` and the dashboard."""
 
 import math
+from collections import Counter
+from collections.abc import Iterator
+from itertools import pairwise
+from os.path import dirname
 
-from webcron.core.models import FAILURES, Problem, RequestState, State, TaskState
-from webcron.core.scheduling import next_due
+from webcron.core import hits
+from webcron.core.models import FAILURES, Meta, Problem, RequestState, State, TaskState
+from webcron.core.scheduling import RECENT_RUNS, next_due
 from webcron.core.text import format_time, plural, quoted
 
 NO_HIT = "No hit has come yet: point an uptime monitor or a page at webcron."
 OVERRUN = 5  # An attempt that is this many seconds past its limit has lost its runner.
-RUNNER_START_TIMEOUT = 30
+START_TIMEOUT = 30
+UNDELIVERED_AFTER = 3600
+MAX_SKIPS = 3
+OFTEN = 3  # Of a task's recent runs.
 RUNNER_DIED = (
     "The runner ended before its pass did. If this lasts, check WEBCRON_PYTHON, and the "
     "host's limits on processes, memory and disk."
 )
 
 
-def assess(state: State, requests: RequestState, host_problems: list[Problem]) -> list[Problem]:
+def assess(
+    state: State, requests: RequestState, host_problems: list[Problem], now: float
+) -> list[Problem]:
     """All problems and warnings, also those that will begin later if nothing runs until then."""
     problems = [
-        Problem("runner", launch.error)
-        if launch.error
-        else Problem("runner", RUNNER_DIED, since=launch.at + RUNNER_START_TIMEOUT)
+        Problem(
+            "runner",
+            launch.error or RUNNER_DIED,
+            since=0 if launch.error else launch.at + START_TIMEOUT,
+        )
         for launch in requests.launches.values()
     ]
-    problems += [*state.meta.file_problems, *host_problems]
+    problems += [*state.meta.file_problems, *state.meta.notify_problems, *host_problems]
+    problems += [*_file_conflict(state.meta, now), _pinger_problem(state, requests)]
+    late_after = state.options.late_after
+    if late_after is None:
+        late_after = hits.LATE_AFTER + hits.usual_gap(requests)
+    running = {r.running.lane: r for r in state.tasks.values() if r.running and _is_running(r, now)}
+    for record in state.tasks.values():
+        if record.is_active:
+            problems += _run_problems(record)
+            if (due := _overdue_from(record)) is not None:
+                blocker = running.get(record.task.lane)
+                problems.append(_overdue(record, due, late_after, blocker, requests, now))
+    return problems + _undelivered_alerts(state, now)
+
+
+def _file_conflict(meta: Meta, now: float) -> list[Problem]:
+    if not meta.file_switches:
+        return []
+    times, paths = [time for time, _ in meta.file_switches], {p for _, p in meta.file_switches}
+    in_one_folder = len(paths) > len({dirname(path) for path in paths})
+    outlasts_a_deploy = len(times) > 5 and times[-1] - times[0] > 3600
+    longest_turn = max((later - time for time, later in pairwise(times[1:])), default=3600)
+    if not (in_one_folder or outlasts_a_deploy) or now > times[-1] + max(600, 3 * longest_turn):
+        return []
+    message = (
+        f"Different tasks files take turns on this store ({' and '.join(sorted(paths))}), and each "
+        "removes the other's tasks. Merge them, or give each its own WEBCRON_STORE."
+    )
+    return [Problem("two files", message)]
+
+
+def _pinger_problem(state: State, requests: RequestState) -> Problem:
     if not requests.last_hit:
-        problems.append(Problem("no hit", NO_HIT))
-    for name, record in state.tasks.items():
-        if record.is_active and record.failure.message:
-            message = f"Task {quoted(name)} failed: {record.failure.message}"
-            problems.append(Problem("failed", message, name))
-        if (due := _overdue_from(record)) < math.inf:
-            when = format_time(due, record.task.timezone)
-            message = f"Task {quoted(name)} is overdue since {when}: has the pinger stopped?"
-            problems.append(Problem("overdue", message, name, since=due + state.options.late_after))
-    if stuck := [alert for alert in state.alerts if alert.error]:
-        message = f"{plural(len(stuck), 'alert')} not delivered yet. {stuck[-1].error}."
-        problems.append(Problem("alerts", message, level="warning"))
-    return problems
+        return Problem("no hit", NO_HIT)
+    when = format_time(requests.last_hit, state.options.timezone)
+    message = f"No hit has come since {when}: has the pinger stopped?"
+    return Problem("no hit", message, since=requests.last_hit + hits.stopped_after(requests))
 
 
-def _overdue_from(record: TaskState) -> float:
-    due = record.running.deadline if record.running and record.is_active else next_due(record)
+def _run_problems(record: TaskState) -> Iterator[Problem]:
+    name, last_run = record.task.name, record.last_run
+    if record.failure.message:
+        yield Problem("failed", f"Task {quoted(name)} failed: {record.failure.message}", name)
+    if last_run.skips >= MAX_SKIPS:
+        message = (
+            f"Task {quoted(name)} was skipped {last_run.skips} times in a row, because no hit "
+            'came within its "max_late". Ping nearer to its time, or raise "max_late".'
+        )
+        yield Problem("skipped", message, name)
+    elif last_run.skips and record.position.next_slot is None:
+        message = f'Task {quoted(name)} did not run: its last slot was older than its "max_late".'
+        yield Problem("skipped", message, name, level="warning")
+    if last_run.recent and (message := _missed_slots_message(record)):
+        yield Problem("missed", message, name, level="warning")
+
+
+def _missed_slots_message(record: TaskState) -> str:
+    recent, name = record.last_run.recent, quoted(record.task.name)
+    missed = [count for count, _ in recent if count]
+    [(blocker, times)] = Counter(by for _, by in recent if by).most_common(1) or [("", 0)]
+    if times >= OFTEN:
+        cure = f"It waits for {quoted(blocker)}: shorten that task, or do its work in steps."
+    elif _outlasts_its_slot(record):
+        cure = "It runs for longer than its slots are apart: schedule it less often."
+    else:
+        cure = (
+            "Hits come less often than its slots, or just before them. Ping more often, or use "
+            '"every" with the pinger\'s own period.'
+        )
+    if len(missed) >= OFTEN:
+        slots = f"{sum(missed):,} slots"
+        return f"Task {name} missed {slots} in {len(missed)} of its last {RECENT_RUNS} runs. {cure}"
+    return ""
+
+
+def _outlasts_its_slot(record: TaskState) -> bool:
+    slot = record.position.slot or 0
+    return slot + record.last_run.seconds > (record.schedule.after(slot) or math.inf)
+
+
+def _overdue(
+    record: TaskState,
+    due: float,
+    late_after: float,
+    blocker: TaskState | None,
+    requests: RequestState,
+    now: float,
+) -> Problem:
+    name, last_hit = record.task.name, requests.last_hit or 0
+    hits_arrive = last_hit >= due and now - last_hit <= late_after
+    if blocker and blocker is not record:
+        reason = f"it waits for {quoted(blocker.task.name)}, which is still running."
+    elif hits_arrive:
+        reason = 'hits arrive, but no pass has reached it. Raise "budget", or ping more often.'
+    else:
+        reason = "has the pinger stopped?"
+    when = format_time(due, record.task.timezone)
+    # Right after an outage much is overdue, and it mends itself. "starved" doesn't, so it alerts.
+    cause = "starved" if hits_arrive and now - requests.resumed_at > late_after else "overdue"
+    message = f"Task {quoted(name)} is overdue since {when}: {reason}"
+    return Problem(cause, message, name, since=due + late_after)
+
+
+def _undelivered_alerts(state: State, now: float) -> list[Problem]:
+    stuck = [alert for alert in state.alerts if alert.error]
+    if not stuck or not state.options.notify:
+        return []
+    message = f"{plural(len(stuck), 'alert')} not delivered yet. {stuck[-1].error}."
+    problem = Problem("alerts", message, since=stuck[0].created + UNDELIVERED_AFTER)
+    return (
+        [problem]
+        if problem.since <= now
+        else [problem, Problem("alerts", message, level="warning")]
+    )
+
+
+def _is_running(record: TaskState, now: float) -> bool:
+    return record.running is not None and now < record.running.deadline + OVERRUN
+
+
+def _overdue_from(record: TaskState) -> float | None:
+    due = record.running.deadline if record.running else next_due(record)
     # A slot from before webcron knew the task says nothing about the pinger.
-    return math.inf if due is None else max(due, record.position.schedule_since)
+    return None if due is None else max(due, record.position.schedule_since)
 
 
 def condition(record: TaskState, is_late: bool, now: float) -> str:
@@ -51,7 +166,7 @@ def condition(record: TaskState, is_late: bool, now: float) -> str:
     for word, applies in {
         "deleted": record.is_removed,
         "broken": record.definition.broken,
-        "running": record.running and now < record.running.deadline + OVERRUN,
+        "running": _is_running(record, now),
         "paused": record.position.paused,
         "disabled": not record.task.enabled,
         "failed": record.failure.message,

@@ -39,6 +39,7 @@ class Task(Struct, frozen=True, omit_defaults=True):
     max_late: float | None = None
     min_gap: float | None = None
     lane: str = MAIN_LANE
+    notify_on: Literal["failure", "output", "always", "never"] = "failure"
 
 
 class Options(Struct, frozen=True, omit_defaults=True):
@@ -47,7 +48,7 @@ class Options(Struct, frozen=True, omit_defaults=True):
     timezone: str = "UTC"
     budget: float = 20
     notify: list[str] = field(default_factory=list)
-    late_after: float = 3600
+    late_after: float | None = None
     app: str | None = None
     variables: list[str] = field(default_factory=list)  # Each ${NAME} that the file uses.
 
@@ -63,6 +64,7 @@ class RunningAttempt(Struct, frozen=True, omit_defaults=True):
     # Copy of `schedule_since` at the start. It differs if the schedule was edited during the run.
     schedule_since: float
     lane: str = MAIN_LANE
+    missed: int = 0
 
 
 class AttemptResult(Struct, frozen=True, omit_defaults=True):
@@ -72,6 +74,7 @@ class AttemptResult(Struct, frozen=True, omit_defaults=True):
     seconds: float = 0
     gave_up: bool = False
     reschedule_at: float | None = None
+    never_began: bool = False  # webcron or the host failed before any of the task's code ran.
 
 
 class HistoryEntry(Struct, frozen=True):
@@ -84,6 +87,7 @@ class HistoryEntry(Struct, frozen=True):
     message: str
     output: str
     source: str
+    missed: int = 0  # How many earlier slots this attempt stood in for.
 
 
 class Definition(Struct, frozen=True, omit_defaults=True):
@@ -93,6 +97,17 @@ class Definition(Struct, frozen=True, omit_defaults=True):
     raw_entry: dict[str, Any]  # As written in the file, for undelete.
     broken: bool = False
     removed_at: float | None = None
+
+
+class PreviousSchedule(Struct, frozen=True):
+    """Where a task stood before its schedule was changed, in case the change is undone."""
+
+    schedule: Schedule
+    replaced_at: float
+    schedule_since: float
+    anchor: float | None
+    next_slot: float | None
+    dropped_slots: int
 
 
 class Position(Struct, frozen=True, omit_defaults=True):
@@ -108,6 +123,11 @@ class Position(Struct, frozen=True, omit_defaults=True):
     slot: float | None = None  # The slot of the last scheduled attempt, which a retry keeps.
     used: tuple[float, float] | None = None  # The first and last slot used by this schedule.
     used_before: list[tuple[float, float, Schedule]] = field(default_factory=list)
+    # The first and last slot of each recent series with none missed. They don't run again after a
+    # clock correction. Only for schedules with one slot a day at most.
+    run_series: list[tuple[float, float]] = field(default_factory=list)
+    dropped_slots: int = 0  # Overdue at an edit or a pause. The next run reports them as missed.
+    previous: PreviousSchedule | None = None
 
 
 class LastRun(Struct, frozen=True, omit_defaults=True):
@@ -116,12 +136,26 @@ class LastRun(Struct, frozen=True, omit_defaults=True):
     scheduled_start: float | None = None  # The last start that was not a manual run.
     success: float | None = None  # The start of the last successful attempt.
     outcome: Outcome | None = None
+    seconds: float = 0
+    skips: int = 0  # Skipped slots in a row.
+    # For each of the last runs: the slots that it missed, and the task that held it up, if any.
+    # Runs before the first that had either are left out.
+    recent: list[tuple[int, str]] = field(default_factory=list)
+
+
+class AlertState(Struct, frozen=True, omit_defaults=True):
+    """What a person was last told about one task, or about the site's problems."""
+
+    alerted_at: float | None = None  # Set from an alert until its recovery notice.
+    began_at: float | None = None  # When the trouble last began.
+    quiet_until: float = 0  # While the trouble comes and goes, its recovery notice waits.
+    recovery: tuple[str, str] | None = None  # The title and body of that notice.
 
 
 class Failure(Struct, frozen=True, omit_defaults=True):
     attempts: int = 0  # Failed attempts in a row. Reset when the retries are used up.
     message: str | None = None  # The cause of a final failure that no success has followed.
-    alerted_at: float | None = None
+    alert: AlertState = AlertState()
 
 
 class TaskState(Struct, frozen=True, omit_defaults=True):
@@ -183,20 +217,29 @@ class Alert(Struct, frozen=True, omit_defaults=True):
     body: str
     created: float
     try_at: float
+    sending: bool = False  # A process has claimed it, until `try_at`.
     good_news: bool = False
-    sent_to: list[str] = field(default_factory=list)  # Digests of `notify` entries.
+    is_report: bool = False  # Of a run, because of "notify_on".
+    sent_to: list[str] = field(default_factory=list)  # The destinations that have it.
     error: str = ""
 
 
 class Meta(Struct, omit_defaults=True):
     store_id: str = ""  # Random. A restore or a fresh start changes it.
+    created: float = 0
     options: Options | None = None  # Of the last valid tasks file.
     file_digest: str = ""  # Of the tasks file as last read, valid or not.
     read_by: str = ""  # The version of webcron that read it.
     file_missing: bool = False
     file_problems: list[Problem] = field(default_factory=list)
+    previous_digest: str = ""
+    # The time and the path of each recent sync that brought the previous content back.
+    file_switches: list[tuple[float, str]] = field(default_factory=list)
+    file_path: str = ""
+    notify_digest: str = ""  # Of the "notify" URLs that were last checked.
+    notify_problems: list[Problem] = field(default_factory=list)
     problems_alerted: list[str] = field(default_factory=list)
-    problems_alerted_at: float = 0
+    problems_alert: AlertState = AlertState()
 
 
 class State(Struct):
@@ -221,7 +264,7 @@ class State(Struct):
 
 
 class Launch(Struct, omit_defaults=True):
-    """A runner that was started, and has not yet shown that it works."""
+    """A runner that was started, and has not yet saved a claim or ended its pass."""
 
     id: str
     at: float
@@ -232,9 +275,12 @@ class RequestState(Struct, omit_defaults=True):
     """What hits and logins record. No promise depends on it, so it may be lost."""
 
     last_hit: float | None = None
+    gaps: dict[int, list[float]] = field(default_factory=dict)  # The two longest of each day.
+    resumed_at: float = 0  # The last hit that ended an unusually long gap.
     document_root: str = ""
     proxy_seen: float = 0
     launches: dict[str, Launch] = field(default_factory=dict)  # By lane.
     secret: str = ""  # The random key for hashing addresses.
     visitors: dict[str, float] = field(default_factory=dict)  # When each last waited for a task.
     logins: list[tuple[str, float]] = field(default_factory=list)  # Wrong passwords.
+    sessions: dict[str, float] = field(default_factory=dict)  # When each login was last used.

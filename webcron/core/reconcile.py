@@ -1,13 +1,37 @@
 """What an edit of the tasks file, or a pause, does to a task's state."""
 
 from typing import Any
+from zoneinfo import ZoneInfo
 
 from msgspec import Struct, field
 
-from webcron.core.models import Definition, Options, Position, Problem, State, Task, TaskState
-from webcron.core.schedules import Cron, Every, Once, latest_slot, truncate_to_ms
-from webcron.core.scheduling import cancel_retries, plan_next_slot, unused_slot_after
+from webcron.core.models import (
+    Definition,
+    Meta,
+    Options,
+    Position,
+    PreviousSchedule,
+    Problem,
+    State,
+    Task,
+    TaskState,
+)
+from webcron.core.schedules import (
+    Cron,
+    Every,
+    Once,
+    first_instant,
+    is_at_most_daily,
+    latest_slot,
+    truncate_to_ms,
+)
+from webcron.core.scheduling import cancel_retries, count_unrun, plan_next_slot, unused_slot_after
+from webcron.core.text import local_time
 from webcron.core.upkeep import used_spans
+
+# During a rolling deploy, old and new machines each apply their own file for a while.
+UNDO_WITHIN = 3600
+MAX_FILE_SWITCHES = 6
 
 
 class ParsedFile(Struct):
@@ -28,14 +52,10 @@ def apply_file(state: State, parsed: ParsedFile, now: float) -> None:
     state.meta.options = parsed.options
     before, state.tasks = state.tasks, {}
     for name, raw_entry in parsed.raw_entries.items():
-        record = (before.pop(name, None) or new_task(name, now)).with_definition(
-            raw_entry=raw_entry
-        )
-        if task := parsed.tasks.get(name):
-            state.tasks[name] = redefine(record, task, now)
-        else:
-            record = _reactivate(record, now) if record.is_removed else record
-            state.tasks[name] = record.with_definition(broken=True, removed_at=None)
+        record = _bring_back(before.pop(name) if name in before else new_task(name, now), now)
+        task = parsed.tasks.get(name)
+        record = redefine(record, task, raw_entry, now) if task else record
+        state.tasks[name] = record.with_definition(raw_entry=raw_entry, broken=task is None)
     for name, record in before.items():
         if not record.is_removed:
             # An entry with no readable name may be this task, which must then keep its slots.
@@ -44,28 +64,112 @@ def apply_file(state: State, parsed: ParsedFile, now: float) -> None:
         state.tasks[name] = record
 
 
+def note_file_read(meta: Meta, path: str, digest: str, now: float) -> None:
+    """Keep what `health` needs to notice two tasks files that take turns on one store."""
+    if digest != meta.file_digest:
+        switches = meta.file_switches or [(now, meta.file_path)]
+        # The first switch stays, to tell how long this has gone on.
+        switches = [switches[0], *switches[1:][1 - MAX_FILE_SWITCHES :], (now, path)]
+        meta.file_switches = switches if digest == meta.previous_digest else []
+        meta.previous_digest = meta.file_digest
+    meta.file_digest, meta.file_path = digest, path
+
+
 def new_task(name: str, now: float) -> TaskState:
     return TaskState(Definition(Task(name), {}), Position(now))
 
 
-def redefine(old: TaskState, task: Task, now: float) -> TaskState:
-    record = old.with_definition(task=task, broken=False, removed_at=None)
+def _bring_back(record: TaskState, now: float) -> TaskState:
+    removed_at = record.definition.removed_at
+    record = record.with_definition(removed_at=None)
+    if removed_at is None or now - removed_at <= UNDO_WITHIN:
+        return record
+    return _reactivate(_drop_overdue(record, removed_at), now)
+
+
+def redefine(old: TaskState, task: Task, raw_entry: dict[str, Any], now: float) -> TaskState:
+    if task.max_late != old.task.max_late:
+        old = old.with_last_run(skips=0)
     if task.schedule != old.task.schedule or not old.task.schedule_text:
-        return _begin_schedule(record.with_position(used=None, used_before=used_spans(old)), now)
+        return _change_schedule(old, task, raw_entry, now)
+    if old.task.enabled and not task.enabled:
+        old = _drop_overdue(old, now)
+    record = old.with_definition(task=task)
     return _reactivate(record, now) if record.is_active and not old.is_active else record
+
+
+def _change_schedule(
+    old: TaskState, task: Task, raw_entry: dict[str, Any], now: float
+) -> TaskState:
+    position = old.position
+    record = _drop_overdue(old, now).with_definition(task=task).with_last_run(skips=0, recent=[])
+    record = _begin_schedule(record.with_position(used=None, used_before=used_spans(old)), now)
+    previous = position.previous
+    if (
+        previous
+        and previous.schedule == task.schedule
+        and now - previous.replaced_at <= UNDO_WITHIN
+    ):
+        record = _resume_schedule(record, previous)
+    elif _only_zone_changed(old, task, raw_entry):
+        record = _leave_out_repeat(record, old, now)
+    if not old.task.schedule_text or not old.is_active:
+        return record.with_position(previous=None)
+    fields = (position.schedule_since, position.anchor, position.next_slot, position.dropped_slots)
+    return record.with_position(previous=PreviousSchedule(old.task.schedule, now, *fields))
+
+
+def _resume_schedule(record: TaskState, previous: PreviousSchedule) -> TaskState:
+    record = record.with_position(
+        schedule_since=previous.schedule_since,
+        anchor=previous.anchor,
+        dropped_slots=previous.dropped_slots,
+    )
+    slot = previous.next_slot
+    return record.with_position(next_slot=slot and unused_slot_after(record, slot - 0.001))
+
+
+def _only_zone_changed(old: TaskState, task: Task, raw_entry: dict[str, Any]) -> bool:
+    keys = ("daily", "every", "start", "cron", "once")
+    is_same = all(old.definition.raw_entry.get(key) == raw_entry.get(key) for key in keys)
+    return is_same and task.timezone != old.task.timezone
+
+
+def _leave_out_repeat(record: TaskState, old: TaskState, now: float) -> TaskState:
+    """A slot that has run doesn't run again because its wall time now falls in another zone."""
+    if isinstance(record.schedule, Once):
+        return record if old.position.next_slot else record.with_position(next_slot=None)
+    if old.position.used is None or record.position.next_slot is None:
+        return record
+    wall = local_time(old.position.used[1], old.task.timezone).replace(tzinfo=None)
+    repeat = first_instant(wall, ZoneInfo(record.task.timezone))
+    if record.position.next_slot > repeat or (
+        repeat > now and not is_at_most_daily(record.schedule)
+    ):
+        return record
+    return record.with_position(next_slot=unused_slot_after(record, repeat))
+
+
+def _drop_overdue(record: TaskState, until: float) -> TaskState:
+    """Overdue slots that will never run are counted, for the next run to report."""
+    count = count_unrun(record, until + 0.001) if record.is_active else 0
+    return record.with_position(dropped_slots=record.position.dropped_slots + count)
 
 
 def set_paused(record: TaskState, paused: bool, now: float) -> TaskState:
     if paused == record.position.paused:
         return record
-    record = cancel_retries(record).with_position(paused=paused)
+    record = cancel_retries(_drop_overdue(record, now)).with_position(paused=paused)
     return record if paused else _reactivate(record, now)
 
 
 def _begin_schedule(record: TaskState, now: float) -> TaskState:
     anchor = truncate_to_ms(record.last_run.scheduled_start or now)
     record = cancel_retries(record).with_position(
-        schedule_since=now, anchor=anchor if _needs_anchor(record) else None, reschedule_at=None
+        schedule_since=now,
+        anchor=anchor if _needs_anchor(record) else None,
+        reschedule_at=None,
+        run_series=[],
     )
     return record.with_position(next_slot=_first_slot(record, now), planned_at=now)
 

@@ -4,6 +4,7 @@ Two schedules that mean the same compare equal, however they were written.
 """
 
 import math
+from collections.abc import Iterator
 from datetime import datetime, timedelta
 from zoneinfo import ZoneInfo
 
@@ -11,6 +12,7 @@ from cronsim import CronSim
 from msgspec import Struct
 
 CRON_HORIZON_YEARS = 50
+MAX_COUNT = 10_000
 
 
 def milliseconds(moment: float) -> int:
@@ -47,22 +49,26 @@ class Cron(Struct, frozen=True, tag="cron", omit_defaults=True):
     fixed_time: bool = False
 
     def after(self, moment: float) -> float | None:
+        found: list[float] = []
+        for slots in self.slots_by_wall_time(moment):
+            found += [slot for slot in slots if slot > moment]
+            if slots and slots[0] > moment:
+                break
+        return min(found, default=None)
+
+    def slots_by_wall_time(self, moment: float) -> Iterator[list[float]]:
+        """The slots of each matching wall time, from `moment` or a little before it."""
         # Given a zone, cronsim can answer with a past time inside a repeated hour.
         # So it gets naive wall time, and the mapping to instants is done here.
         zone = ZoneInfo(self.zone)
         here = datetime.fromtimestamp(moment, zone)
-        repeated_seconds = max(0.0, here.replace(fold=1).timestamp() - here.timestamp())
-        walls = CronSim(
-            self.fields, here.replace(tzinfo=None, fold=0) - timedelta(0, repeated_seconds)
-        )
+        repeated = timedelta(0, max(0.0, here.replace(fold=1).timestamp() - here.timestamp()))
+        walls = CronSim(self.fields, here.replace(tzinfo=None, fold=0) - repeated)
         walls.day_and = not self.either_day
-        found: list[float] = []
         for wall in walls:
-            slots = [first_instant(wall, zone)] if self.fixed_time else instants(wall, zone)
-            found += [slot for slot in slots if slot > moment]
-            if (slots and slots[0] > moment) or wall.year > here.year + CRON_HORIZON_YEARS:
-                break
-        return min(found, default=None)
+            yield [first_instant(wall, zone)] if self.fixed_time else instants(wall, zone)
+            if wall.year > here.year + CRON_HORIZON_YEARS:
+                return
 
 
 Schedule = Once | Every | Cron
@@ -98,3 +104,25 @@ def next_slots(schedule: Schedule, moment: float, count: int) -> list[float]:
     while len(slots) < count and (slot := schedule.after(moment)) is not None:
         slots.append(moment := slot)
     return slots
+
+
+def count_slots(schedule: Schedule, first: float, end: float) -> int:
+    """The slots from `first` up to, but not including, `end`. At most MAX_COUNT."""
+    slot = schedule.after(first - 0.001) if first < end else None
+    if slot is None or slot >= end:
+        return 0
+    if isinstance(schedule, Every):
+        span = milliseconds(end) - milliseconds(slot)
+        return min(math.ceil(span / milliseconds(schedule.period)), MAX_COUNT)
+    found = {slot}
+    for slots in schedule.slots_by_wall_time(slot) if isinstance(schedule, Cron) else ():
+        found.update(one for one in slots if slot < one < end)
+        if len(found) >= MAX_COUNT or (slots and slots[0] >= end):
+            break
+    return min(len(found), MAX_COUNT)
+
+
+def is_at_most_daily(schedule: Schedule) -> bool:
+    if isinstance(schedule, Cron):
+        return all(part.isdecimal() for part in schedule.fields.split()[:2])
+    return isinstance(schedule, Once) or schedule.period >= 86400

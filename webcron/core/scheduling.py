@@ -1,5 +1,9 @@
 """When a task is due, which slot it claims, what follows its outcome, and when work is next due."""
 
+from itertools import dropwhile
+
+from msgspec.structs import replace
+
 from webcron.core import alerts
 from webcron.core.models import (
     FAILURES,
@@ -13,11 +17,21 @@ from webcron.core.models import (
     Task,
     TaskState,
 )
-from webcron.core.schedules import Every, latest_slot
+from webcron.core.schedules import (
+    MAX_COUNT,
+    Every,
+    count_slots,
+    is_at_most_daily,
+    latest_slot,
+    truncate_to_ms,
+)
 from webcron.core.text import format_duration
 
 MAX_EARLY = 30
 MAX_RETRY_DELAY = 366 * 86400
+RECENT_RUNS = 10
+MAX_SERIES = 8
+HELD_UP_AFTER = 30
 CLOCK_CORRECTION = 3 * 3600
 INTERRUPTED = AttemptResult(
     "interrupted", "nobody saw its end: the machine or webcron's runner stopped"
@@ -103,13 +117,29 @@ def slot_to_run(record: TaskState, now: float) -> float:
     only_one_overdue = position.used and latest_slot(record.schedule, first, now) == first
     if only_one_overdue and not is_too_late(record, first, now):
         return first
-    return latest_slot(record.schedule, first, limit)
+    slot = latest_slot(record.schedule, first, limit)
+    for series_first, series_last in sorted(position.run_series, reverse=True):
+        if first < series_first <= slot <= series_last:
+            slot = latest_slot(record.schedule, first, series_first - 1)
+    return slot
+
+
+def count_unrun(record: TaskState, end: float, *, not_before: float = 0) -> int:
+    """The slots before `end` that were never run. Those from before the schedule don't count."""
+    position = record.position
+    if position.next_slot is None:
+        return 0
+    first = max(position.next_slot, truncate_to_ms(position.schedule_since), not_before)
+    return count_slots(record.schedule, first, end)
 
 
 def unused_slot_after(record: TaskState, moment: float) -> float | None:
     """The first slot after `moment`, and after every slot that this task has used."""
     ends = [span[1] for span in (record.position.used, *record.position.used_before) if span]
-    return record.schedule.after(max([moment, *ends]))
+    slot = record.schedule.after(max([moment, *ends]))
+    for first, last in sorted(record.position.run_series):
+        slot = record.schedule.after(last) if slot and first <= slot <= last else slot
+    return slot
 
 
 def plan_next_slot(record: TaskState, now: float) -> TaskState:
@@ -120,7 +150,11 @@ def use_slot(record: TaskState, slot: float, now: float) -> TaskState:
     first, last = record.position.used or (slot, slot)
     used = (min(first, slot), max(last, slot))
     record = record.with_position(slot=slot, used=used, retry_at=None, reschedule_at=None)
-    return plan_next_slot(record, now)
+    series = record.position.run_series
+    if is_at_most_daily(record.schedule) and not any(a <= slot <= b for a, b in series):
+        continues = series and record.schedule.after(series[-1][1]) == slot
+        series = [*series[:-1], (series[-1][0], slot)] if continues else [*series, (slot, slot)]
+    return plan_next_slot(record.with_position(run_series=series[-MAX_SERIES:]), now)
 
 
 def cancel_retries(record: TaskState) -> TaskState:
@@ -146,24 +180,80 @@ def claim(
     record = state.tasks.get(name)
     if record is None or record.definition.broken or record.is_removed or record.running:
         return None
-    slot, number = now, 1
+    slot, number, missed = now, 1, 0
     if source != MANUAL:
         if not is_due(record, now):
             return None
         slot, number = slot_to_run(record, now), record.failure.attempts + 1
         is_skipped = is_too_late(record, slot, now)
+        record, missed = _count_missed(state, record, slot, now)
         record = use_slot(record, slot, now)
         if is_skipped:
-            state.tasks[name] = record.with_last_run(outcome="skipped")
+            skips = record.last_run.skips + 1
+            state.tasks[name] = record.with_last_run(outcome="skipped", skips=skips)
             reason = f"{format_duration(round(now - slot), 2)} late, which is more than max_late"
-            return HistoryEntry(name, slot, 1, now, 0, "skipped", reason, "", source)
-        record = record.with_last_run(scheduled_start=now)
+            return HistoryEntry(name, slot, 1, now, 0, "skipped", reason, "", source, missed)
+        record = record.with_last_run(scheduled_start=now, skips=0)
     deadline = now + time_limit(record.task, state.options.budget, background)
     attempt = RunningAttempt(
-        slot, number, now, deadline, source, record.position.schedule_since, record.task.lane
+        slot,
+        number,
+        now,
+        deadline,
+        source,
+        record.position.schedule_since,
+        record.task.lane,
+        missed,
     )
     state.tasks[name] = record.with_last_run(running=attempt, started=now)
     return attempt
+
+
+def _count_missed(
+    state: State, record: TaskState, slot: float, now: float
+) -> tuple[TaskState, int]:
+    """How many slots a run for `slot` stands in for."""
+    position, last_run = record.position, record.last_run
+    if position.reschedule_at is not None:  # The task itself chose to replace these slots.
+        missed, unintended = count_unrun(record, now + 0.001), 0
+    else:
+        missed = unintended = count_unrun(record, slot)
+        if missed and record.task.min_gap and last_run.started:
+            unintended = count_unrun(
+                record, slot, not_before=last_run.started + record.task.min_gap
+            )
+    this_run = (unintended, _held_up_by(state, record, bool(unintended), now))
+    recent = [*last_run.recent, this_run][-RECENT_RUNS:]
+    record = record.with_last_run(recent=list(dropwhile(lambda run: run == (0, ""), recent)))
+    record = record.with_position(dropped_slots=0)
+    return record, min(missed + position.dropped_slots, MAX_COUNT)
+
+
+def _held_up_by(state: State, record: TaskState, has_missed: bool, now: float) -> str:
+    """The task of the same lane that ran for much of the time in which this one was due."""
+    due = max(next_due(record) or now, record.position.schedule_since)
+    enough = min((now - due) / 2, HELD_UP_AFTER) if has_missed else HELD_UP_AFTER
+    if now - due < enough:
+        return ""
+    overlaps = [
+        (min(run.seconds, run.started + run.seconds - due), name)
+        for name, other in state.tasks.items()
+        if (run := other.last_run).seconds >= enough
+        and run.started
+        and other.task.lane == record.task.lane
+    ]
+    overlap, name = max(overlaps, default=(0, ""))
+    return name if overlap >= enough and name != record.task.name else ""
+
+
+def release(state: State, before: TaskState, attempt: RunningAttempt) -> None:
+    """Undo the claim of an attempt that never began, so that the task keeps its slot."""
+    record = state.tasks.get(before.task.name)
+    if record and record.running == attempt:
+        record = replace(record, last_run=before.last_run)
+        if record.is_active and record.position.schedule_since == attempt.schedule_since:
+            record = replace(record, position=before.position)
+        state.tasks[record.task.name] = record
 
 
 def finish(
@@ -174,14 +264,15 @@ def finish(
     if record and record.running == attempt:
         failed = result.outcome in FAILURES and attempt.source != MANUAL
         is_final = failed and (result.gave_up or attempt.attempt > record.task.retries)
-        record = record.with_last_run(running=None, outcome=result.outcome)
+        record = record.with_last_run(running=None, outcome=result.outcome, seconds=result.seconds)
         if is_final:
             record = record.with_failure(message=result.message or result.outcome, attempts=0)
         else:
             record = _after_outcome(record, attempt, result, now)
         state.tasks[name] = alerts.after_attempt(state, record, attempt, result, is_final, now)
     start = (name, attempt.slot, attempt.attempt, attempt.started, result.seconds)
-    return HistoryEntry(*start, result.outcome, result.message, result.output, attempt.source)
+    end = (result.outcome, result.message, result.output)
+    return HistoryEntry(*start, *end, attempt.source, attempt.missed)
 
 
 def _after_outcome(

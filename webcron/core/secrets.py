@@ -1,11 +1,11 @@
 """Expanding ${NAME}, and masking its value in whatever is stored or shown."""
 
-import json
 import re
+from base64 import b64encode, urlsafe_b64encode
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from functools import cache
 from typing import Any
-from urllib.parse import quote, quote_plus, unquote
+from urllib.parse import unquote
 
 from webcron.core.text import utf8
 
@@ -13,6 +13,7 @@ MIN_MASKED_LENGTH = 8
 MASK = "***"
 OWN_SECRETS = ("WEBCRON_TOKEN", "WEBCRON_PASSWORD", "WEBCRON_STORE")
 
+_SHORT_ESCAPES = {" ": r"\+|&nbsp;", "\n": r"\\{1,2}n|\r\n", "\r": r"\\{1,2}r", "\t": r"\\{1,2}t"}
 _REFERENCE = re.compile(r"\$\$\{|\$\{(\w+)\}", re.ASCII)
 
 
@@ -56,10 +57,10 @@ def passwords_in(url: str) -> list[str]:
 
 class Masker:
     def __init__(self, secrets: Iterable[str]) -> None:
-        self._secrets = {secret for secret in secrets if len(secret) >= MIN_MASKED_LENGTH}
+        self._secrets = {s.strip() or s for s in secrets if len(s) >= MIN_MASKED_LENGTH}
         self._compiled: re.Pattern[str] | None = None
-        # The longest text that can match: escaping can turn each byte into six.
-        self.max_length = 6 * max((len(utf8(secret)) for secret in self._secrets), default=0)
+        # The longest text that can match: escaping can turn each byte into a dozen.
+        self.max_length = 12 * max((len(utf8(secret)) for secret in self._secrets), default=0)
 
     def __call__(self, text: str, keep_from: int = 0) -> str:
         """Mask `text[keep_from:]`, also the rest of a secret that begins before it."""
@@ -72,18 +73,37 @@ class Masker:
 
     def _pattern(self) -> re.Pattern[str]:
         if self._compiled is None:
-            forms = {form for secret in self._secrets for form in _spellings(secret)}
+            forms = {form for secret in self._secrets for form in _encodings(secret)}
             longest_first = sorted(forms, key=len, reverse=True)
-            self._compiled = re.compile("|".join(map(re.escape, longest_first)))
+            patterns = ("".join(map(_character_pattern, form)) for form in longest_first)
+            self._compiled = re.compile("|".join(patterns))
         return self._compiled
 
 
-def _spellings(secret: str) -> list[str]:
-    """The forms in which a server or a function is likely to echo it."""
+def _encodings(secret: str) -> list[str]:
+    """The secret as text, as UTF-8 misread as Latin-1, and as part of base64."""
     raw = utf8(secret)
-    as_requests_sends_it = quote(raw, safe="!#$%&'()*+,/:;=?@[]~")
-    encoded = [quote(raw), quote(raw, safe=""), quote_plus(raw), as_requests_sends_it]
-    lower = [re.sub("%..", lambda found: found[0].lower(), form) for form in encoded]
-    texts = [raw.decode(errors="replace"), raw.decode("latin-1")]
-    escapes = (repr, json.dumps, partial(json.dumps, ensure_ascii=False))
-    return [*texts, *encoded, *lower, *(escape(text)[1:-1] for escape in escapes for text in texts)]
+    forms = [raw.decode(errors="replace"), raw.decode("latin-1")]
+    for offset in range(3):  # Base64 depends on the position. Only whole groups are certain.
+        groups = raw[offset:][: (len(raw) - offset) // 3 * 3]
+        encoded = (b64encode(groups).decode(), urlsafe_b64encode(groups).decode())
+        forms += [form for form in encoded if len(form) >= MIN_MASKED_LENGTH]
+    return [*forms, b64encode(raw).decode()]
+
+
+@cache
+def _character_pattern(character: str) -> str:
+    """Servers escape characters one by one, and each in its own way: URL, JSON, HTML or shell."""
+    if character.isascii() and character.isalnum():
+        return character
+    code, raw = ord(character), character.encode()
+    units = re.findall("....", character.encode("utf-16-be").hex())
+    escapes = [
+        "".join(f"%(?:25)?{byte:02x}" for byte in raw),
+        "".join(rf"\\x{byte:02x}" for byte in raw),
+        "".join(rf"\\{{1,2}}u{unit}" for unit in units),
+        f"&#0*{code};|&#x0*{code:x};",
+        _SHORT_ESCAPES.get(character, "&[a-z]{2,6};"),
+    ]
+    backslashes = r"\\{0,3}" if character != "\\" else r"\\?"
+    return f"(?:(?i:{'|'.join(escapes)})|{backslashes}{re.escape(character)})"

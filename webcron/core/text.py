@@ -4,6 +4,8 @@ import re
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
+from webcron.core.schedules import MAX_COUNT
+
 FLAG_WORDS = {"true": True, "yes": True, "on": True, "1": True}
 FLAG_WORDS |= {"false": False, "no": False, "off": False, "0": False}
 
@@ -26,6 +28,10 @@ def format_time(moment: float, zone: str = "UTC") -> str:
 
 def plural(count: float, noun: str) -> str:
     return f"{count:g} {noun}{'' if count == 1 else 's'}"
+
+
+def format_missed(count: int) -> str:
+    return f"{count:,}{' or more' * (count >= MAX_COUNT)} missed slot{'s' * (count != 1)}"
 
 
 def format_duration(seconds: float, units: int = 4) -> str:

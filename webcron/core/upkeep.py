@@ -1,11 +1,12 @@
 """Repairs to the state that each pass begins with: a corrected clock, and expired tasks."""
 
 from webcron.core.models import State, TaskState
-from webcron.core.schedules import Schedule
-from webcron.core.scheduling import cancel_retries, clock_was_corrected, plan_next_slot
+from webcron.core.schedules import Schedule, is_at_most_daily, truncate_to_ms
+from webcron.core.scheduling import clock_was_corrected, plan_next_slot
 
 KEEP_REMOVED_FOR = 30 * 86400
 MAX_USED_SPANS = 20
+MAX_LEFT_OUT = 31 * 86400  # Repeating slots is better than running none for longer than this.
 
 
 def run_upkeep(state: State, now: float) -> list[str]:
@@ -17,7 +18,7 @@ def run_upkeep(state: State, now: float) -> list[str]:
             expired.append(name)
             del state.tasks[name]
         elif clock_was_corrected(record, now):
-            state.tasks[name] = _follow_clock(record, now)
+            state.tasks[name] = _reset_future_times(record, now)
     return expired
 
 
@@ -28,18 +29,31 @@ def used_spans(record: TaskState) -> list[tuple[float, float, Schedule]]:
     return [*position.used_before, *present][-MAX_USED_SPANS:]
 
 
-def _follow_clock(record: TaskState, now: float) -> TaskState:
-    """Forget the times that lie in the future, or the task would wait until they come again."""
+def _reset_future_times(record: TaskState, now: float) -> TaskState:
+    """Move the times that lie in the future back, or the task would wait until they come again."""
+    position, last_run = record.position, record.last_run
+    is_rare = is_at_most_daily(record.schedule)
     spans = [(first, min(last, now), s) for first, last, s in used_spans(record) if first <= now]
-    last_run = record.last_run
+    series = [
+        (first if last - max(first, now) <= MAX_LEFT_OUT else last, last)
+        for first, last in position.run_series
+    ]
+    anchor = position.anchor
+
+    def moved(time: float | None) -> float | None:
+        """Keeps its distance from the last start."""
+        return time and now + max(0, time - (last_run.started or time))
+
     record = record.with_position(
         schedule_since=now,
-        anchor=record.position.anchor and now,
-        reschedule_at=None,
+        anchor=anchor if not anchor or (is_rare and anchor <= now) else truncate_to_ms(now),
+        retry_at=moved(position.retry_at),
+        reschedule_at=moved(position.reschedule_at),
         used=None,
         used_before=spans,
-    )
-    record = record.with_failure(alerted_at=record.failure.alerted_at and now).with_last_run(
+        run_series=series,
+        previous=None,
+    ).with_last_run(
         started=last_run.started and now, scheduled_start=last_run.scheduled_start and now
     )
-    return plan_next_slot(cancel_retries(record), now)
+    return plan_next_slot(record, now)

@@ -10,12 +10,12 @@ import msgspec
 from msgspec.structs import replace
 
 from webcron.core import secrets
-from webcron.core.models import AttemptResult, Options, TaskState
+from webcron.core.models import AttemptResult, Options, Task, TaskState
 from webcron.core.secrets import Masker, UnsetVariable, expand
 from webcron.core.text import format_duration, iso, shorten
 from webcron.runner import call
 from webcron.runner.processgroup import TAIL_SIZE, ProcessGroup
-from webcron.runner.protocol import ChildMessage, TaskError, failed
+from webcron.runner.protocol import ChildMessage, RunnerArgs, TaskError, failed, never_began
 from webcron.runner.supervisor import Supervisor
 from webcron.store import StoreError, is_database
 from webcron.store.userstate import UserState
@@ -23,6 +23,10 @@ from webcron.store.userstate import UserState
 MAX_OUTPUT = 8 * 1024
 MAX_MESSAGE = 500
 ATEXIT_TIMEOUT = 1
+_SELF_REQUEST_HINT = (
+    ". If the URL is on this same site, its only worker may be busy waiting for this task, "
+    'because background is off: use "call", or add a worker'
+)
 _INTERRUPTIONS = {
     "lease": "stopped, because the lock in the database could not be renewed",
     "signal": "stopped, because webcron's runner was told to shut down",
@@ -32,14 +36,16 @@ _INTERRUPTIONS = {
 class RunEnvironment:
     """What the attempts of a pass have in common."""
 
-    def __init__(self, tasks_path: Path, options: Options) -> None:
-        self.tasks_path, self.folder, self.options = tasks_path, tasks_path.parent, options
+    def __init__(self, args: RunnerArgs, options: Options) -> None:
+        self.tasks_path, self.options, self.background = Path(args.tasks), options, args.background
+        self.folder = self.tasks_path.parent
         self.variables = dict(os.environ)
         names = (*options.variables, "WEBCRON_TOKEN", "WEBCRON_PASSWORD")
         hidden = [self.variables.get(name, "") for name in names]
         if is_database(url := self.variables["WEBCRON_STORE"]):
-            hidden += [url, *secrets.passwords_in(url)]
-        self.mask = Masker(hidden)
+            hidden.append(url)
+        passwords = [password for value in hidden for password in secrets.passwords_in(value)]
+        self.mask = Masker([*hidden, *passwords])
 
 
 class Attempt:
@@ -61,14 +67,16 @@ class Attempt:
             tail_size = TAIL_SIZE + mask.max_length
             group = supervisor.run(self._run_child, self._timeout, self._on_message, tail_size)
         except OSError as error:
-            return failed(f"its process could not start: {error.strerror}")
+            return never_began(f"the host refused a new process ({error.strerror})")
         result = self._result or self._result_from_exit(group, supervisor.shutting_down)
-        output = group.tail.decode(errors="replace")
-        output = mask(output, keep_from=max(0, len(output) - MAX_OUTPUT))
+        message = result.message
+        if group.leftovers and result.outcome == "ok":
+            names = ", ".join(sorted(set(group.leftovers)))
+            message = f"it left processes running in the background, which were ended: {names}"
         return replace(
             result,
-            message=shorten(mask(result.message), MAX_MESSAGE),
-            output=output.encode()[-MAX_OUTPUT:].decode(errors="ignore"),
+            message=shorten(mask(message), MAX_MESSAGE),
+            output=masked_output(group, mask),
             seconds=round(time.monotonic() - began, 3),
         )
 
@@ -93,7 +101,8 @@ class Attempt:
         killed_by_watchdog = code == -signal.SIGKILL and time.monotonic() > group.deadline
         if group.stop_reason == "timeout" or killed_by_watchdog:
             limit = format_duration(self._timeout)
-            return AttemptResult("timeout", f'stopped at its "timeout" of {limit}')
+            hint = _SELF_REQUEST_HINT if self._task.url and not self._environment.background else ""
+            return AttemptResult("timeout", f'stopped at its "timeout" of {limit}{hint}')
         if group.stop_reason or (shutting_down and code):
             return AttemptResult("interrupted", _INTERRUPTIONS[group.stop_reason or "signal"])
         if code < 0:
@@ -109,10 +118,7 @@ class Attempt:
             if task.command is not None:
                 _execute(task.command)
             elif task.url is not None:
-                from webcron.runner.url import request_url
-
-                request_url(task, environment.variables)
-                ChildMessage(AttemptResult("ok")).send()
+                ChildMessage(_request(task, environment.variables)).send()
             else:
                 sys.path[:0] = dict.fromkeys([os.getcwd(), str(environment.folder)])
                 args = expand(task.args, environment.variables)
@@ -137,6 +143,7 @@ class Attempt:
             WEBCRON_RUNNER_TASKS=str(environment.tasks_path),
             WEBCRON_RUNNER_STORE=environment.variables["WEBCRON_STORE"],
         )
+        os.environ.setdefault("PYTHONUNBUFFERED", "1")  # Or a timeout would lose what was printed.
         os.environ.update(expand(task.env, environment.variables))
         folder = os.path.normpath(environment.folder / os.path.expanduser(task.cwd))
         try:
@@ -144,6 +151,26 @@ class Attempt:
         except OSError as error:
             raise TaskError(f"its cwd, {folder}, can't be entered: {error.strerror}") from None
         os.environ["PWD"] = folder
+
+
+def masked_output(group: ProcessGroup, mask: Masker) -> str:
+    """At most MAX_OUTPUT bytes. If the beginning is missing, the first line says so."""
+    text = group.tail.decode(errors="replace")
+    raw = mask(text, keep_from=max(0, len(text) - MAX_OUTPUT)).encode()
+    if max(len(raw), group.output_size) <= MAX_OUTPUT:
+        return raw.decode()
+    note = f"[The output was cut: this is the end of {group.output_size:,} bytes.]\n"
+    return note + raw[len(note) - MAX_OUTPUT :].decode(errors="ignore")
+
+
+def _request(task: Task, variables: dict[str, str]) -> AttemptResult:
+    try:
+        from webcron.runner.url import request_url
+    except Exception as error:  # The packages are being upgraded, or are incomplete.
+        return never_began(
+            f"webcron can't load its code for URLs ({type(error).__name__}: {error})"
+        )
+    return AttemptResult("ok", request_url(task, variables))
 
 
 def _execute(command: str | list[str]) -> None:

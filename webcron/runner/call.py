@@ -128,7 +128,16 @@ def _result_of(work: Callable[[], None], zone: str) -> AttemptResult:
             frames = frames.tb_next
         traceback.print_exception(type(error), error, frames)
         return failed(f"{type(error).__name__}: {error}".removesuffix(": "))
-    return AttemptResult("ok")
+    return AttemptResult("ok", _unfinished_threads())
+
+
+def _unfinished_threads() -> str:
+    own = threading.current_thread()
+    # A pool's idle threads stay alive, and say nothing about unfinished work.
+    names = [
+        t.name for t in threading.enumerate() if not (t is own or t.daemon or "Pool" in t.name)
+    ]
+    return f"it left threads running, which were ended: {', '.join(names)}" if names else ""
 
 
 def _invoke(reference: str, args: dict[str, Any], app: str | None, run: Run) -> None:

@@ -4,16 +4,24 @@ import gc
 import os
 import time
 from contextlib import suppress
-from pathlib import Path
 
 from msgspec.structs import replace
 
 from webcron.core import alerts, health, scheduling
-from webcron.core.models import Alert, HistoryEntry, RequestState, State
+from webcron.core.models import (
+    Alert,
+    AttemptResult,
+    HistoryEntry,
+    RequestState,
+    RunningAttempt,
+    State,
+    TaskState,
+)
 from webcron.core.schedules import truncate_to_ms
-from webcron.core.text import iso, one_line
+from webcron.core.text import iso, one_line, quoted
 from webcron.core.upkeep import run_upkeep
 from webcron.runner.attempt import Attempt, RunEnvironment
+from webcron.runner.notifycheck import check_notify
 from webcron.runner.protocol import Progress, RunnerArgs
 from webcron.runner.supervisor import KILL_DELAY, Supervisor
 from webcron.store import StoreError
@@ -32,9 +40,10 @@ class Pass:
         self._args, self._lane, self._supervisor = args, lane, supervisor
         self._state_store, self._store = state_store, state_store.store
         self._began, self._attempts = time.monotonic(), 0
-        self._environment = RunEnvironment(Path(args.tasks), state_store.state.options)
+        self._environment = RunEnvironment(args, state_store.state.options)
         self.requests = RequestState()
         self.error: str | None = None
+        self._can_record = True
         self.alert_timeout = ALERT_TIMEOUT if args.background else FOREGROUND_ALERT_TIMEOUT
 
     def run(self) -> list[Alert]:
@@ -46,8 +55,8 @@ class Pass:
             self._run_task(self._args.manual)
         else:
             self._run_due_tasks()
-        self._clear_launch()
-        due_alerts = [] if self._args.manual else self._state_store.update(self._claim_alerts)
+        self.requests = end_launch(self._store, self._lane, self.error)
+        due_alerts = self._state_store.update(self._claim_alerts)
         self._state_store.compact()
         return due_alerts
 
@@ -65,14 +74,15 @@ class Pass:
         for entry in interrupted:
             self._publish(entry)
 
-    def _clear_launch(self) -> None:
-        self.requests = end_launch(self._store, self._lane, self._args.launch_id)
-
     def _claim_alerts(self, state: State) -> list[Alert]:
-        problems = health.assess(state, self.requests, self._args.host_problems)
-        alerts.report_problems(state, problems, time.time())
-        delivery_seconds = len(state.options.notify) * (self.alert_timeout + KILL_DELAY)
-        return alerts.claim_due(state, time.time(), delivery_seconds)
+        check_notify(state, os.environ)
+        if self._args.manual:
+            return []
+        now = time.time()
+        alerts.queue_due(
+            state, health.assess(state, self.requests, self._args.host_problems, now), now
+        )
+        return alerts.claim_due(state, now, self.alert_timeout + KILL_DELAY)
 
     def _run_due_tasks(self) -> None:
         considered: set[str] = set()
@@ -94,7 +104,7 @@ class Pass:
 
     def _may_start(self, name: str) -> bool:
         state = self._state_store.state
-        if name not in state.tasks or self._supervisor.shutting_down or self.error:
+        if name not in state.tasks or self._supervisor.shutting_down or not self._can_record:
             return False
         if not self._attempts:
             return True
@@ -103,36 +113,57 @@ class Pass:
         return fits and not self._args.one_task
 
     def _run_task(self, name: str) -> None:
-        args, update = self._args, self._state_store.update
-        claimed = update(
-            lambda state: scheduling.claim(
-                state, name, _now(), args.source, background=args.background
-            )
-        )
+        update = self._state_store.update
+        before, claimed = self._claim(name)
         if isinstance(claimed, HistoryEntry):
             self._publish(claimed)
-        elif claimed:
-            if not self._attempts:
-                self._clear_launch()
-            self._attempts += 1
-            state = self._state_store.state
-            # A pause or an edit during this pass can bring in a newer file, with other secrets.
-            if self._environment.options != state.options:
-                self._environment = RunEnvironment(Path(args.tasks), state.options)
-            user_state = UserState(self._store, state.meta.store_id)
-            result = Attempt(state.tasks[name], self._environment, user_state).run(self._supervisor)
-            self._publish(
-                update(lambda state: scheduling.finish(state, name, claimed, result, _now()))
-            )
+        elif before and claimed:
+            result = self._run_attempt(name)
+            if result.never_began:
+                update(lambda state: scheduling.release(state, before, claimed))
+                self.error = (
+                    f"Task {quoted(name)} could not start, and keeps its slot: {result.message}."
+                )
+            else:
+                self._publish(update(lambda s: scheduling.finish(s, name, claimed, result, _now())))
+
+    def _claim(self, name: str) -> tuple[TaskState | None, RunningAttempt | HistoryEntry | None]:
+        """Also returns the task's state from before the claim."""
+        before: TaskState | None = None
+        claimed: RunningAttempt | HistoryEntry | None = None
+
+        def edit(state: State) -> None:
+            nonlocal before, claimed
+            # When a database's reply is lost, a write that succeeded can look like a conflict.
+            record = state.tasks.get(name)
+            if not (claimed and record and record.running == claimed):
+                source, background = self._args.source, self._args.background
+                before = record
+                claimed = scheduling.claim(state, name, _now(), source, background=background)
+
+        self._state_store.update(edit)
+        return before, claimed
+
+    def _run_attempt(self, name: str) -> AttemptResult:
+        if not self._attempts:
+            end_launch(self._store, self._lane)
+        self._attempts += 1
+        state = self._state_store.state
+        # A pause or an edit during this pass can bring in a newer file, with other secrets.
+        if self._environment.options != state.options:
+            self._environment = RunEnvironment(self._args, state.options)
+        user_state = UserState(self._store, state.meta.store_id)
+        return Attempt(state.tasks[name], self._environment, user_state).run(self._supervisor)
 
     def _publish(self, entry: HistoryEntry) -> None:
         try:
             self._store.add_history(entry)
         except StoreError as error:
-            self.error = str(error)  # No further task starts, but alerts still go out.
+            self.error, self._can_record = str(error), False  # Alerts still go out.
+        missed = f", {entry.missed} missed" if entry.missed else ""
         line = one_line(
             f"[{iso(entry.started // 1)}] {entry.task}: {entry.outcome} in {entry.seconds:.2f}s "
-            f"(slot {iso(entry.slot)}, attempt {entry.attempt}) {entry.message}".rstrip()
+            f"(slot {iso(entry.slot)}, attempt {entry.attempt}{missed}) {entry.message}".rstrip()
         )
         with suppress(StoreError):
             self._store.log(line)

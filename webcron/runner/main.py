@@ -12,6 +12,7 @@ import msgspec
 from webcron.core.duetimes import DueTimes, due_times
 from webcron.core.models import MAIN_LANE, RequestState
 from webcron.runner.loop import Pass
+from webcron.runner.notifycheck import is_checked
 from webcron.runner.protocol import PROTOCOL, Progress, RunnerArgs
 from webcron.runner.supervisor import Supervisor
 from webcron.runner.watchdog import fork_watchdog
@@ -34,7 +35,7 @@ def main(argument: str) -> None:
         else:
             store.adopt(Lock(MAIN_LANE, fields["lock"]))
             store.close()
-            Progress(over=True, error=RESTART_NEEDED).send()
+            Progress(ended=True, error=RESTART_NEEDED).send()
     sys.stderr.flush()
     os._exit(0)  # Skips the interpreter's slow shutdown, because a hit may be waiting.
 
@@ -45,12 +46,17 @@ def _run(args: RunnerArgs, store: Store) -> None:
         lock = args.lock or _lock_due_lane(args, store)
         if lock:
             _run_pass(args, store, store.adopt(lock))
-    except StoreError as error:
+    except (StoreError, OSError) as error:
+        message = (
+            f"The runner can't work: {error.strerror}."
+            if isinstance(error, OSError)
+            else str(error)
+        )
         if lock:
             with suppress(StoreError):
-                end_launch(store, lock.lane, args.launch_id, str(error))
+                end_launch(store, lock.lane, message)
         store.close()
-        Progress(over=True, error=str(error)).send()
+        Progress(ended=True, error=message).send()
 
 
 def _lock_due_lane(args: RunnerArgs, store: Store) -> Lock | None:
@@ -60,7 +66,7 @@ def _lock_due_lane(args: RunnerArgs, store: Store) -> Lock | None:
     due = _due_times(args, StateStore(store), requests)
     lock = next(filter(None, map(store.try_lock, due.due_lanes(now))), None)
     if lock is None:
-        Progress(over=True, busy=bool(due.due_lanes(now)), error=due.error, due=due).send()
+        Progress(ended=True, busy=bool(due.due_lanes(now)), error=due.error, due=due).send()
     return lock
 
 
@@ -72,7 +78,7 @@ def _run_pass(args: RunnerArgs, store: Store, lock: Lock) -> None:
     alerts = this_pass.run()
     store.unlock(lock)
     due = _due_times(args, state_store, this_pass.requests)
-    Progress(over=True, error=this_pass.error or due.error, due=due).send()
+    Progress(ended=True, error=this_pass.error or due.error, due=due).send()
     if alerts:
         from webcron.runner.notify import deliver
 
@@ -83,5 +89,5 @@ def _run_pass(args: RunnerArgs, store: Store, lock: Lock) -> None:
 
 def _due_times(args: RunnerArgs, state_store: StateStore, requests: RequestState) -> DueTimes:
     state = state_store.state
-    is_synced = TasksFile(Path(args.tasks)).is_synced(state)
+    is_synced = TasksFile(Path(args.tasks)).is_synced(state) and is_checked(state, os.environ)
     return due_times(state, requests, args.host_problems, is_synced, time.time())

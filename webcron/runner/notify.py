@@ -1,15 +1,19 @@
-"""Delivering alerts through Apprise: after the pass, without the lock, under a time limit."""
+"""Delivering alerts through Apprise: to all destinations at once, under a time limit."""
 
 import hashlib
 import logging
 import os
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import apprise
+import msgspec
 from msgspec.structs import replace
 
 from webcron.core import alerts
+from webcron.core.digest import compose
 from webcron.core.models import Alert
 from webcron.core.secrets import UnsetVariable, expand
 from webcron.runner.processgroup import ProcessGroup
@@ -19,70 +23,115 @@ from webcron.store.state import StateStore
 
 # Apprise's log lines quote the URLs, which are secrets.
 logging.getLogger("apprise").disabled = True
+NO_ANSWER = "the service refused the alert, or did not answer"
 
 
-class Undeliverable(Exception):
-    """The message names the entry of `notify` by its number, and never shows it."""
+class Destination(NamedTuple):
+    """One URL. An entry of "notify" may hold several."""
+
+    id: str
+    label: str  # For messages, which must never show the URL.
+    service: apprise.NotifyBase | None
+    error: str = ""
+
+    def has(self, alert: Alert) -> bool:
+        # Format 1 noted a delivery for the whole entry.
+        return self.id in alert.sent_to or self.id.partition("/")[0] in alert.sent_to
 
 
-def load_service(number: int, entry: str, variables: Mapping[str, str]) -> apprise.Apprise:
-    found = apprise.Apprise()
-    try:
-        if found.add(expand(entry, variables)):
-            return found
-        cause = "Apprise can't read this URL; write it like mailtos://user:password@example.org"
-    except UnsetVariable as error:
-        cause = str(error)
-    raise Undeliverable(f'"notify" entry {number}: {cause}')
+def destinations(entries: list[str], variables: Mapping[str, str]) -> list[Destination]:
+    found = []
+    for number, entry in enumerate(entries, 1):
+        digest, label = hashlib.sha256(entry.encode()).hexdigest()[:12], f'"notify" entry {number}'
+        services, error = apprise.Apprise(), ""
+        try:
+            if not services.add(expand(entry, variables)):
+                error = (
+                    "Apprise can't read this URL; write it like mailtos://user:password@example.org"
+                )
+        except UnsetVariable as unset:
+            error = str(unset)
+        for index, service in enumerate(services):
+            own_label = f"{label}, URL {index + 1}" if len(services) > 1 else label
+            found.append(Destination(f"{digest}/{index}", own_label, service))
+        if error:
+            found.append(Destination(f"{digest}/unreadable", label, None, error))
+    return found
 
 
-def send(number: int, to: apprise.Apprise, alert: Alert, seconds: float) -> None:
-    kind = apprise.NotifyType.SUCCESS if alert.good_news else apprise.NotifyType.FAILURE
+def send(service: apprise.NotifyBase, title: str, body: str, good: bool, timeout: float) -> bool:
+    # With Apprise's own 4 seconds, a slow webhook would count as failed, and get the alert again.
+    service.socket_read_timeout = max(service.socket_read_timeout, timeout)
+    if service.overflow_mode == apprise.OverflowMode.UPSTREAM:
+        service.overflow_mode = apprise.OverflowMode.TRUNCATE
+    kind = apprise.NotifyType.SUCCESS if good else apprise.NotifyType.FAILURE
     plain = apprise.NotifyFormat.TEXT
-    if not to.notify(alert.body, alert.title, kind, body_format=plain, timeout=seconds):
-        raise Undeliverable(_refusal_message(number))
+    return bool(apprise.Apprise(service).notify(body, title, kind, plain, timeout=timeout))
 
 
-def _refusal_message(number: int) -> str:
-    return f'"notify" entry {number}: the service refused the alert, or did not answer'
+def _max_body_length(service: apprise.NotifyBase) -> int:
+    if service.overflow_mode == apprise.OverflowMode.SPLIT:
+        return alerts.MAX_QUEUE_SIZE
+    title_counts = service.overflow_amalgamate_title or not service.title_maxlen
+    return max(int(service.body_maxlen) - (60 if title_counts else 0), 60)
 
 
 def deliver(
-    due: list[Alert], state_store: StateStore, supervisor: Supervisor, seconds: float
+    due: list[Alert], state_store: StateStore, supervisor: Supervisor, timeout: float
 ) -> None:
-    entries = state_store.state.options.notify
-    digests = [hashlib.sha256(entry.encode()).hexdigest()[:12] for entry in entries]
-    ours = set(map(alerts.identity, due))
-    postponed = [alert for alert in state_store.state.alerts if alerts.identity(alert) not in ours]
-    for number, (entry, digest) in enumerate(zip(entries, digests, strict=True), 1):
-        unsent = alerts.unsent(due, postponed, digest)
-        sent, error = _send_all(number, entry, unsent, supervisor, seconds) if unsent else ([], "")
-        for index, alert in enumerate(due):
-            if alert in sent:
-                due[index] = replace(alert, sent_to=[*alert.sent_to, digest])
-            elif alert in unsent:
-                due[index] = replace(alert, error=error)
-    state_store.update(lambda state: alerts.record_delivery(state, due, set(digests), time.time()))
+    targets = destinations(state_store.state.options.notify, os.environ)
+    place = {id(alert): index for index, alert in enumerate(due)}
+    due_now = list(due)
+
+    def send_to_all() -> None:
+        mutex = threading.Lock()
+
+        def confirm(target: Destination, sent: list[Alert]) -> None:
+            with mutex:
+                ask_runner(msgspec.json.encode((target.id, [place[id(alert)] for alert in sent])))
+
+        threads = [
+            threading.Thread(target=_send_all, args=(target, due, timeout, confirm))
+            for target in targets
+        ]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+
+    def on_confirmation(_: ProcessGroup, line: bytes) -> bytes:
+        target_id, indexes = msgspec.json.decode(line, type=tuple[str, list[int]])
+        for index in indexes:
+            due_now[index] = replace(due_now[index], sent_to=[*due_now[index].sent_to, target_id])
+        return b""
+
+    try:
+        supervisor.run(send_to_all, timeout, on_confirmation)
+        cause = NO_ANSWER
+    except OSError as error:
+        cause = f"no process could be started to send it: {error.strerror}"
+    tried = []
+    for alert in due_now:
+        errors = (f"{one.label}: {one.error or cause}" for one in targets if not one.has(alert))
+        tried.append(replace(alert, error=next(errors, "")))
+    state_store.update(lambda state: alerts.record_delivery(state, tried, time.time()))
 
 
 def _send_all(
-    number: int, entry: str, unsent: list[Alert], supervisor: Supervisor, seconds: float
-) -> tuple[list[Alert], str]:
-    """Send in order, until one fails. Returns those that arrived, and why no more did."""
-    results: list[bytes] = []
-
-    def work() -> None:
-        try:
-            to = load_service(number, entry, os.environ)
-            for alert in unsent:
-                send(number, to, alert, seconds)
-                ask_runner(b"")
-        except Undeliverable as error:
-            ask_runner(str(error).encode())
-
-    def on_message(_: ProcessGroup, result: bytes) -> bytes:
-        results.append(result)
-        return b""
-
-    supervisor.run(work, seconds, on_message)
-    return unsent[: results.count(b"")], b"".join(results).decode() or _refusal_message(number)
+    target: Destination,
+    due: list[Alert],
+    timeout: float,
+    confirm: Callable[[Destination, list[Alert]], None],
+) -> None:
+    if (service := target.service) is None:
+        return
+    length, refused = _max_body_length(service), set[str]()
+    for message in compose([alert for alert in due if not target.has(alert)], length):
+        # A recovery must not arrive before its failure.
+        ready = [a for a in message.alerts if a.is_report or a.subject not in refused]
+        for one in compose(ready, length):
+            bodies = dict.fromkeys([one.body, one.summary])
+            if any(send(service, one.title, body, one.good_news, timeout) for body in bodies):
+                confirm(target, one.alerts)
+            else:
+                refused |= {alert.subject for alert in one.alerts if not alert.is_report}

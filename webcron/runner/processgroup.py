@@ -12,6 +12,8 @@ class ProcessGroup:
         self.pid, self.deadline = pid, deadline
         self.output: int | None = output
         self.tail, self.tail_size = b"", tail_size
+        self.output_size = 0
+        self.leftovers: list[str] = []  # The programs that were stopped after the leader ended.
         self.exit_code: int | None = None
         self.stop_reason: Literal["timeout", "lease", "signal"] | None = None
 
@@ -28,31 +30,34 @@ class ProcessGroup:
         try:
             pid, status = os.waitpid(self.pid, os.WNOHANG)
         except ChildProcessError:  # The watchdog can't wait for its grandchild.
-            return not self._has_living_member()
+            return not self.living_members()
         self.exit_code = os.waitstatus_to_exitcode(status) if pid else None
         return bool(pid)
 
     def ended(self) -> bool:
-        return self.leader_ended() and not self._has_living_member()
+        return self.leader_ended() and not self.living_members()
 
-    def _has_living_member(self) -> bool:
+    def living_members(self) -> list[str]:
+        """The names of their programs."""
         if not self.send_signal(0):
-            return False
+            return []
         if not os.path.isdir("/proc/self"):
-            return True
-        # A zombie still counts for killpg, and in a container an orphan may never be reaped.
+            return ["a process"]
+        names = []
         for pid in filter(str.isdigit, os.listdir("/proc")):
             with suppress(OSError):
                 if os.getpgid(int(pid)) == self.pid:
-                    with open(f"/proc/{pid}/stat", "rb") as stat:
-                        if not stat.read().rpartition(b")")[2].startswith(b" Z"):
-                            return True
-        return False
+                    with open(f"/proc/{pid}/stat", errors="replace") as stat:
+                        name, _, fields = stat.read().partition("(")[2].rpartition(")")
+                    # A zombie still counts for killpg, and in a container it may never be reaped.
+                    names += [] if fields.startswith(" Z") else [name]
+        return names
 
     def read_output(self) -> None:
         assert self.output is not None
         if data := os.read(self.output, TAIL_SIZE):
             self.tail = (self.tail + data)[-self.tail_size :]
+            self.output_size += len(data)
         else:
             self.close()
 

@@ -24,10 +24,9 @@ class RunnerArgs(Struct, kw_only=True):
     source: str
     hit_at: float
     lock: Lock | None = None  # With none, the runner takes a lock itself.
-    launch_id: str = ""
     request: RequestInfo | None = None  # A hit that the worker has left to the runner to record.
     background: bool = True
-    one_task: bool = False  # A visitor is waiting.
+    one_task: bool = False  # Run one task at most, because a visitor is waiting.
     manual: str | None = None  # Run this task, due or not, and no other.
     host_problems: list[Problem] = field(default_factory=list)
     server_log: int | None = None  # A descriptor.
@@ -39,7 +38,8 @@ class Progress(Struct, omit_defaults=True):
     pid: int | None = None
     run: HistoryEntry | None = None  # Without its message and output.
     pending: int | None = None
-    over: bool = False  # The lock is free again. Alerts may still be on their way.
+    # The lock is free again, though alerts may still be on their way. Release 0.1.0 reads "over".
+    ended: bool = field(default=False, name="over")
     busy: bool = False
     error: str | None = None
     due: DueTimes | None = None
@@ -69,6 +69,10 @@ class ChildMessage(Struct, omit_defaults=True):
 def failed(message: str, *, gave_up: bool = False) -> AttemptResult:
     text = message[:MAX_SENT_MESSAGE].encode(errors="replace").decode()
     return AttemptResult("failed", text, gave_up=gave_up)
+
+
+def never_began(cause: str) -> AttemptResult:
+    return AttemptResult("failed", cause, never_began=True)
 
 
 def ask_runner(message: bytes) -> bytes:

@@ -11,7 +11,6 @@ from pathlib import Path
 import webcron
 from webcron.core.text import utf8
 from webcron.settings import Settings, working_folder
-from webcron.settings.environment import read_environment
 
 # Imports make no garbage, so collecting during them would only delay the first task.
 _BOOT = (
@@ -44,7 +43,7 @@ def spawn(settings: Settings, module: str, argument: str, pass_fds: Sequence[int
     # A different interpreter has to find its own standard library first.
     place = "len(sys.path):" if settings.get("PYTHON") else ":0"
     code = _BOOT.format(place=place, module=module)
-    environment = read_environment(settings.env_file)[0] | {"WEBCRON_STORE": settings.store}
+    environment = settings.read_variables() | {"WEBCRON_STORE": settings.store}
     command = [settings.python, "-Xutf8", "-P", "-c", code, argument, *paths]
     reader, writer = os.pipe()
     try:

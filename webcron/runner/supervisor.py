@@ -95,6 +95,7 @@ class Supervisor:
         """Wait for the group's leader, or stop it. Then end what is left of the group."""
         self._wait_for_leader(group)
         if not self._wait_for_group(group, 0 if group.stop_reason else EXIT_WAIT):
+            group.leftovers = [] if group.stop_reason else group.living_members()
             group.send_signal(signal.SIGTERM)
             if not self._wait_for_group(group, KILL_DELAY):
                 group.send_signal(signal.SIGKILL)

@@ -16,6 +16,8 @@ from webcron.store.userstate import delete_task_data
 from webcron.tasksfile import TasksFile
 from webcron.tasksfile.parse import name_of
 
+TRIAL_TIMEOUT = 20
+
 
 class NoSuchTask(Exception):
     pass
@@ -81,3 +83,19 @@ def purge(settings: Settings, name: str) -> None:
 
     with settings.open_store() as store:
         delete_task_data(store, update_state(store, edit), name)
+
+
+def send_trial_alert(settings: Settings) -> list[tuple[str, str]]:
+    """For each URL: its label, and why the alert didn't arrive, if it didn't."""
+    from webcron.runner.notify import NO_ANSWER, Destination, destinations, send
+
+    def try_one(target: Destination) -> tuple[str, str]:
+        text = ("webcron: test", "Alerts from webcron reach you here.")
+        if target.service is not None and send(target.service, *text, True, TRIAL_TIMEOUT):
+            return target.label, ""
+        return target.label, target.error or NO_ANSWER
+
+    state = Status(settings).state
+    if not state.options.notify:
+        raise StoreError(state.file_error or 'The tasks file has no "notify" URL: add one.')
+    return [*map(try_one, destinations(state.options.notify, settings.read_variables()))]

@@ -8,7 +8,9 @@ from typing import Any
 
 from webcron.core.duetimes import due_times
 from webcron.core.health import RUNNER_DIED
+from webcron.core.hits import add_hit
 from webcron.core.models import Launch, RequestState
+from webcron.runner.notifycheck import is_checked
 from webcron.runner.protocol import RunnerArgs
 from webcron.scheduler import ratelimit
 from webcron.scheduler.duecache import (
@@ -23,9 +25,9 @@ from webcron.settings import Settings, TasksPath, working_folder
 from webcron.store import Lock, Store, StoreError
 from webcron.store.requeststate import (
     RequestInfo,
-    end_launch,
     read_request_state,
     record_hit,
+    record_launch_error,
     update_request_state,
 )
 from webcron.store.state import StateStore
@@ -84,7 +86,7 @@ class Dispatcher:
         while lanes := [
             lane for lane in self.cache.due.due_lanes(time.time()) if lane not in tried
         ]:
-            if self._is_exempt(store, visitor):
+            if self._waited_recently(store, visitor):
                 break
             tried.add(lanes[0])
             if (lock := store.try_lock(lanes[0])) is None:
@@ -108,13 +110,14 @@ class Dispatcher:
             raise StoreError(file.error)  # Probably the wrong folder, so create no store in it.
         state, requests = state_store.state, record_hit(store, request, now)
         host_problems = self.settings.host_problems(requests.document_root)
-        due = due_times(state, requests, host_problems, file.is_synced(state), now)
+        is_synced = file.is_synced(state) and is_checked(state, self.settings.read_variables())
+        due = due_times(state, requests, host_problems, is_synced, now)
         self.cache = new_cache(self.settings, due, signatures, now)
 
-    def _is_exempt(self, store: Store, visitor: str | None) -> bool:
+    def _waited_recently(self, store: Store, visitor: str | None) -> bool:
         if visitor is None or self.settings.background:
             return False
-        return ratelimit.is_exempt(read_request_state(store), visitor, time.time())
+        return ratelimit.waited_recently(read_request_state(store), visitor, time.time())
 
     def _start_pass(
         self, store: Store, lock: Lock, source: str, wait: float | None, visitor: str | None
@@ -130,7 +133,6 @@ class Dispatcher:
             source=source,
             hit_at=now,
             lock=lock,
-            launch_id=launch.id,
             background=settings.background,
             one_task=visitor is not None and not settings.background,
             host_problems=settings.host_problems(requests.document_root),
@@ -138,16 +140,16 @@ class Dispatcher:
         try:
             runner = hand_over(settings, store, args, wait if settings.background else None)
         except StoreError as error:
-            end_launch(store, lock.lane, launch.id, str(error))
+            record_launch_error(store, lock.lane, launch.id, str(error))
             raise
         reply = runner.reply
         if runner.due and settings.in_database:  # Or the next hit would wake the database to ask.
             self.cache = new_cache(settings, runner.due, signatures, now)
         with suppress(StoreError):
             if reply.error:
-                end_launch(store, lock.lane, launch.id, reply.error)
+                record_launch_error(store, lock.lane, launch.id, reply.error)
             if visitor is not None and any(run.outcome != "skipped" for run in reply.runs):
-                update_request_state(store, lambda r: ratelimit.exempt(r, visitor, now))
+                update_request_state(store, lambda r: ratelimit.record_wait(r, visitor, now))
         return reply
 
 
@@ -158,7 +160,8 @@ def _record_launch(
     failed = requests.launches.get(lock.lane)  # We hold the lock, so that runner is gone.
     if not failed or not 0 <= launch.at - failed.at < back_off:
         launch.error = (failed.error or RUNNER_DIED) if failed else ""
-        requests.launches[lock.lane], requests.last_hit = launch, launch.at
+        requests.launches[lock.lane] = launch
+        add_hit(requests, launch.at)
     return requests
 
 
@@ -170,7 +173,11 @@ def _cached_dispatcher(tasks: str, *_cache_key: object) -> Dispatcher:
 def dispatcher_for(tasks: TasksPath) -> Dispatcher:
     """The same one for each call, for as long as the settings' sources stay the same."""
     names = ("WEBCRON_TASKS", "WEBCRON_STORE", "WEBCRON_BACKGROUND", "WEBCRON_PYTHON")
-    return _cached_dispatcher(os.fspath(tasks or ""), working_folder(), *map(os.environ.get, names))
+    key = (os.fspath(tasks or ""), working_folder(), *map(os.environ.get, names))
+    dispatcher = _cached_dispatcher(*key)
+    if dispatcher.settings.errors:  # They may be mended by the next call.
+        _cached_dispatcher.cache_clear()
+    return dispatcher
 
 
 def tick(wait: float = DEFAULT_WAIT, *, tasks: TasksPath = None) -> dict[str, Any]:

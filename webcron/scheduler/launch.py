@@ -10,10 +10,10 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct, field
 
-from webcron.core.duetimes import DueTimes
+from webcron.core.duetimes import MAX_MESSAGE_BYTES, DueTimes
 from webcron.core.health import RUNNER_DIED
 from webcron.core.models import HistoryEntry
-from webcron.core.text import shorten
+from webcron.core.text import shorten_bytes
 from webcron.runner.protocol import Progress, RunnerArgs
 from webcron.runner.spawn import spawn
 from webcron.settings import Settings
@@ -27,12 +27,17 @@ class Reply(Struct):
     runs: list[HistoryEntry] = field(default_factory=list)
     pending: int = 0
     error: str | None = None
+    problems: list[str] = field(default_factory=list)  # For strict=1.
 
     def as_dict(self) -> dict[str, Any]:
         """Cut to MAX_REPLY_SIZE, because some pingers give up on a long reply."""
         reply: dict[str, Any] = {"status": self.status, "runs": [], "pending": self.pending}
         if self.error:
-            reply["error"] = shorten(self.error.encode(errors="replace").decode(), 320)
+            reply["error"] = shorten_bytes(self.error, MAX_MESSAGE_BYTES)
+        if self.problems:
+            reply["problems"] = [shorten_bytes(p, MAX_MESSAGE_BYTES) for p in self.problems[:4]]
+            while len(msgspec.json.encode(reply)) > MAX_REPLY_SIZE - 100:
+                reply["problems"].pop()
         room = MAX_REPLY_SIZE - len(msgspec.json.encode(reply | {"more": len(self.runs)}))
         for entry in self.runs:
             run = {"task": entry.task, "outcome": entry.outcome, "seconds": entry.seconds}
@@ -90,7 +95,7 @@ class RunnerProcess:
             reply.runs.append(progress.run)
         if progress.pending is not None:
             reply.pending = progress.pending
-        if progress.over:
+        if progress.ended:
             reply.error = progress.error
             quiet: Literal["busy", "idle"] = "busy" if progress.busy else "idle"
             reply.status = "error" if progress.error else "ran" if reply.runs else quiet

@@ -4,7 +4,7 @@ import hashlib
 
 from webcron.core.models import RequestState
 
-EXEMPT_FOR, MAX_EXEMPT = 3600, 1000
+VISITOR_WAIT_INTERVAL, MAX_VISITORS = 3600, 1000
 GUESS_WINDOW, MAX_GUESSES_EACH, MAX_GUESSES = 300, 5, 100
 
 
@@ -13,13 +13,15 @@ def _hashed(requests: RequestState, address: str) -> str:
     return hashlib.blake2b(address.encode(errors="replace"), key=key, digest_size=8).hexdigest()
 
 
-def is_exempt(requests: RequestState, address: str, now: float) -> bool:
-    return abs(now - requests.visitors.get(_hashed(requests, address), 0)) < EXEMPT_FOR
+def waited_recently(requests: RequestState, address: str, now: float) -> bool:
+    return abs(now - requests.visitors.get(_hashed(requests, address), 0)) < VISITOR_WAIT_INTERVAL
 
 
-def exempt(requests: RequestState, address: str, now: float) -> None:
-    recent = [pair for pair in requests.visitors.items() if abs(now - pair[1]) < EXEMPT_FOR]
-    requests.visitors = dict([*recent, (_hashed(requests, address), now)][-MAX_EXEMPT:])
+def record_wait(requests: RequestState, address: str, now: float) -> None:
+    recent = [
+        pair for pair in requests.visitors.items() if abs(now - pair[1]) < VISITOR_WAIT_INTERVAL
+    ]
+    requests.visitors = dict([*recent, (_hashed(requests, address), now)][-MAX_VISITORS:])
 
 
 def may_guess(requests: RequestState, address: str, now: float) -> bool:

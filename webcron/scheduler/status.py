@@ -3,21 +3,25 @@
 import time
 from collections.abc import Iterator
 from functools import cached_property
+from pathlib import Path
 
 from webcron.core import health, scheduling
 from webcron.core.models import Problem, RequestState, State, TaskState
+from webcron.core.secrets import variables
 from webcron.core.text import format_duration, quoted
 from webcron.core.upkeep import run_upkeep
+from webcron.runner.notifycheck import check_notify
 from webcron.scheduler.dispatch import MAX_WAIT
 from webcron.settings import Settings
 from webcron.settings.environment import read_environment
-from webcron.store import StoreError
+from webcron.settings.hosts import release_link_above
+from webcron.store import Store, StoreError
 from webcron.store.requeststate import read_request_state
 from webcron.store.state import StateStore
 from webcron.tasksfile import TasksFile
 
 PROXY_WARNING_SECONDS = 86400
-_SETUP_CAUSES = ("store", "runner", "file", "host")
+_SETUP_CAUSES = ("store", "runner", "file", "two files", "notify", "host")
 
 
 class Status:
@@ -26,19 +30,23 @@ class Status:
     def __init__(self, settings: Settings) -> None:
         self._settings, self.now = settings, time.time()
         self.state, self.requests = State(), RequestState()
+        self._environment = read_environment(settings.env_file)
         self.store_error: str | None = None
+        errors = [self._environment.error]
         try:
             with settings.open_store() as store:
                 self.requests, self.state = read_request_state(store), StateStore(store).state
+                errors.append(_write_error(store))
         except StoreError as error:
             self.store_error = str(error)
         run_upkeep(self.state, self.now)
         TasksFile(settings.tasks).sync(self.state, self.now)
+        check_notify(self.state, self._environment.variables)
         host_problems = settings.host_problems(self.requests.document_root)
-        found = health.assess(self.state, self.requests, host_problems)
+        found = health.assess(self.state, self.requests, host_problems, self.now)
         if self.store_error:  # Then nothing is known about hits and runs.
-            setup = [problem for problem in found if problem.cause in _SETUP_CAUSES]
-            found = [Problem("store", self.store_error), *setup]
+            found = [problem for problem in found if problem.cause in _SETUP_CAUSES]
+        found[:0] = [Problem("store", error) for error in (self.store_error, *errors) if error]
         self.current = [problem for problem in found if problem.since <= self.now]
 
     @property
@@ -47,7 +55,7 @@ class Status:
 
     @cached_property
     def _late_tasks(self) -> set[str | None]:
-        return {problem.task for problem in self.current if problem.cause == "overdue"}
+        return {problem.task for problem in self.current if problem.cause in ("overdue", "starved")}
 
     def condition(self, record: TaskState) -> str:
         return health.condition(record, record.task.name in self._late_tasks, self.now)
@@ -63,10 +71,18 @@ class Status:
 
     def _settings_warnings(self) -> Iterator[str]:
         settings, options = self._settings, self.state.options
-        variables, env_file_warnings = read_environment(settings.env_file)
-        yield from env_file_warnings
+        yield from self._environment.warnings
+        if settings.has_empty_store_setting and not settings.errors:
+            yield "WEBCRON_STORE is empty, so .webcron/ is used: give it a value, or remove it."
+        is_folder = settings.store and not settings.in_database
+        if link := is_folder and release_link_above(Path(settings.store), settings.tasks):
+            yield (
+                f"The store is inside {link}, which is a link. A deploy that moves the link starts "
+                "a fresh store, and finished tasks run again. Set WEBCRON_STORE to a folder "
+                "outside the releases."
+            )
         for name in options.variables:
-            if name not in variables:
+            if name not in self._environment.variables and name not in variables(options.notify):
                 yield (
                     f"${{{name}}} is not set, so what uses it will fail: add it to the "
                     "environment or .env."
@@ -90,3 +106,11 @@ class Status:
                 "Requests come through a proxy, so all visitors look like one address: "
                 "set WEBCRON_PROXIES to the number of proxies in front."
             )
+
+
+def _write_error(store: Store) -> str | None:
+    try:
+        store.check_writable()
+    except StoreError as error:
+        return str(error)
+    return None

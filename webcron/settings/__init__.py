@@ -39,7 +39,8 @@ class Settings:
         self.errors: list[str] = []
         self.tasks = self._tasks_path(tasks)
         self.env_file = self.tasks.parent / ".env"
-        self.environment = read_environment(self.env_file)[0]
+        self.environment, _, self.env_error = read_environment(self.env_file)
+        self.errors += filter(None, [self.env_error])
         # In a task, the runner's store wins over .env, as the server's environment does.
         if "WEBCRON_STORE" not in os.environ and _is_same_path(self.tasks, _runner_tasks()):
             self.environment["WEBCRON_STORE"] = literal(os.environ.get("WEBCRON_RUNNER_STORE", ""))
@@ -56,6 +57,8 @@ class Settings:
         return self.environment.get(f"WEBCRON_{name}", "").strip()
 
     def missing_secret_message(self, name: str, min_length: int) -> str:
+        if self.env_error:
+            return self.env_error
         state = "too short" if self.get(name) else "not set"
         return (
             f"WEBCRON_{name} is {state}: put {min_length} or more characters in the environment or "
@@ -65,8 +68,14 @@ class Settings:
     def host_problems(self, document_root: str) -> list[Problem]:
         folder = Path(self.store) if self.store and not self.in_database else None
         root = document_root or self.environment.get("DOCUMENT_ROOT", "")
-        messages = hosts.problems(self.environment, folder, self.env_file, root)
-        return [Problem("host", message) for message in messages]
+        return hosts.problems(self.environment, folder, self.env_file, root)
+
+    def read_variables(self) -> dict[str, str]:
+        """With .env as it is now, which is what a task gets."""
+        variables, _, error = read_environment(self.env_file)
+        if error:
+            raise StoreError(error)
+        return variables
 
     def open_store(self) -> Store:
         if self.errors:
@@ -99,7 +108,16 @@ class Settings:
             return key
         return self.token and hmac.digest(utf8(self.token), b"page key", "sha256").hex()[:20]
 
+    @property
+    def has_empty_store_setting(self) -> bool:
+        return "WEBCRON_STORE" in self.environment and not self.get("STORE")
+
     def _store(self) -> str:
+        if self.has_empty_store_setting and not os.path.exists(self.tasks.parent / ".webcron"):
+            self.errors.append(
+                "WEBCRON_STORE is empty: give it a value, or remove it to use .webcron/."
+            )
+            return ""
         try:
             location: str = expand(self.get("STORE") or ".webcron", self.environment).strip()
         except UnsetVariable as error:

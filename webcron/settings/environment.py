@@ -4,15 +4,22 @@ import io
 import json
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 from dotenv.main import resolve_variables
 from dotenv.parser import Binding, parse_stream
+from dotenv.variables import Variable, parse_variables
 
 _CGI_REQUEST = ("HTTP_", "REDIRECT_", "REQUEST_", "REMOTE_", "QUERY_STRING", "GATEWAY_INTERFACE")
 
 
-def read_environment(env_file: Path) -> tuple[dict[str, str], list[str]]:
-    """The variables, and warnings about the file."""
+class Environment(NamedTuple):
+    variables: dict[str, str]
+    warnings: list[str]
+    error: str | None = None  # Going on without the file could mean using the wrong store.
+
+
+def read_environment(env_file: Path) -> Environment:
     environment = dict(os.environ)
     if "GATEWAY_INTERFACE" in environment:
         # CGI puts the request there: the token, cookies, and a visitor's "Proxy" header.
@@ -20,20 +27,52 @@ def read_environment(env_file: Path) -> tuple[dict[str, str], list[str]]:
     try:
         raw = env_file.read_bytes()
         text = raw.decode(json.detect_encoding(raw), errors="surrogateescape")
-    except FileNotFoundError:
-        return environment, []
     except (OSError, UnicodeError) as error:
-        return environment, [f"{env_file} can't be read: {getattr(error, 'strerror', 'not text')}."]
+        # Some people call their virtualenv .env.
+        if isinstance(error, IsADirectoryError) or not os.path.lexists(env_file):
+            return Environment(environment, [])
+        cause = getattr(error, "strerror", "it is not text")
+        message = f".env can't be read ({cause}), so nothing runs. Mend it, and restart the server."
+        return Environment(environment, [], message)
     lines = list(parse_stream(io.StringIO(text, newline=None)))
-    bad = [line for line in lines if line.error or (line.key and line.value is None)]
-    bad += [line for line in lines if "\0" in line.original.string]
-    as_written = {line.key: line.value for line in lines if line.key and line not in bad}
+    bad = [line for line in lines if _is_malformed(line)]
+    good = [line for line in lines if line.key and not _is_malformed(line)]
+    as_written = {str(line.key): line.value for line in good}
     values = dict(resolve_variables(as_written.items(), override=False))
-    # dotenv turns an unset ${DATABASE_URL} into nothing, which would mean the default store.
+    # dotenv turns an unset ${DATABASE_URL} into nothing, which would mean the default store. The
+    # `flask` command loads .env in that way, and leaves the empty value in the environment.
     values["WEBCRON_STORE"] = as_written.get("WEBCRON_STORE")
-    found = {name: value for name, value in values.items() if value is not None and "=" not in name}
+    if values["WEBCRON_STORE"] and not environment.get("WEBCRON_STORE"):
+        environment.pop("WEBCRON_STORE", None)
+    found = {name: value for name, value in values.items() if value is not None} | environment
     warnings = [f".env, line {_line_number(line)}: write it as NAME=value" for line in bad]
-    return found | environment, warnings
+    store_errors = (
+        w for w, line in zip(warnings, bad, strict=True) if "WEBCRON_STORE" in line.original.string
+    )
+    error_message = None if "WEBCRON_STORE" in found else next(store_errors, None)
+    return Environment(found, warnings + _unset_references(good, environment), error_message)
+
+
+def _is_malformed(line: Binding) -> bool:
+    has_no_value = line.key is not None and (line.value is None or "=" in line.key)
+    return line.error or has_no_value or "\0" in line.original.string
+
+
+def _unset_references(lines: list[Binding], environment: dict[str, str]) -> list[str]:
+    """The name stays out of the message, because it may be a piece of a password."""
+    known, warnings = set(environment), []
+    for line in lines:
+        parts = parse_variables(line.value or "") if line.key != "WEBCRON_STORE" else ()
+        if any(
+            isinstance(p, Variable) and p.default is None and p.name not in known for p in parts
+        ):
+            warnings.append(
+                f".env, line {_line_number(line)}: the value of {line.key} has a ${{NAME}} that is "
+                "not set, so that part is left out, even in single quotes. Set it on an earlier "
+                "line, or put the whole value into the environment."
+            )
+        known.add(str(line.key))
+    return warnings
 
 
 def _line_number(line: Binding) -> int:

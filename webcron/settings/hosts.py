@@ -5,6 +5,8 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from webcron.core.models import Problem
+
 # Each host is recognised by an environment variable.
 _FREEZES_AFTER_REPLY = ("K_SERVICE", "AWS_LAMBDA_FUNCTION_NAME", "VERCEL", "PYTHONANYWHERE_SITE")
 _WIPES_DISK = {
@@ -16,6 +18,8 @@ _WIPES_DISK = {
     "AWS_LAMBDA_FUNCTION_NAME": "Lambda",
     "VERCEL": "Vercel",
 }
+_HAS_NO_VOLUMES = ("Heroku", "Vercel")
+_LINKS = ("current", "live", "latest")
 
 
 def allows_background(environment: Mapping[str, str]) -> bool:
@@ -24,27 +28,51 @@ def allows_background(environment: Mapping[str, str]) -> bool:
 
 def problems(
     environment: Mapping[str, str], store: Path | None, env_file: Path, root: str
-) -> list[str]:
+) -> list[Problem]:
     """`store` is None for a database. `root` is the web server's document root, if known."""
-    found = []
+    found = {}
     host = next((name for key, name in _WIPES_DISK.items() if environment.get(key)), None)
-    if host and not environment.get("WEBCRON_STORE", "").strip():
-        found.append(
+    if host and store and not _may_be_a_volume(host, store, environment):
+        volume = "" if host in _HAS_NO_VOLUMES else " or to a folder on a lasting volume"
+        found["wiped"] = (
             f"{host} wipes its disk, and the store with it: set WEBCRON_STORE to a PostgreSQL "
-            "URL (such as ${DATABASE_URL}) or to a folder on a lasting volume."
+            f"URL (such as ${{DATABASE_URL}}){volume}."
         )
-    if store:
-        nearest = next(path for path in (store, *store.parents) if os.path.exists(path))
-        if not os.access(nearest, os.W_OK | os.X_OK):
-            found.append(f"{nearest} is not writable: allow it, or set WEBCRON_STORE.")
     private = {
         "move it and the tasks file out": env_file if root and os.path.exists(env_file) else None,
         "set WEBCRON_STORE to a folder outside": store,
     }
     for fix, path in private.items():
-        if root and path and Path(os.path.realpath(path)).is_relative_to(os.path.realpath(root)):
-            found.append(f"{path} is under DOCUMENT_ROOT, where the web may reach it: {fix}.")
-    return found
+        if root and path and _is_inside(path, root):
+            found[fix] = f"{path} is under DOCUMENT_ROOT, where the web may reach it: {fix}."
+    return [Problem("host", message, key=key) for key, message in found.items()]
+
+
+def _may_be_a_volume(host: str, store: Path, environment: Mapping[str, str]) -> bool:
+    if host in _HAS_NO_VOLUMES or not environment.get("WEBCRON_STORE", "").strip():
+        return False
+    if host == "Lambda":
+        return store.is_relative_to("/mnt")
+    if volume := environment.get("RAILWAY_VOLUME_MOUNT_PATH"):
+        return _is_inside(store, volume)
+    # A relative path is taken on trust: the site's own folder may be on the volume.
+    is_temporary = any(store.is_relative_to(path) for path in ("/tmp", "/var/tmp", "/dev/shm"))
+    return not is_temporary or not os.path.isabs(environment["WEBCRON_STORE"].strip())
+
+
+def release_link_above(store: Path, tasks: Path) -> Path | None:
+    """A link such as `current`. When a deploy moves it, the store stays behind."""
+    given = [folder for folder in tasks.parents if folder == tasks.parent or folder.name in _LINKS]
+    # The working folder has its links resolved, so look beside the release's folder too.
+    nearby = [
+        folder / name for folder in Path(os.path.realpath(tasks)).parents[1:4] for name in _LINKS
+    ]
+    links = (path for path in (*given, *nearby) if os.path.islink(path))
+    return next((link for link in links if _is_inside(store, link)), None)
+
+
+def _is_inside(path: Path, folder: str | Path) -> bool:
+    return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder))
 
 
 def default_interpreter() -> str:

@@ -16,8 +16,13 @@ from webcron.store.jsonstream import read_members
 from webcron.store.migrate import convert_format_1
 from webcron.store.requeststate import read_request_state, update_request_state
 from webcron.store.state import JOURNAL, StateStore, new_store_id, replace_state
-from webcron.store.userstate import UserState
+from webcron.store.userstate import PREFIX, UserState
 
+CONTENTS = (
+    "It holds the tasks and settings of the tasks file as they were typed, with any password in "
+    "them, and the tasks' output and saved state. Keep it private. It holds neither .env nor the "
+    "value of any ${NAME}, and a restore doesn't rewrite the tasks file."
+)
 COPY_PREFIX = "replaced-"
 MAX_COPIES = 3
 CHUNK_SIZE = 1024 * 1024
@@ -39,7 +44,8 @@ def make_backup(store: Store) -> Iterator[bytes]:
 
 def _lines(store: Store, format: int, raw_state: bytes, state: State) -> Iterator[bytes]:
     last_hit = msgspec.json.encode(read_request_state(store).last_hit)
-    yield b'{"webcron_backup":%d,"last_hit":%s,\n"state":%s' % (format, last_hit, raw_state)
+    yield b'{"webcron_backup":%d,"about":"%s",' % (format, CONTENTS.encode())
+    yield b'"last_hit":%s,\n"state":%s' % (last_hit, raw_state)
     user_state = UserState(store, state.meta.store_id)
     saved = (_UserStateItem(task, user_state.read(task)) for task in (None, *state.tasks))
     lists: dict[str, Iterable[object]] = {
@@ -51,6 +57,8 @@ def _lines(store: Store, format: int, raw_state: bytes, state: State) -> Iterato
         for index, item in enumerate(items):
             yield (b",\n" if index else b"\n") + msgspec.json.encode(item)
         yield b"]"
+    if state.meta.store_id and StateStore(store).state.meta.store_id != state.meta.store_id:
+        raise StoreError("The store was restored during the backup. Make the backup again.")
     yield b"}\n"
 
 
@@ -74,6 +82,7 @@ def restore_backup(store: Store, file: IO[bytes], lock_timeout: float) -> list[s
             "Give a file that `webcron backup` or the dashboard wrote."
         ) from None
     _lock_all_lanes(store, state, lock_timeout)
+    store.restrict_access()
     copies = _copy_present_data(store)
     state.meta.store_id = new_store_id()
     # A task that ran during the backup, such as the backup's own, has not failed.
@@ -88,7 +97,7 @@ def restore_backup(store: Store, file: IO[bytes], lock_timeout: float) -> list[s
         _numbered(convert(item, HistoryEntry) for item in _items(file, "history"))
     )
     update_request_state(store, lambda r: setattr(r, "last_hit", r.last_hit or last_hit))
-    user_state.delete_other_stores()
+    user_state.delete_stale()
     _prune_copies(store)
     return copies
 
@@ -146,6 +155,10 @@ def _copy_present_data(store: Store) -> list[str]:
             f"{stem}.json": _chunks(history_only),
             f"{stem}.damaged": [store.read(STATE) or b""],
             f"{stem}.journal": [store.read(JOURNAL) or b""],
+            # Without the state, their tasks' names are unknown. Each line is one task's JSON.
+            f"{stem}.user-state": (
+                (store.read(n) or b"") + b"\n" for n in store.list_documents(PREFIX)
+            ),
         }
     for name, chunks in documents.items():
         store.write(name, chunks)

@@ -42,7 +42,7 @@ class Store(ABC):
 
     @abstractmethod
     def write(self, name: str, chunks: Iterable[bytes], *, durable: bool = True) -> None:
-        """Replace a document that has one writer. Use `read_chunks` if there is more than one."""
+        """Replace a document that has one writer. Read one of several chunks with `read_chunks`."""
 
     @abstractmethod
     def read_chunks(self, name: str) -> Iterator[bytes]: ...
@@ -83,6 +83,13 @@ class Store(ABC):
     def disown(self, lock: Lock) -> None:
         """Leave a lock to the process that has adopted it."""
         self.locks.remove(lock)
+
+    @abstractmethod
+    def check_writable(self) -> None:
+        """Raise StoreError if a write would fail. Changes nothing."""
+
+    def restrict_access(self) -> None:  # noqa: B027
+        """Make a store of an earlier release as private as a new one."""
 
     def renew_lease(self) -> None:  # noqa: B027
         """Extend `lease_expires_at`, if that is due. It may block, and never raises."""

@@ -43,9 +43,8 @@ class Connection:
                 raise MissingTable(self._explain(error)) from None
             except (psycopg.Error, UnicodeError) as error:
                 self.close()
-                if "too many connections" in str(
-                    error
-                ):  # Ours are short, so one will be free soon.
+                # Our other processes hold a connection only briefly.
+                if "too many connections" in str(error):
                     retry_until = max(retry_until, began + CONNECT_TIMEOUT)
                 is_outage = isinstance(error, psycopg.OperationalError)
                 if not is_outage or time.monotonic() >= retry_until:

@@ -118,6 +118,15 @@ class FolderStore(Store):
                 file.unlink()
             (self.folder / name).rmdir()
 
+    def check_writable(self) -> None:
+        import tempfile
+
+        nearest = next(path for path in (self.folder, *self.folder.parents) if os.path.exists(path))
+        if not os.access(nearest, os.W_OK | os.X_OK):
+            raise StoreError(f"{nearest} is not writable: allow it, or set WEBCRON_STORE.")
+        with self._explaining_errors("write"), tempfile.TemporaryFile(dir=nearest) as probe:
+            probe.write(bytes(4096))
+
     def log(self, line: str) -> None:
         with (
             self.writing("webcron.log") as path,

@@ -29,7 +29,7 @@ _GROUPS = {
         "last_success": "success",
         "last_outcome": "outcome",
     },
-    "failure": {"failures": "attempts", "failing": "message", "alerted": "alerted_at"},
+    "failure": {"failures": "attempts", "failing": "message"},
 }
 
 
@@ -45,9 +45,12 @@ def convert_format_1(raw: bytes) -> Converted:
     problems = [{"cause": "file", "message": message} for message in meta.get("problems", [])]
     # The id comes from the content, so a migration that is repeated writes the same documents.
     # Without a digest, the next pass reads the tasks file again, by this version's rules.
-    changes = {"store_id": hashlib.sha256(raw).hexdigest()[:16], "file_digest": ""}
+    changes: dict[str, Any] = {"store_id": hashlib.sha256(raw).hexdigest()[:16], "file_digest": ""}
+    alerted_at = meta.get("problems_alerted_at") if meta.get("problems_alerted") else None
+    changes |= {"file_problems": problems, "problems_alert": {"alerted_at": alerted_at}}
+    changes["created"] = min((old["seen"] for old in tasks), default=meta.get("last_pass", 0))
     state = State(
-        convert(meta | changes | {"file_problems": problems}, Meta),
+        convert(meta | changes, Meta),
         {record.task.name: record for record in map(_convert_task, tasks)},
         convert(alerts, list[Alert]),
     )
@@ -61,13 +64,14 @@ def _convert_task(old: dict[str, Any]) -> TaskState:
         for group, names in _GROUPS.items()
     }
     new["definition"]["task"] = old["task"] | {"schedule_text": old["task"].get("when", "")}
+    new["failure"]["alert"] = {"alerted_at": old.get("alerted")}
     if running := old.get("running"):
         new["last_run"]["running"] = running | {"schedule_since": running["seen"]}
     return convert(new, TaskState)
 
 
 def migrate(store: Store) -> None:
-    """Safe to interrupt and to repeat: nothing counts until state.json is replaced, at the end."""
+    """Safe to interrupt and to repeat: only its last write, of state.json, has any effect."""
     lock = None
     if not any(held.lane == MAIN_LANE for held in store.locks):
         try:
@@ -76,12 +80,13 @@ def migrate(store: Store) -> None:
             if _read_old_state(store):
                 raise
     try:
+        store.restrict_access()
         # The old release writes pauses and delivered alerts without the lock, hence the loop.
         while raw := _read_old_state(store):
             state, texts = convert_format_1(raw)
             store.write(COPY, [raw])
             user_state = UserState(store, state.meta.store_id)
-            user_state.delete_other_stores()
+            user_state.delete_stale()
             for task, text in texts.items():
                 user_state.write(task, text)
             store.compare_and_swap(STATE, raw, snapshot.encode(state, 0))

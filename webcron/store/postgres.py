@@ -12,7 +12,7 @@ import time
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import count, islice
+from itertools import count, groupby, islice
 
 import msgspec
 
@@ -25,18 +25,40 @@ RENEW_EVERY = 2
 HISTORY_PAGE = 250  # Entries in one statement, to stay far below the query timeout.
 FEW_CONNECTIONS = 20
 
-_CREATE_TABLES = """DO $$ BEGIN
-    PERFORM pg_advisory_xact_lock(hashtext('webcron'));
+_TABLES = """
     CREATE TABLE IF NOT EXISTS webcron_documents (name text PRIMARY KEY, body bytea NOT NULL);
     CREATE TABLE IF NOT EXISTS webcron_lease (
         id int PRIMARY KEY, holder text NOT NULL, expires timestamptz NOT NULL);
     CREATE TABLE IF NOT EXISTS webcron_history (
         task text, id bigserial, body bytea NOT NULL, PRIMARY KEY (task, id));
+    -- Compressing a document at each write would cost more than the write.
+    ALTER TABLE webcron_documents ALTER body SET STORAGE EXTERNAL;
+"""
+# Whoever can write these tables can run commands, and some hosts grant every new table to a public
+# role. Row-level security with no policy admits only the owner. It doesn't cover TRUNCATE or
+# triggers, so the grants are revoked too.
+_SET_UP = """DO $$ DECLARE item record; grantee oid; BEGIN
+    PERFORM pg_advisory_xact_lock(hashtext('webcron'));
+    {tables}
+    FOR item IN SELECT oid::regclass AS name, relkind, relacl, relowner FROM pg_class
+        WHERE relname ~ '^webcron_(documents|lease|history|history_id_seq)$'
+        AND pg_table_is_visible(oid) AND pg_has_role(relowner, 'USAGE')
+    LOOP
+        IF item.relkind = 'r' THEN
+            EXECUTE format('ALTER TABLE %s ENABLE ROW LEVEL SECURITY', item.name);
+        END IF;
+        FOR grantee IN SELECT DISTINCT acl.grantee FROM aclexplode(item.relacl) AS acl
+            WHERE acl.grantee <> item.relowner
+        LOOP
+            EXECUTE format('REVOKE ALL ON %s FROM %s CASCADE', item.name,
+                CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END);
+        END LOOP;
+    END LOOP;
 END $$"""
 _EXPIRY = f"clock_timestamp() + interval '{LEASE} seconds'"
 _RENEW = f"UPDATE webcron_lease SET expires = {_EXPIRY} WHERE holder = ANY(%(holders)s) RETURNING 1"
-_ALLOWED = "EXISTS (SELECT FROM allowed)"
-_PUT = f"""INSERT INTO webcron_documents AS d SELECT %(name)s, %(new)s WHERE {_ALLOWED}
+_LEASE_OK = "EXISTS (SELECT FROM allowed)"
+_PUT = f"""INSERT INTO webcron_documents AS d SELECT %(name)s, %(new)s WHERE {_LEASE_OK}
     ON CONFLICT (name) DO UPDATE SET body = excluded.body"""
 _PART = "#"  # The further chunks of a large document are named "<name>#1", "<name>#2" and so on.
 
@@ -78,14 +100,14 @@ class PostgresStore(Store):
 
     def delete(self, name: str) -> None:
         sql = (
-            f"DELETE FROM webcron_documents WHERE {_ALLOWED} AND split_part(name, '{_PART}', 1) = "
+            f"DELETE FROM webcron_documents WHERE {_LEASE_OK} AND split_part(name, '{_PART}', 1) = "
         )
         self._write(sql + "%(name)s", name=name)
 
     def add_history(self, entry: HistoryEntry) -> None:
         self._write(
-            f"INSERT INTO webcron_history (task, body) SELECT %(task)s, %(body)s WHERE {_ALLOWED}",
-            f"""DELETE FROM webcron_history WHERE {_ALLOWED} AND task = %(task)s AND id <= (
+            f"INSERT INTO webcron_history (task, body) SELECT %(task)s, %(body)s WHERE {_LEASE_OK}",
+            f"""DELETE FROM webcron_history WHERE {_LEASE_OK} AND task = %(task)s AND id <= (
                 SELECT id FROM webcron_history WHERE task = %(task)s
                 ORDER BY id DESC OFFSET {HISTORY_LENGTH - 1} LIMIT 1)""",
             task=entry.task,
@@ -101,7 +123,7 @@ class PostgresStore(Store):
             self._write(
                 f"""INSERT INTO webcron_history SELECT *
                 FROM unnest(%(tasks)s::text[], %(ids)s::bigint[], %(bodies)b::bytea[])
-                WHERE {_ALLOWED}""",
+                WHERE {_LEASE_OK}""",
                 tasks=[entry.task for _, entry in page],
                 ids=[-place for place, _ in page],
                 bodies=[msgspec.json.encode(entry) for _, entry in page],
@@ -117,13 +139,14 @@ class PostgresStore(Store):
         step = HISTORY_PAGE // limit
         for first in range(0, len(names), step):
             rows = self.select(sql, names=names[first : first + step], limit=limit)
-            yield from decode_entries(body for (body,) in rows)
+            # An insert that was repeated after a timeout may have been done twice.
+            yield from decode_entries(body for (body,), _ in groupby(rows))
 
     def _names_in_history(self) -> list[str]:
         return [name for (name,) in self.select("SELECT DISTINCT task FROM webcron_history")]
 
     def delete_history(self, name: str) -> None:
-        self._write(f"DELETE FROM webcron_history WHERE {_ALLOWED} AND task = %(name)s", name=name)
+        self._write(f"DELETE FROM webcron_history WHERE {_LEASE_OK} AND task = %(name)s", name=name)
 
     def try_lock(self, lane: str) -> Lock | None:
         # Release 0.1.0 takes lease 1 too, so its runner and ours exclude each other.
@@ -166,6 +189,12 @@ class PostgresStore(Store):
             if self._has_few_connections:  # Leave them to hits and to the task while it runs.
                 self.disconnect()
 
+    def restrict_access(self) -> None:
+        self._run(_SET_UP.format(tables=""), {})
+
+    def check_writable(self) -> None:
+        self.select("UPDATE webcron_documents SET body = body WHERE false")
+
     def disconnect(self, *, after_fork: bool = False) -> None:
         with self._mutex:
             self._connection.abandon() if after_fork else self._connection.close()
@@ -176,14 +205,14 @@ class PostgresStore(Store):
         super().close()
 
     def _write(self, *statements: str, **values: object) -> bool:
-        """Run statements that test _ALLOWED. Returns whether the first one changed a row."""
+        """Run statements that test _LEASE_OK. Returns whether the first one changed a row."""
         steps = [f"step{n} AS ({sql} RETURNING 1)" for n, sql in enumerate(statements)]
         steps.insert(0, f"allowed AS ({_RENEW if self.locks else 'SELECT 1'})")
         changed = "EXISTS (SELECT FROM step0)" if statements else "true"
         with self._mutex:
             began = time.monotonic()
             [(allowed, done)] = self.execute(
-                f"WITH {', '.join(steps)} SELECT {_ALLOWED}, {changed}",
+                f"WITH {', '.join(steps)} SELECT {_LEASE_OK}, {changed}",
                 holders=[lock.handle for lock in self.locks],
                 **values,
             )
@@ -205,7 +234,7 @@ class PostgresStore(Store):
     def execute(self, sql: str, **values: object) -> Rows:
         with suppress(MissingTable):
             return self._run(sql, values)
-        self._run(_CREATE_TABLES, {})
+        self._run(_SET_UP.format(tables=_TABLES), {})
         return self._run(sql, values)
 
     def _run(self, sql: str, values: dict[str, object]) -> Rows:

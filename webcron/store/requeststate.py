@@ -1,15 +1,17 @@
 """What hits and logins record: a small document beside the state, written without fsync."""
 
 import os
+import time
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from webcron.core.models import RequestState
+from webcron.core.hits import add_hit
+from webcron.core.models import Launch, RequestState
 from webcron.store.base import Store
 
-REQUEST_STATE = "notes.json"
+REQUEST_STATE = "notes.json"  # The name that release 0.1.0 gave it.
 RECORD_HITS_EVERY = 60
 T = TypeVar("T")
 
@@ -50,7 +52,7 @@ def record_hit(store: Store, request: RequestInfo, now: float) -> RequestState:
 
     def edit(requests: RequestState) -> RequestState:
         if not 0 <= now - (requests.last_hit or 0) < RECORD_HITS_EVERY:
-            requests.last_hit = now
+            add_hit(requests, now)
         if request.behind_proxy and not 0 <= now - requests.proxy_seen < RECORD_HITS_EVERY:
             requests.proxy_seen = now
         requests.document_root = request.document_root or requests.document_root
@@ -59,15 +61,23 @@ def record_hit(store: Store, request: RequestInfo, now: float) -> RequestState:
     return update_request_state(store, edit)
 
 
-def end_launch(store: Store, lane: str, launch_id: str, error: str | None = None) -> RequestState:
-    """Clear a launch whose runner works, or record why it doesn't."""
+def end_launch(store: Store, lane: str, error: str | None = None) -> RequestState:
+    """For the holder of the lane's lock: clear the launch, or record why its pass can't work."""
 
     def edit(requests: RequestState) -> RequestState:
-        launch = requests.launches.get(lane)
-        if launch and launch.id == launch_id and error:
-            launch.error = error
-        elif launch and not error:
-            del requests.launches[lane]
+        requests.launches.pop(lane, None)
+        if error:
+            requests.launches[lane] = Launch("", time.time(), error)
         return requests
 
     return update_request_state(store, edit)
+
+
+def record_launch_error(store: Store, lane: str, launch_id: str, error: str) -> None:
+    """For the worker. It no longer holds the lock, so a later launch may have replaced its own."""
+
+    def edit(requests: RequestState) -> None:
+        if (launch := requests.launches.get(lane)) and launch.id == launch_id:
+            launch.error = error
+
+    update_request_state(store, edit)

@@ -1,11 +1,13 @@
 """Reading and changing the state.
 
 A change is committed to journal.json, a small document that holds all that differs from the
-snapshot in state.json. So an attempt costs the same with 10 tasks or 1,000. `compact` moves the
-journal's content into the snapshot.
+snapshot in state.json. So an attempt writes as little with 1,000 tasks as with 10. `compact`
+moves the journal's content into the snapshot.
 """
 
+import math
 import os
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
@@ -19,12 +21,11 @@ from webcron.store import snapshot
 from webcron.store.base import STATE, Store, StoreError
 
 JOURNAL = "journal.json"
-MAX_JOURNAL_SIZE = 32 * 1024
 T = TypeVar("T")
 
 
 class _Journal(Struct, omit_defaults=True):
-    """It holds values, not differences, so it fits every snapshot from `base` to `revision`."""
+    """It holds values, not differences, so any snapshot from `base` on can take it."""
 
     store_id: str
     base: int
@@ -54,8 +55,8 @@ class StateStore:
         if self._journal_raw is not None and raw is not None and self.format == snapshot.FORMAT:
             try:
                 journal = msgspec.json.decode(self._journal_raw, type=_Journal)
-                fits = journal.base <= revision < journal.revision
-                if fits and journal.store_id == state.meta.store_id:
+                is_newer = journal.base <= revision < journal.revision
+                if is_newer and journal.store_id == state.meta.store_id:
                     self._journal, state = journal, _apply(journal, state)
             except snapshot.DAMAGE_ERRORS:
                 raise snapshot.damage_error(JOURNAL, self._journal_raw) from None
@@ -78,7 +79,8 @@ class StateStore:
             if self._commit(draft):
                 break
             self._load()
-        if len(self._journal_raw or b"") > MAX_JOURNAL_SIZE:
+        # This size balances the cost of rewriting the journal against that of compacting.
+        if len(self._journal_raw or b"") > 40 * math.sqrt(len(self.snapshot_raw or b"")):
             with suppress(StoreError):  # The change is saved, so the caller must not see a failure.
                 self.compact()
         return result
@@ -95,7 +97,8 @@ class StateStore:
         if list(new.tasks) != list(old.tasks):
             changes["names"] = list(new.tasks)
         edited = {n: task for n, task in new.tasks.items() if task is not old.tasks.get(n)}
-        if edited := {n: task for n, task in edited.items() if task != old.tasks.get(n)}:
+        encode = msgspec.json.encode  # Unlike ==, it tells 1 from true in a task's arguments.
+        if edited := {n: t for n, t in edited.items() if encode(t) != encode(old.tasks.get(n))}:
             changes["tasks"] = self._journal.tasks | edited
         if not changes:
             return True
@@ -108,7 +111,7 @@ class StateStore:
         return True
 
     def _create(self, state: State) -> bool:
-        state.meta.store_id = new_store_id()
+        state.meta.store_id, state.meta.created = new_store_id(), time.time()
         raw = snapshot.encode(state, 0)
         if not self.store.compare_and_swap(STATE, None, raw):
             return False
@@ -131,7 +134,7 @@ class StateStore:
             raw = snapshot.encode(self.state, revision)
             if self.store.compare_and_swap(STATE, self.snapshot_raw, raw):
                 self.snapshot_raw = raw
-                # If this loses to another writer, that writer's journal fits the new snapshot too.
+                # If this loses to another writer, its journal applies to the new snapshot too.
                 self._write_journal(_Journal(self.state.meta.store_id, revision, revision))
                 return
             self._load()
@@ -154,7 +157,8 @@ def update_state(store: Store, edit: Callable[[State], T]) -> T:
     """One change from outside a pass, which every worker then sees."""
     state_store = StateStore(store)
     result = state_store.update(edit)
-    state_store.compact()
+    with suppress(StoreError):  # The change is saved. Workers then see it within a minute.
+        state_store.compact()
     return result
 
 

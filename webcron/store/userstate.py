@@ -51,7 +51,8 @@ class UserState:
     def delete(self, task: str) -> None:
         self._store.delete(self._name(task))
 
-    def delete_other_stores(self) -> None:
+    def delete_stale(self) -> None:
+        """Delete the documents of earlier store ids."""
         for name in self._store.list_documents(PREFIX):
             if not name.startswith(self._prefix):
                 self._store.delete(name)

@@ -47,10 +47,11 @@ class TasksFile:
 
     def sync(self, state: State, now: float) -> None:
         if not self.is_synced(state):
-            from webcron.core.reconcile import apply_file
+            from webcron.core.reconcile import apply_file, note_file_read
 
             apply_file(state, self.parse(), now)
-            state.meta.file_digest, state.meta.read_by = self.digest, webcron.__version__
+            note_file_read(state.meta, str(self.path), self.digest, now)
+            state.meta.read_by = webcron.__version__
 
 
 def _version(text: str) -> list[int]:

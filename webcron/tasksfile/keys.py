@@ -14,6 +14,7 @@ from webcron.tasksfile import values
 MAX_NAME_LENGTH = 100
 MAX_TIMEOUT = 3600
 METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE", "HEAD", "OPTIONS")
+NOTIFY_ON = ("failure", "output", "always", "never")
 NAMED_PERIODS = {"hourly": "1h", "daily": "1d", "weekly": "1w"}
 
 Duration = float | str
@@ -101,10 +102,14 @@ def _url(value: str) -> str:
     return value.strip()
 
 
-def _method(value: str) -> str:
-    if value.strip().upper() not in METHODS:
-        raise ValueError(f"{quoted(value)} is not one of {', '.join(METHODS)}")
-    return value.strip().upper()
+def _one_of(choices: tuple[str, ...]) -> Callable[[str], str]:
+    def read(value: str) -> str:
+        for choice in choices:
+            if choice.lower() == value.strip().lower():
+                return choice
+        raise ValueError(f"{quoted(value)} is not one of {', '.join(choices)}")
+
+    return read
 
 
 def _texts(name_pattern: str) -> Callable[[Texts], dict[str, str]]:
@@ -157,7 +162,7 @@ TASK_KEYS = {
         str | list[str | int | float], _command, "A shell line, or a JSON list.", '"./backup.sh"'
     ),
     "url": Key(str, _url, "An http or https URL to request.", '"https://example.org/sync"'),
-    "method": Key(str, _method, "Default: GET, or POST with a body.", '"POST"'),
+    "method": Key(str, _one_of(METHODS), "Default: GET, or POST with a body.", '"POST"'),
     "headers": Key(Texts, _texts(r"[!-9;-~]+"), "Request headers.", '{"X-Key": "${KEY}"}'),
     "body": Key(str | dict[str, Any] | list[Any], _unchanged, "Text, or JSON to send.", '"full=1"'),
     "call": Key(str, _call, "As module:function or script.py:function.", '"reports:send"'),
@@ -173,6 +178,9 @@ TASK_KEYS = {
     "enabled": Key(_Flag, _flag, "Whether the task runs on its schedule.", "false"),
     "timezone": Key(str, values.zone, "Default: the file's zone.", '"Europe/Madrid"'),
     "env": Key(Texts, _texts(r"[^=\0]+"), "Environment variables.", '{"MODE": "full"}'),
+    "notify_on": Key(
+        str, _one_of(NOTIFY_ON), "When to alert: failure, output, always or never.", '"output"'
+    ),
     "cwd": Key(str, _unchanged, "Default: the tasks file's folder.", '"~/shop"'),
 }
 SCHEDULES = ("daily", "every", "cron", "once")
@@ -180,31 +188,6 @@ ACTIONS = ("command", "url", "call")
 CHOICES = {"schedule": SCHEDULES, "action": ACTIONS}  # A task has one key of each.
 PARENT_KEYS = {"start": "every", "day_and_weekday": "cron", "args": "call"}
 PARENT_KEYS |= dict.fromkeys(("method", "headers", "body"), "url")
-
-_SYNONYMS_BY_KEY = {
-    "tasks": "jobs crons",
-    "name": "title",
-    "daily": "at time",
-    "every": "interval period frequency repeat hourly weekly minutes hours seconds",
-    "cron": "schedule crontab expression when monthly",
-    "once": "date run_at",
-    "start": "starts_at start_at start_date start_time",
-    "command": "cmd run exec shell script",
-    "url": "uri endpoint webhook",
-    "body": "data payload json",
-    "call": "function func callable handler",
-    "args": "arguments kwargs params parameters",
-    "timeout": "time_limit max_runtime max_time",
-    "retries": "retry max_retries attempts max_attempts tries",
-    "retry_delay": "delay retry_after retry_interval",
-    "retry_backoff": "backoff",
-    "enabled": "disabled disable active inactive paused skip",
-    "timezone": "tz zone",
-    "env": "environment environ",
-    "cwd": "dir directory workdir working_dir working_directory",
-    "notify": "alert alerts notification notifications mailto",
-}
-SYNONYMS = {word: key for key, words in _SYNONYMS_BY_KEY.items() for word in words.split()}
 
 
 def json_schema() -> dict[str, Any]:

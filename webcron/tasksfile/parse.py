@@ -2,8 +2,6 @@
 
 import re
 from collections import Counter
-from difflib import get_close_matches
-from functools import lru_cache
 from typing import Any
 
 from webcron.core import secrets
@@ -17,11 +15,11 @@ from webcron.tasksfile.keys import (
     CHOICES,
     PARENT_KEYS,
     SCHEDULES,
-    SYNONYMS,
     TASK_KEYS,
     TOP_KEYS,
     Key,
 )
+from webcron.tasksfile.suggest import limit_hint, similar_key
 
 MAX_TASKS = 1000
 MAX_UNKNOWN_KEYS = 20
@@ -63,7 +61,7 @@ def parse_file(raw: bytes, filename: str) -> ParsedFile:
         diagnostics.problems["tasks"] = f"there are {len(entries):,}; the limit is {MAX_TASKS:,}"
     diagnostics.add_to(parsed, filename)
     if not diagnostics.problems:
-        _parse_tasks(entries, found.get("timezone", "UTC"), parsed)
+        _parse_tasks(entries, Options(**found), parsed)
         used = [[t.url, t.headers, t.body, t.env, t.args] for t in parsed.tasks.values()]
         parsed.options = Options(**found, variables=secrets.variables([used, found.get("notify")]))
     return parsed
@@ -76,11 +74,15 @@ def name_of(entry: object) -> str | None:
         return None
 
 
-def _parse_tasks(entries: list[Any], zone: str, parsed: ParsedFile) -> None:
+def _parse_tasks(entries: list[Any], options: Options, parsed: ParsedFile) -> None:
     uses = Counter(map(name_of, entries))
     for number, entry in enumerate(entries, 1):
         name = name_of(entry)
-        task, diagnostics = parse_task(entry, zone)
+        task, diagnostics = parse_task(entry, options.timezone)
+        if task and entry.get("notify_on") is not None and not options.notify:
+            diagnostics.warnings["notify_on"] = (
+                'it changes nothing without "notify" at the top level'
+            )
         if name is None:
             parsed.has_nameless = True
         elif name in parsed.raw_entries:
@@ -114,6 +116,10 @@ def parse_task(entry: object, file_zone: str) -> tuple[Task | None, Diagnostics]
     for key in present:
         if key in PARENT_KEYS and PARENT_KEYS[key] not in present:
             diagnostics.warnings[key] = f"it changes nothing without {quoted(PARENT_KEYS[key])}"
+    if _ends_in_background(found.get("command")):
+        diagnostics.warnings["command"] = (
+            'it ends in "&", so the task ends at once and its job is stopped: remove the "&"'
+        )
     found.setdefault("timezone", file_zone)
     for key in ("start", "once"):
         if key in found:
@@ -130,6 +136,13 @@ def parse_task(entry: object, file_zone: str) -> tuple[Task | None, Diagnostics]
     if diagnostics.problems:
         return None, diagnostics
     return Task(**{key: found[key] for key in Task.__struct_fields__ if key in found}), diagnostics
+
+
+def _ends_in_background(command: str | list[str] | None) -> bool:
+    script = command[-1] if isinstance(command, list) and "-c" in command else command
+    if not isinstance(script, str) or "setsid" in script:
+        return False
+    return bool(re.search(r"(?<![&\\])&\s*(disown|exit( 0)?)?\s*(\)|#.*)?$", script.strip()[-500:]))
 
 
 def _parse_schedule(
@@ -168,12 +181,16 @@ def _parse_keys(
             f"it has {len(unknown)} unknown keys; {MAX_UNKNOWN_KEYS} at most"
         )
     for key in unknown[:MAX_UNKNOWN_KEYS]:
-        if (meant := _suggest_key(key[:100])) in keys:
+        if (meant := similar_key(key)) in keys:
             how = ' To switch a task off, write "enabled": false.' if meant == "enabled" else ""
             diagnostics.problems[key] = f"it is unknown; did you mean `{meant}`?{how}"
         elif meant and meant not in ("name", "description"):
             home = "at the top level" if keys is TASK_KEYS else "inside a task"
             diagnostics.problems[key] = f"it has no effect here: `{meant}` belongs {home}"
+        elif keys is TASK_KEYS and (hint := limit_hint(key)):
+            diagnostics.problems[key] = (
+                f"it is unknown, and sounds like a limit on when to run: {hint}"
+            )
         else:
             diagnostics.warnings[key] = "it is unknown, and changes nothing"
     for key, value in entry.items():
@@ -183,15 +200,3 @@ def _parse_keys(
             except ValueError as error:
                 diagnostics.problems[key] = str(error)
     return found
-
-
-_KNOWN = [*TOP_KEYS, *TASK_KEYS]
-_BY_LETTERS = {"".join(sorted(key)): key for key in _KNOWN}
-
-
-@lru_cache(maxsize=1000)
-def _suggest_key(key: str) -> str | None:
-    word = re.sub(r"[- ]|(?<=[a-z])(?=[A-Z])", "_", key.strip()).lower()
-    # A looser match than 0.8 would take "tags" for "args". Swapped letters score below it.
-    close = get_close_matches(word, _KNOWN, n=1, cutoff=0.8)
-    return SYNONYMS.get(word) or _BY_LETTERS.get("".join(sorted(word))) or next(iter(close), None)

@@ -8,7 +8,7 @@ import signal
 threads = 8
 # The default format has the query and the Referer. Some hosts turn the access log on.
 access_log_format = '%(h)s %(t)s "%(m)s %(U)s" %(s)s %(b)s %(M)sms'
-# It would go into the home folder, which is often read-only, and is shared by all of one's apps.
+# The control socket would go into the home folder, which may be read-only or shared.
 control_socket_disable = True
 
 

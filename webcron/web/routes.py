@@ -30,7 +30,7 @@ def _json(code: int, body: object, *headers: Header) -> Response:
     return _response(code, "application/json", msgspec.json.encode(body) + b"\n", *headers)
 
 
-_IDLE, _IDLE_BUT_UNHEALTHY = (_json(code, Reply("idle").as_dict()) for code in (200, 503))
+_IDLE = _json(200, Reply("idle").as_dict())
 _GIF = bytes.fromhex(
     "474946383961 0100010080 0000 000000ffffff 21f9040100000000 2c000000000100010000 0202440100 3b"
 )
@@ -58,7 +58,7 @@ class Routes:
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         path = environ.get("PATH_INFO", "").strip("/")
         if path in ("tick", "health"):
-            status, headers, body = self._serve_monitor(path, environ)
+            status, headers, body = self._serve_tick_or_health(path, environ)
         elif path in _EMBEDS:
             status, headers, body = self._serve_embed(path, environ)
         else:
@@ -92,7 +92,7 @@ class Routes:
         self.page_hit(path.removeprefix("tick/"), environ)
         return status, headers, body
 
-    def _serve_monitor(self, path: str, environ: WSGIEnvironment) -> Response:
+    def _serve_tick_or_health(self, path: str, environ: WSGIEnvironment) -> Response:
         if environ["REQUEST_METHOD"] not in ("GET", "HEAD", "POST"):
             return _error_response(
                 path, 405, "Use GET, HEAD or POST.", ("Allow", "GET, HEAD, POST")
@@ -118,12 +118,13 @@ class Routes:
             return _error_response("tick", 400, f"wait must be from 0 to {MAX_WAIT} seconds.")
         strict = "strict" in query and FLAG_WORDS.get(query["strict"].lower(), True)
         if self._dispatcher.is_idle():
-            problems = self._dispatcher.cache.due.problems
-            unhealthy = strict and problems and problems[0][0] <= time.time()
-            return _IDLE_BUT_UNHEALTHY if unhealthy else _IDLE
+            cached = self._dispatcher.cache.due.problems if strict else ()
+            problems = [message for since, message in cached if since <= time.time()]
+            return _json(503, Reply("idle", problems=problems).as_dict()) if problems else _IDLE
         reply = self._dispatcher.hit("tick", wait, request_info(environ))
-        failed = reply.error or (strict and Status(self._settings).problems())
-        return _json(503 if failed else 200, reply.as_dict())
+        if strict and not reply.error:
+            reply.problems = Status(self._settings).problems()
+        return _json(503 if reply.error or reply.problems else 200, reply.as_dict())
 
 
 def _error_response(path: str, code: int, why: str, *headers: Header) -> Response:

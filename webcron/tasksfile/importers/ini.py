@@ -44,7 +44,7 @@ def _add(result: ImportResult, number: int, name: str, comment: str, keys: dict[
         result.note(number, 'monthly is 28 days there, and so here; "cron": "@monthly" is not')
     action: dict[str, str | list[str]] = {"url": literal(path)}
     if not re.match(r"(?i)https?://", path):
-        # There, a leading \ stands for the server's folder.
+        # In Uniform Server, a leading \ stands for the server's folder.
         path = result.with_slashes(number, path.removeprefix("\\"))
         is_php = PurePosixPath(path).suffix.lower() == ".php"
         action = {"command": ["php", path] if is_php else [path]}

@@ -37,6 +37,7 @@ def dashboard_app(dispatcher: Dispatcher) -> Flask:
                 text.format_relative,
                 text.iso,
                 text.plural,
+                text.format_missed,
                 text.format_duration,
             )
         }

@@ -82,7 +82,7 @@ def _preview(entry: dict[str, Any], zone: str) -> dict[str, Any]:
     if task is None:
         return {"timing": None}
     known = Status(g.settings).state.tasks.get(request.args.get("name", ""))
-    record = reconcile.redefine(known or reconcile.new_task(task.name, now), task, now)
+    record = reconcile.redefine(known or reconcile.new_task(task.name, now), task, entry, now)
     at_once = (slot := record.position.next_slot) is not None and slot <= now
     return {"timing": task, "at_once": at_once, "slots": next_slots(record.schedule, now, SLOTS)}
 

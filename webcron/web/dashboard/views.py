@@ -17,7 +17,7 @@ from webcron.scheduler import control
 from webcron.scheduler.dispatch import DEFAULT_WAIT
 from webcron.scheduler.status import Status
 from webcron.store import StoreError
-from webcron.store.backup import make_backup
+from webcron.store.backup import CONTENTS, make_backup
 from webcron.web import snippets
 
 ROWS, BARS, SLOTS = 50, 16, 5
@@ -129,6 +129,11 @@ def pause() -> ResponseReturnValue:
 def resume() -> ResponseReturnValue:
     control.set_paused(g.settings, request.form["name"], False)
     return back_to_task(request.form["name"], "Resumed, from its next slot.")
+
+
+@blueprint.get("/data")
+def backup_page() -> str:
+    return render_template("backup.html", contents=CONTENTS)
 
 
 @blueprint.get("/backup")

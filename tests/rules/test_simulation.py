@@ -1,0 +1,144 @@
+"""Weeks of hits, failures, edits and clock changes, on the real rules."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from tests.rules.simulator import at, parse
+from webcron.core import alerts, health, hits, reconcile, scheduling
+from webcron.core.duetimes import due_times
+from webcron.core.models import AttemptResult, RequestState, RunningAttempt, State
+from webcron.core.schedules import is_at_most_daily
+from webcron.core.upkeep import run_upkeep
+
+HOUR, DAY = 3600, 86400
+START, WEEKS = at("2027-03-15 00:07"), 3  # Madrid's clocks change in these weeks.
+SCHEDULES = [{"every": "30m"}, {"every": "7h"}, {"every": "1d", "start": "2020-01-01 4:00"}]
+SCHEDULES += [{"cron": "*/20 * * * *"}, {"cron": "0 9 * * weekday"}, {"cron": "0 0 1 * *"}]
+SCHEDULES += [{"daily": "02:30", "timezone": "Europe/Madrid"}, {"once": "2027-03-20 12:00"}]
+PINGERS = {
+    "steady": lambda rng, now: 1200,
+    "jittery": lambda rng, now: rng.uniform(1190, 1210),
+    "daily": lambda rng, now: DAY + rng.uniform(-900, 900),
+    "bursty": lambda rng, now: (
+        rng.choice([1, 2, 5, 600, 3000]) if now % DAY > 8 * HOUR else 8 * HOUR
+    ),
+    "dying": lambda rng, now: 1200 if now < START + 5 * DAY else 14 * DAY,
+}
+
+
+class Simulation:
+    def __init__(self, seed, pinger, *, eventful):
+        self.rng, self.gap, self.eventful = random.Random(seed), PINGERS[pinger], eventful
+        self.state, self.requests, self.now = State(), RequestState(), START
+        self.entries = {name: self.random_entry() for name in "abc"}
+        self.starts, self.accounted, self.came = Counter(), Counter(), Counter()
+        self.sync()
+
+    def random_entry(self):
+        extras = {"retries": self.rng.randint(0, 2), "max_late": self.rng.choice([None, HOUR])}
+        return self.rng.choice(SCHEDULES) | (extras if self.eventful else {})
+
+    def sync(self):
+        entries = [{"name": name, "command": "x", **keys} for name, keys in self.entries.items()]
+        reconcile.apply_file(self.state, parse(*entries, notify="json://x"), self.now)
+
+    def problems(self, now):
+        found = health.assess(self.state, self.requests, [], now)
+        return [p for p in found if p.level == "problem" and p.since <= now]
+
+    def advance(self, seconds):
+        """Counts the slots that come one by one, apart from the code under test."""
+        end = round(self.now + seconds, 3)
+        for name, record in self.state.tasks.items():
+            slot = self.now
+            while record.is_active and (slot := record.schedule.after(slot)) and slot <= end:
+                self.came[name] += 1
+        self.now = end
+
+    def hit(self):
+        state, now = self.state, self.now
+        hits.add_hit(self.requests, now)
+        if not due_times(state, self.requests, [], True, now).due_lanes(now):
+            assert scheduling.due_tasks(state, now) == []
+            return
+        run_upkeep(state, now)
+        for name in scheduling.due_tasks(state, now):
+            before = state.tasks[name]
+            claimed = scheduling.claim(state, name, now, "tick")
+            is_retry = before.position.retry_at and claimed.slot == before.position.slot
+            # A task's first slot may be from before webcron knew it.
+            is_own = claimed.slot > before.position.schedule_since
+            self.accounted[name] += claimed.missed + (is_own and not is_retry)
+            if isinstance(claimed, RunningAttempt):
+                self.starts[name, claimed.slot] += not is_retry
+                fails = self.eventful and self.rng.random() < 0.2
+                outcome = self.rng.choice(["failed", "interrupted"]) if fails else "ok"
+                scheduling.finish(state, name, claimed, AttemptResult(outcome), now)
+        alerts.queue_due(state, self.problems(now), now)
+
+    def not_yet_accounted(self, name):
+        record = self.state.tasks[name]
+        overdue = scheduling.count_unrun(record, self.now + 0.001) if record.is_active else 0
+        ran_early = (record.position.slot or 0) > self.now
+        return overdue + record.position.dropped_slots - ran_early
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("pinger", PINGERS)
+def test_every_slot_is_accounted_for_and_undone_work_is_reported(seed, pinger):
+    site, last_edit = Simulation(seed, pinger, eventful=True), START
+    while site.now < START + WEEKS * 7 * DAY:
+        site.hit()
+        gap = site.gap(site.rng, site.now)
+        late_after = HOUR + hits.usual_gap(site.requests)
+        assert late_after < 2 * DAY
+        site.advance(gap)
+        reported = {problem.task for problem in site.problems(site.now)}
+        assert (None in reported) == (gap >= hits.stopped_after(site.requests))
+        for name, record in site.state.tasks.items():
+            due = max(scheduling.next_due(record) or site.now, record.position.schedule_since)
+            is_undone = site.now - due > late_after or record.last_run.skips >= 3
+            assert name in reported or not (
+                record.is_active and (is_undone or record.failure.message)
+            )
+            assert site.accounted[name] + site.not_yet_accounted(name) == site.came[name]
+        if (
+            site.now - last_edit > 2 * HOUR
+            and gap > 60
+            and site.rng.random() < max(gap / DAY / 2, 0.01)
+        ):
+            last_edit, name = site.now, site.rng.choice("abc")
+            site.entries[name] = site.random_entry() | {"enabled": site.rng.random() < 0.8}
+            site.sync()
+    assert max(site.starts.values(), default=1) == 1 and sum(site.came.values()) > 10
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_no_slot_starts_twice_when_the_clock_changes(seed):
+    site, corrections = Simulation(seed, "steady", eventful=False), 0
+    for _ in range(1000):
+        site.hit()
+        site.now += 1200
+        if site.rng.random() < 0.01:
+            change = site.rng.choice([-600, -2 * HOUR, -7 * HOUR, -23 * HOUR, 5 * HOUR, 3 * DAY])
+            site.now += change
+            corrections += any(
+                scheduling.clock_was_corrected(r, site.now) for r in site.state.tasks.values()
+            )
+    repeated = {name for (name, _), count in site.starts.items() if count > 1}
+    assert not any(is_at_most_daily(site.state.tasks[name].schedule) for name in repeated)
+    assert corrections or not repeated
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("pinger", ["steady", "jittery", "daily", "bursty"])
+def test_a_sound_site_stays_healthy_and_quiet(seed, pinger):
+    site = Simulation(seed, pinger, eventful=False)
+    while site.now < START + WEEKS * 7 * DAY:
+        site.hit()
+        site.advance(site.gap(site.rng, site.now))
+        is_still_learning_the_gaps = pinger in ("daily", "bursty") and site.now < START + 3 * DAY
+        assert is_still_learning_the_gaps or site.problems(site.now) == []
+    assert site.state.alerts == [] and site.starts
