@@ -20,7 +20,8 @@ from msgspec.structs import replace
 from webcron.scheduler.dispatch import Dispatcher
 from webcron.scheduler.status import Status
 from webcron.settings import Settings
-from webcron.store import open_store
+from webcron.store import is_database, open_store
+from webcron.store.local import local_path
 from webcron.store.state import update_state
 from webcron.store.userstate import UserState
 
@@ -71,7 +72,7 @@ def alive(pid):
 
 
 def parent_of(pid):
-    return process_table()[pid][1]
+    return process_table().get(pid, (None, None))[1]
 
 
 def children_of(pid):
@@ -134,6 +135,8 @@ class Site:
         for server in self.servers:
             server.stop()
         send(signal.SIGKILL, *self.processes())
+        if is_database(location := self.settings.store):
+            shutil.rmtree(local_path(location), ignore_errors=True)
 
     def set(self, **variables):
         self.variables |= variables
@@ -166,6 +169,13 @@ class Site:
                 ):
                     found.append(int(environ.name))
         return found
+
+    def timers(self):
+        def is_timer(pid):
+            with suppress(OSError):
+                return b"scheduler.timer" in Path(f"/proc/{pid}/cmdline").read_bytes()
+
+        return [pid for pid in self.processes() if is_timer(pid) and not is_timer(parent_of(pid))]
 
     def wait_for_runners(self):
         wait_until(lambda: not self.processes())

@@ -64,16 +64,15 @@ def test_the_limit_and_the_lock_outlast_a_killed_worker_and_runner(any_site, vic
     assert wait_until(lambda: site.history("next"))[0].started >= entry.started + 4
 
 
-@pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGKILL])
-def test_the_limit_holds_when_the_runner_is_stuck_or_both_are_killed(site, number):
+def test_the_limit_holds_when_the_runner_is_stuck(site):
     site.tasks(task("long", command="echo $$ > pid; exec sleep 99", timeout=2))
     site.tick(wait=0)
     runner = parent_of(pid := site.task_pid())
-    send(number, runner, *([parent_of(runner)] if number == signal.SIGKILL else []))
+    send(signal.SIGSTOP, runner)
     wait_until(lambda: not alive(pid))
     send(signal.SIGCONT, runner)
     outcome = wait_until(lambda: site.tick() and site.history())[0].outcome
-    assert outcome == ("timeout" if number == signal.SIGSTOP else "interrupted")
+    assert outcome == "timeout"
 
 
 @pytest.mark.parametrize(
@@ -135,7 +134,11 @@ def test_a_slot_beyond_max_late_is_recorded_and_not_run(site):
 
 def test_with_background_off_all_ends_before_the_reply(site):
     site.set(WEBCRON_BACKGROUND="off")
-    tasks = task("first", timeout=9), task("big", command="sleep 99"), task("small", timeout=1)
+    tasks = (
+        task("first", command="echo first >> ran; sleep 0.4", timeout=9),
+        task("big", command="sleep 99"),
+        task("small", timeout=1),
+    )
     site.tasks(*tasks, budget=3)
     reply = site.tick(wait=0)
     assert (reply.status, reply.pending, site.lines()) == ("ran", 1, ["first", "small"])
@@ -209,3 +212,12 @@ def test_a_newer_release_reads_the_file_again(site):
 
     site.update_state(as_if_an_older_release_had_refused_it)
     assert site.outcomes() == [("job", "ok")]
+
+
+def test_a_task_ends_at_once_when_its_runner_and_watchdog_are_both_killed(site):
+    site.tasks(task("long", command="sleep 999 & echo $! > pid; wait", timeout="1h"))
+    site.tick(wait=0)
+    runner = parent_of(parent_of(site.task_pid()))
+    send(signal.SIGKILL, parent_of(runner), runner)
+    site.wait_for_runners()
+    assert site.outcomes() == [("long", "interrupted")]

@@ -1,4 +1,4 @@
-"""Faults at random moments, under steady hits. `make soak` is the long form."""
+"""Faults at random moments, under bursts of hits. `make soak` is the long form."""
 
 import json
 import os
@@ -13,18 +13,28 @@ from contextlib import ExitStack, suppress
 import pytest
 import requests
 
-from tests.harness import TOKEN, children_of, process_table, send, task, wait_until
+from tests.harness import TOKEN, children_of, process_table, program, send, task, wait_until
 from tests.servers import Postgres
 
 KILLS = int(os.environ.get("SOAK_KILLS", 20))
 NOTE = "echo $WEBCRON_TASK $WEBCRON_SLOT $WEBCRON_ATTEMPT >> ran"
+TOP = {"stay_awake": 2}
+
+
+def in_lane(name, lane, command="true", **keys):
+    """Its processes hold a file lock of the lane, so the next task can tell if any is left."""
+    alone = f"exec 9> {lane}.lock; flock -n 9 || echo {name} >> overlaps"
+    return task(name, lane=lane, command=f"{alone}; {NOTE}; {command}", **{"every": "1s"} | keys)
+
+
 TASKS = [
-    task("quick", every="1s", command=NOTE),
-    task("slow", every="1s", command=f"{NOTE}; sleep 0.2 & sleep 0.1", timeout=1),
-    task("hangs", every="5s", command=f"{NOTE}; exec sleep 99", timeout=0.3),
-    task("fails", every="2s", command=f"{NOTE}; false", retries=2, retry_delay=0),
+    in_lane("quick", "main"),
+    in_lane("slow", "b", "sleep 0.2 & sleep 0.1", timeout=1),
+    in_lane("hangs", "c", "exec sleep 99", every="5s", timeout=0.3),
+    in_lane("fails", "b", "false", every="2s", retries=2, retry_delay=0),
+    in_lane("backlog", "c", catch_up=3),
     task("counts", every="1s", call="jobs:count", timeout=2),
-    *(task(f"more-{number}", every="1s", command=f"{NOTE}; sleep 0.03") for number in range(6)),
+    *(in_lane(f"more-{n}", lane, "sleep 0.03") for n, lane in enumerate(["main", "b", "c"] * 2)),
 ]
 JOBS = f"""
     import os
@@ -69,10 +79,10 @@ class Faults:
         self.kill(self.site.processes())
 
     def rewrite_file(self):
-        text = json.dumps({"tasks": self.random.sample(TASKS, len(TASKS) - 1)})
+        text = json.dumps(TOP | {"tasks": self.random.sample(TASKS, len(TASKS) - 1)})
         self.site.path.write_text(text[: self.random.choice([0, 40, len(text)])])
         time.sleep(self.random.uniform(0, 0.2))
-        self.site.tasks(*TASKS)
+        self.site.tasks(*TASKS, **TOP)
 
     def fail_writes(self):
         def limit(size, pids):
@@ -100,12 +110,15 @@ class Faults:
         if self.postgres:
             url = self.site.settings.store
             held = self.postgres.query(url, "SELECT holder FROM webcron_lease")
-            if held and not self.site.processes():
-                self.postgres.query(url, f"DELETE FROM webcron_lease WHERE holder = '{held[0][0]}'")
+            if held and set(self.site.processes()) <= set(self.site.timers()):
+                holders = ", ".join(f"'{holder}'" for (holder,) in held)
+                self.postgres.query(url, f"DELETE FROM webcron_lease WHERE holder IN ({holders})")
 
 
 def keep_hitting(server, stop):
-    while not stop.wait(0.02):
+    """In bursts, with pauses that the timer has to fill."""
+    rng = random.Random(1)
+    while not stop.wait(rng.choice([0.02] * 30 + [1.5])):
         with suppress(requests.RequestException):
             server.get(f"/tick?token={TOKEN}&wait=0")
 
@@ -113,11 +126,12 @@ def keep_hitting(server, stop):
 @pytest.mark.parametrize("store", ["folder", "postgres"])
 def test_soak(site, store):
     process_table()
+    program("flock")
     with ExitStack() as stack:
         postgres = stack.enter_context(Postgres()) if store == "postgres" else None
         site.set(WEBCRON_STORE=postgres and postgres.new_database())
         site.write("jobs.py", JOBS)
-        site.tasks(*TASKS)
+        site.tasks(*TASKS, **TOP)
         faults = Faults(site, server := site.gunicorn(workers=2), postgres)
         hitter = threading.Thread(target=keep_hitting, args=(server, stop := threading.Event()))
         hitter.start()
@@ -142,5 +156,6 @@ def test_soak(site, store):
             r.running for r in status.tasks.values()
         )
         assert [attempt for attempt, count in attempts.items() if count > 1] == []
+        assert site.lines("overlaps") == []
         assert {line.split()[0] for line in attempts if not line.endswith(" 1")} <= {"fails"}
         print(f"\n{store}: {faults.kills} kills, {len(attempts)} attempts, {dict(faults.done)}")

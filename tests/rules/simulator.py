@@ -5,6 +5,7 @@ from datetime import datetime
 
 from webcron.core import health, reconcile, scheduling
 from webcron.core.models import AttemptResult, HistoryEntry, RequestState, State
+from webcron.core.scheduling import PassRules
 from webcron.core.upkeep import run_upkeep
 from webcron.tasksfile.parse import parse_file
 
@@ -51,7 +52,7 @@ class Simulator:
         """Returns the slot that ran, "skipped", or None."""
         now = _moment(now)
         run_upkeep(self.state, now)
-        attempt = scheduling.claim(self.state, "job", now, source)
+        attempt = scheduling.claim(self.state, "job", now, PassRules(source))
         if attempt is None or isinstance(attempt, HistoryEntry):
             return attempt and attempt.outcome
         scheduling.finish(self.state, "job", attempt, AttemptResult(outcome, **result), now)

@@ -12,6 +12,7 @@ from webcron.core.digest import compose
 from webcron.core.duetimes import due_times
 from webcron.core.models import Alert, AttemptResult, Problem, RequestState, RunningAttempt
 from webcron.core.schedules import Once
+from webcron.core.scheduling import PassRules
 from webcron.core.upkeep import run_upkeep
 from webcron.tasksfile.parse import parse_file
 
@@ -69,7 +70,7 @@ def test_the_nightly_sync():
 def test_what_follows_an_outcome_at_three(keys, attempt, result, due, failures, failing):
     state = Simulator(**SYNC | keys).state
     state.tasks["job"] = state.tasks["job"].with_failure(attempts=attempt - 1)
-    running = scheduling.claim(state, "job", at("02:40"), "tick")
+    running = scheduling.claim(state, "job", at("02:40"), PassRules())
     scheduling.finish(state, "job", running, result, at("03:00"))
     record = state.tasks["job"]
     assert (scheduling.next_due(record), record.failure.attempts, record.failure.message) == (
@@ -251,6 +252,7 @@ SCHEDULES += [{"cron": "*/10 * * * *"}, {"daily": "02:40", "timezone": "Europe/M
 SCHEDULES += [{"once": "2027-03-01 00:20"}, {"once": "2020-01-01"}, {"every": "nonsense"}]
 SCHEDULES += [{"daily": "02:40"}, {"once": "2027-03-01 00:20", "timezone": "America/Lima"}]
 EXTRAS = {"retries": st.integers(0, 2), "max_late": st.just(300), "min_gap": st.just(700)}
+EXTRAS["catch_up"] = st.just(3)
 
 
 class TaskLifecycle(RuleBasedStateMachine):
@@ -301,7 +303,7 @@ class TaskLifecycle(RuleBasedStateMachine):
 
     @rule()
     def lose_the_runner(self):
-        attempt = scheduling.claim(self.simulator.state, "job", self.now, "tick")
+        attempt = scheduling.claim(self.simulator.state, "job", self.now, PassRules())
         if isinstance(attempt, RunningAttempt):
             self.started.add(attempt.slot)
             self.worker_and_runner_agree()
@@ -314,11 +316,11 @@ class TaskLifecycle(RuleBasedStateMachine):
         state = before.copy()
         run_upkeep(state, self.now)
         scheduling.finish_abandoned(state, "main", self.now)
-        for name in scheduling.due_tasks(state, self.now):
-            assert scheduling.claim(state, name, self.now, "tick")
+        for name in scheduling.due_tasks(state, self.now, PassRules()):
+            assert scheduling.claim(state, name, self.now, PassRules())
         alerts.queue_due(state, health.assess(state, requests, [], self.now), self.now)
         alerts.claim_due(state, self.now, 20)
-        has_work = due_times(before, requests, [], True, self.now).due_lanes(self.now)
+        has_work = due_times(before, requests, [], self.now).due_lanes(self.now)
         assert bool(has_work) == (state != before)
         alerts.queue_due(before, health.assess(before, requests, [], self.now), self.now)
         before.alerts = []  # Delivered, or they would be due at every step.

@@ -285,3 +285,9 @@ SECRET = "k3y/with+odd&<é>'\"\\ =chars"
 def test_a_secret_is_masked_in_each_form_in_which_it_comes_back(echo):
     masked = Masker([SECRET])(echo(SECRET))
     assert "***" in masked and len(masked) < 16
+
+
+def test_a_file_may_have_eight_lanes():
+    lanes = [*"abcdefgh", " A", "i"]
+    parsed = parse(*(GOOD | {"name": str(n), "lane": lane} for n, lane in enumerate(lanes)))
+    assert len(parsed.tasks) == 9 and messages(parsed)[0].startswith('Task "9", key "lane"')

@@ -3,8 +3,9 @@ import random
 import pytest
 
 from tests.rules.simulator import Simulator, at, parse
-from webcron.core import reconcile, scheduling
-from webcron.core.models import State
+from webcron.core import health, reconcile, scheduling
+from webcron.core.models import AttemptResult, RequestState, State
+from webcron.core.scheduling import PassRules
 from webcron.core.upkeep import run_upkeep
 
 
@@ -154,8 +155,8 @@ def test_longest_overdue_first_then_file_order():
         parse(*({"name": n, "daily": t, "command": "x"} for n, t in times.items())),
         at("00:00"),
     )
-    assert scheduling.due_tasks(state, at("04:00")) == ["b", "c", "a"]
-    assert scheduling.next_work(state, [], at("00:00")) == {"main": at("02:00")}
+    assert scheduling.due_tasks(state, at("04:00"), PassRules()) == ["b", "c", "a"]
+    assert scheduling.next_work(state, [], at("00:00"), False) == {"main": at("02:00")}
 
 
 def test_overdue_counts_from_the_first_missed_slot():
@@ -251,3 +252,54 @@ def test_a_retry_outlasts_a_corrected_clock():
     simulator = Simulator(once="2027-03-01 9:00", retries=1)
     simulator.hit("09:00", "failed")
     assert [simulator.hit(now) for now in ("02:00", "02:05")] == [None, at("09:00")]
+
+
+@pytest.mark.parametrize(
+    ("keys", "slots", "missed"),
+    [
+        ({"catch_up": 1}, ["05:00"], [4]),
+        ({"catch_up": 3}, ["03:00", "04:00", "05:00"], [2, 0, 0]),
+        ({"catch_up": 9}, ["01:00", "02:00", "03:00", "04:00", "05:00"], [0] * 5),
+        ({"catch_up": 3, "max_late": "2h"}, ["skipped", "04:00", "05:00"], [0, 0]),
+        ({"catch_up": 3, "min_gap": "1m"}, ["03:00"], [2]),
+    ],
+)
+@pytest.mark.parametrize(
+    "schedule", [{"cron": "@hourly"}, {"every": "1h", "start": "2027-03-01 1:00"}]
+)
+def test_catching_up_at_half_past_five(schedule, keys, slots, missed):
+    simulator = Simulator(**schedule, **keys)
+    ran = list(iter(lambda: simulator.hit("05:30"), None))
+    assert ran == [slot if slot == "skipped" else at(slot) for slot in slots]
+    assert [attempt.missed for attempt in simulator.attempts] == missed
+
+
+def test_a_slots_retries_and_steps_end_before_the_backlog_goes_on():
+    simulator = Simulator(cron="@hourly", catch_up=9, retries=1)
+    hits = [("03:00", "failed"), ("03:01", "ok"), ("03:05", "rescheduled"), ("03:06", "ok")]
+    slots = [simulator.hit(now, outcome) for now, outcome in hits + [("03:07", "ok")]]
+    assert slots == [at("01:00"), None, at("01:00"), at("03:05"), at("02:00")]
+
+
+def test_a_new_task_and_a_paused_one_have_no_backlog():
+    simulator = Simulator("00:30", every="1h", start="2020-01-01", catch_up=9)
+    assert [simulator.hit("00:30"), simulator.hit("00:30")] == [at("00:00"), None]
+    simulator.pause("00:40")
+    simulator.pause("05:30", False)
+    assert [simulator.hit("05:30"), simulator.hit("06:00")] == [None, at("06:00")]
+
+
+def test_a_task_that_often_waits_for_another_is_told_of_lanes():
+    state, jobs = (
+        State(),
+        [{"name": n, "cron": "@hourly", "command": "x"} for n in ("dump", "mail")],
+    )
+    reconcile.apply_file(state, parse(*jobs), at("00:00"))
+    for now in map(at, ("01:00", "02:00", "03:00")):
+        for name, start, seconds in (("dump", now, 180), ("mail", now + 180, 1)):
+            attempt = scheduling.claim(state, name, start, PassRules())
+            scheduling.finish(
+                state, name, attempt, AttemptResult("ok", seconds=seconds), start + seconds
+            )
+    [warning] = [p for p in health.assess(state, RequestState(), [], now) if p.level == "warning"]
+    assert warning.task == "mail" and '"dump": give that task a "lane"' in warning.message

@@ -10,6 +10,7 @@ from webcron.core import alerts, health, hits, reconcile, scheduling
 from webcron.core.duetimes import due_times
 from webcron.core.models import AttemptResult, RequestState, RunningAttempt, State
 from webcron.core.schedules import is_at_most_daily
+from webcron.core.scheduling import PassRules
 from webcron.core.upkeep import run_upkeep
 
 HOUR, DAY = 3600, 86400
@@ -38,6 +39,7 @@ class Simulation:
 
     def random_entry(self):
         extras = {"retries": self.rng.randint(0, 2), "max_late": self.rng.choice([None, HOUR])}
+        extras["catch_up"] = self.rng.choice([1, 1, 4])
         return self.rng.choice(SCHEDULES) | (extras if self.eventful else {})
 
     def sync(self):
@@ -60,13 +62,13 @@ class Simulation:
     def hit(self):
         state, now = self.state, self.now
         hits.add_hit(self.requests, now)
-        if not due_times(state, self.requests, [], True, now).due_lanes(now):
-            assert scheduling.due_tasks(state, now) == []
+        if not due_times(state, self.requests, [], now).due_lanes(now):
+            assert scheduling.due_tasks(state, now, PassRules()) == []
             return
         run_upkeep(state, now)
-        for name in scheduling.due_tasks(state, now):
+        for name in scheduling.due_tasks(state, now, PassRules()):
             before = state.tasks[name]
-            claimed = scheduling.claim(state, name, now, "tick")
+            claimed = scheduling.claim(state, name, now, PassRules())
             is_retry = before.position.retry_at and claimed.slot == before.position.slot
             # A task's first slot may be from before webcron knew it.
             is_own = claimed.slot > before.position.schedule_since

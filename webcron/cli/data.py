@@ -11,6 +11,7 @@ import click
 
 from webcron.cli.common import LOCK_TIMEOUT, load_settings, validate_base_url
 from webcron.core.text import one_line, plural
+from webcron.scheduler.control import announce_change
 from webcron.store import Store, files
 from webcron.store.backup import CONTENTS, COPY_PREFIX, make_backup, restore_backup
 from webcron.store.base import STATE
@@ -80,8 +81,10 @@ def backup(file: Path) -> None:
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
 def restore(file: Path) -> None:
     """Replace all stored data with a backup."""
-    with load_settings().open_store() as store, _open_backup(store, file) as source:
+    settings = load_settings()
+    with settings.open_store() as store, _open_backup(store, file) as source:
         copies = restore_backup(store, source, LOCK_TIMEOUT)
+    announce_change(settings)
     click.echo("Restored. A slot that has run since that backup can run again at the next hit.")
     click.echo(f"The store keeps what was replaced, as {' and '.join(copies)}.")
     if len(copies) == 1:

@@ -52,7 +52,9 @@ def run(name: str) -> None:
     settings.background = True
     reply = control.run_now(settings, name, lock_timeout=LOCK_TIMEOUT, wait=None)
     if reply.error or not reply.runs:
-        raise click.ClickException(one_line(reply.error or "The task left the file meanwhile."))
+        raise click.ClickException(
+            one_line(reply.error or "The task is running, or has changed meanwhile.")
+        )
     with settings.open_store() as store:
         entry = next(e for e in store.history([reply.runs[-1].task]) if e.source == MANUAL)
     print_output(entry.output)

@@ -93,6 +93,7 @@ def status_command(as_json: bool) -> None:
                 and iso(record.last_run.started, record.task.timezone),
                 "last_outcome": record.last_run.outcome,
                 "paused": record.position.paused,
+                "lane": record.task.lane,
             }
             for name, record in status.tasks.items()
         ]

@@ -3,7 +3,7 @@
 from msgspec import Struct, field
 
 from webcron.core import health, scheduling
-from webcron.core.models import MAIN_LANE, Problem, RequestState, State
+from webcron.core.models import MAIN_LANE, UPKEEP_LANE, Problem, RequestState, State
 from webcron.core.text import shorten_bytes
 
 # The runner reports these in one write to a pipe, which is atomic up to 4 KB.
@@ -16,22 +16,35 @@ class DueTimes(Struct, frozen=True):
     work_at: dict[str, float] = field(default_factory=dict)  # By lane.
     problems: list[tuple[float, str]] = field(default_factory=list)  # The first few, with `since`.
     error: str | None = None
+    stay_awake: float = 0  # Zero if the timer is off.
 
     def due_lanes(self, now: float) -> list[str]:
-        return [lane for lane, time in self.work_at.items() if time <= now]
+        """The upkeep lane last, because a pass of any lane does its work too."""
+        due = (lane for lane, time in self.work_at.items() if time <= now)
+        return sorted(due, key=lambda lane: lane == UPKEEP_LANE)
 
 
 def due_times(
-    state: State, requests: RequestState, host_problems: list[Problem], is_synced: bool, now: float
+    state: State,
+    requests: RequestState,
+    host_problems: list[Problem],
+    now: float,
+    *,
+    is_synced: bool = True,
+    allows_timer: bool = False,
 ) -> DueTimes:
     """`is_synced` says whether the state reflects the present tasks file and "notify" URLs."""
     problems = health.assess(state, requests, host_problems, now)
-    work_at = scheduling.next_work(state, problems, now)
+    stay_awake = state.options.stay_awake if allows_timer else 0
+    work_at = scheduling.next_work(state, problems, now, exact=bool(stay_awake))
     # Only a pass clears a launch, so a failed one is repeated even if nothing else is due.
-    work_at |= dict.fromkeys([*requests.launches, *([] if is_synced else [MAIN_LANE])], 0)
+    work_at |= dict.fromkeys([*requests.launches, *([] if is_synced else [UPKEEP_LANE])], 0)
+    if not is_synced and not state.meta.file_digest:  # Migrating a store needs this lane's lock.
+        work_at = {MAIN_LANE: 0}
     first = sorted((p for p in problems if p.level == "problem"), key=lambda p: p.since)
     return DueTimes(
         work_at,
         [(p.since, shorten_bytes(p.message, MAX_MESSAGE_BYTES)) for p in first[:MAX_PROBLEMS]],
         state.file_error and shorten_bytes(state.file_error, MAX_MESSAGE_BYTES),
+        stay_awake,
     )

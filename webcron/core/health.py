@@ -96,18 +96,18 @@ def _missed_slots_message(record: TaskState) -> str:
     missed = [count for count, _ in recent if count]
     [(blocker, times)] = Counter(by for _, by in recent if by).most_common(1) or [("", 0)]
     if times >= OFTEN:
-        cure = f"It waits for {quoted(blocker)}: shorten that task, or do its work in steps."
+        cure = f'It often waits for {quoted(blocker)}: give that task a "lane" of its own.'
     elif _outlasts_its_slot(record):
         cure = "It runs for longer than its slots are apart: schedule it less often."
     else:
         cure = (
-            "Hits come less often than its slots, or just before them. Ping more often, or use "
-            '"every" with the pinger\'s own period.'
+            "Hits come less often than its slots, or just before them. Ping more often, or set "
+            '"stay_awake" to a little more than the time between hits.'
         )
     if len(missed) >= OFTEN:
         slots = f"{sum(missed):,} slots"
         return f"Task {name} missed {slots} in {len(missed)} of its last {RECENT_RUNS} runs. {cure}"
-    return ""
+    return f"Task {name} starts late. {cure}" if times >= OFTEN else ""
 
 
 def _outlasts_its_slot(record: TaskState) -> bool:
@@ -126,7 +126,7 @@ def _overdue(
     name, last_hit = record.task.name, requests.last_hit or 0
     hits_arrive = last_hit >= due and now - last_hit <= late_after
     if blocker and blocker is not record:
-        reason = f"it waits for {quoted(blocker.task.name)}, which is still running."
+        reason = f'it waits for {quoted(blocker.task.name)}, which could use a "lane" of its own.'
     elif hits_arrive:
         reason = 'hits arrive, but no pass has reached it. Raise "budget", or ping more often.'
     else:

@@ -12,6 +12,7 @@ Level = Literal["problem", "warning"]
 FAILURES = ("failed", "timeout", "interrupted")
 MANUAL = "manual"
 MAIN_LANE = "main"
+UPKEEP_LANE = ""  # It has no tasks. Its lock lets a sync or an alert go ahead while lanes are busy.
 
 
 class Task(Struct, frozen=True, omit_defaults=True):
@@ -39,6 +40,7 @@ class Task(Struct, frozen=True, omit_defaults=True):
     max_late: float | None = None
     min_gap: float | None = None
     lane: str = MAIN_LANE
+    catch_up: int = 1
     notify_on: Literal["failure", "output", "always", "never"] = "failure"
 
 
@@ -49,6 +51,7 @@ class Options(Struct, frozen=True, omit_defaults=True):
     budget: float = 20
     notify: list[str] = field(default_factory=list)
     late_after: float | None = None
+    stay_awake: float = 0
     app: str | None = None
     variables: list[str] = field(default_factory=list)  # Each ${NAME} that the file uses.
 
@@ -238,6 +241,7 @@ class Meta(Struct, omit_defaults=True):
     file_path: str = ""
     notify_digest: str = ""  # Of the "notify" URLs that were last checked.
     notify_problems: list[Problem] = field(default_factory=list)
+    host_problems: list[Problem] = field(default_factory=list)  # As the last hit saw them.
     problems_alerted: list[str] = field(default_factory=list)
     problems_alert: AlertState = AlertState()
 

@@ -106,20 +106,32 @@ def next_slots(schedule: Schedule, moment: float, count: int) -> list[float]:
     return slots
 
 
-def count_slots(schedule: Schedule, first: float, end: float) -> int:
-    """The slots from `first` up to, but not including, `end`. At most MAX_COUNT."""
+def count_slots(schedule: Schedule, first: float, end: float, limit: int = MAX_COUNT) -> int:
+    """The slots from `first` up to, but not including, `end`. At most `limit`."""
     slot = schedule.after(first - 0.001) if first < end else None
     if slot is None or slot >= end:
         return 0
     if isinstance(schedule, Every):
         span = milliseconds(end) - milliseconds(slot)
-        return min(math.ceil(span / milliseconds(schedule.period)), MAX_COUNT)
+        return min(math.ceil(span / milliseconds(schedule.period)), limit)
     found = {slot}
     for slots in schedule.slots_by_wall_time(slot) if isinstance(schedule, Cron) else ():
         found.update(one for one in slots if slot < one < end)
-        if len(found) >= MAX_COUNT or (slots and slots[0] >= end):
+        if len(found) >= limit or (slots and slots[0] >= end):
             break
-    return min(len(found), MAX_COUNT)
+    return min(len(found), limit)
+
+
+def oldest_of_last(schedule: Schedule, first: float, last: float, count: int) -> float:
+    """The oldest of the last `count` slots from `first` to `last`."""
+    low, high = first, last
+    if count_slots(schedule, first, last, count) < count:
+        return first
+    while high - low > 0.25:  # Slots are a second or more apart.
+        middle = (low + high) / 2
+        fits = count_slots(schedule, middle, last, count) < count
+        low, high = (low, middle) if fits else (middle, high)
+    return schedule.after(high - 0.001) or last
 
 
 def is_at_most_daily(schedule: Schedule) -> bool:

@@ -1,6 +1,8 @@
 """When a task is due, which slot it claims, what follows its outcome, and when work is next due."""
 
+import math
 from itertools import dropwhile
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -9,6 +11,7 @@ from webcron.core.models import (
     FAILURES,
     MAIN_LANE,
     MANUAL,
+    UPKEEP_LANE,
     AttemptResult,
     HistoryEntry,
     Problem,
@@ -23,6 +26,7 @@ from webcron.core.schedules import (
     count_slots,
     is_at_most_daily,
     latest_slot,
+    oldest_of_last,
     truncate_to_ms,
 )
 from webcron.core.text import format_duration
@@ -38,11 +42,22 @@ INTERRUPTED = AttemptResult(
 )
 
 
+class PassRules(NamedTuple):
+    """What a pass's circumstances change about a claim."""
+
+    source: str = "tick"
+    lane: str = MAIN_LANE
+    max_timeout: float = math.inf
+    exact: bool = False  # The timer is on, so no task needs to start early.
+
+
 def next_due(record: TaskState, *, early: float = 0) -> float | None:
     """When the task should run next. A regular slot counts from `early` seconds before."""
     if record.definition.broken or not record.is_active:
         return None
     position, due = record.position, record.position.reschedule_at
+    if due is None and record.task.catch_up > 1:
+        due = position.retry_at  # A slot's retries end before the next slot starts.
     if due is None:
         slot = None if position.next_slot is None else position.next_slot - early
         due = min((time for time in (slot, position.retry_at) if time is not None), default=None)
@@ -51,31 +66,43 @@ def next_due(record: TaskState, *, early: float = 0) -> float | None:
     return due
 
 
-def early_tolerance(record: TaskState) -> float:
+def early_tolerance(record: TaskState, exact: bool) -> float:
     """How early a hit may be, so that a pinger with the task's own period misses no slot."""
     schedule = record.task.schedule
-    return min(schedule.period / 10, MAX_EARLY) if isinstance(schedule, Every) else 0
+    return min(schedule.period / 10, MAX_EARLY) if isinstance(schedule, Every) and not exact else 0
 
 
-def ready_at(record: TaskState) -> float | None:
-    return next_due(record, early=early_tolerance(record))
+def ready_at(record: TaskState, exact: bool) -> float | None:
+    return None if record.running else next_due(record, early=early_tolerance(record, exact))
 
 
-def is_due(record: TaskState, now: float) -> bool:
-    ready = ready_at(record)
+def is_due(record: TaskState, now: float, exact: bool) -> bool:
+    ready = ready_at(record, exact)
     return ready is not None and ready <= now
 
 
-def due_tasks(state: State, now: float) -> list[str]:
-    """The longest overdue first, then in file order."""
-    due = [record for record in state.tasks.values() if is_due(record, now)]
-    due.sort(key=lambda record: next_due(record) or 0)
+def has_backlog(record: TaskState, since: float) -> bool:
+    """Whether it has a further slot to catch up on, from before `since`."""
+    position = record.position
+    is_waiting = position.retry_at is not None or position.reschedule_at is not None
+    return record.task.catch_up > 1 and not is_waiting and (position.next_slot or since) < since
+
+
+def due_tasks(state: State, now: float, rules: PassRules) -> list[str]:
+    """The longest overdue first, then in file order. A backlog counts from its last turn."""
+
+    def waiting_since(record: TaskState) -> float:
+        last_turn = record.last_run.scheduled_start if record.task.catch_up > 1 else None
+        return max(next_due(record) or 0, last_turn or 0)
+
+    in_lane = (record for record in state.tasks.values() if record.task.lane == rules.lane)
+    due = sorted((one for one in in_lane if is_due(one, now, rules.exact)), key=waiting_since)
     return [] if state.file_error else [record.task.name for record in due]
 
 
-def next_work(state: State, problems: list[Problem], now: float) -> dict[str, float]:
+def next_work(state: State, problems: list[Problem], now: float, exact: bool) -> dict[str, float]:
     """When a pass next has something to do, for each lane that will have anything."""
-    work = [(MAIN_LANE, alerts.next_work(state, problems, now))]
+    work: list[tuple[str, float | None]] = []
     has_file = not state.file_error
     for record in state.tasks.values():
         if record.running:  # Its runner may be dead. Only the lane's lock can tell.
@@ -83,7 +110,8 @@ def next_work(state: State, problems: list[Problem], now: float) -> dict[str, fl
         elif clock_was_corrected(record, now):
             work.append((record.task.lane, 0))
         elif has_file:
-            work.append((record.task.lane, ready_at(record)))
+            work.append((record.task.lane, ready_at(record, exact)))
+    work.append((UPKEEP_LANE, alerts.next_work(state, problems, now)))
     earliest: dict[str, float] = {}
     for lane, time in work:
         if time is not None:
@@ -103,15 +131,20 @@ def is_too_late(record: TaskState, slot: float, now: float) -> bool:
     return on_schedule and record.task.max_late is not None and now - slot > record.task.max_late
 
 
-def slot_to_run(record: TaskState, now: float) -> float:
+def slot_to_run(record: TaskState, now: float, exact: bool) -> float:
     """The slot of a task that is due."""
     position = record.position
     if position.reschedule_at is not None:
         return position.reschedule_at
-    first, limit = position.next_slot, now + early_tolerance(record)
-    if first is None or first > limit:
+    first, limit = position.next_slot, now + early_tolerance(record, exact)
+    if first is None or first > limit or (record.task.catch_up > 1 and position.retry_at):
         assert position.slot is not None, "only a retry is due without a new slot"
         return position.slot
+    if record.task.catch_up > 1:
+        # Of the slots from before webcron knew the schedule, only the last one runs.
+        first = latest_slot(record.schedule, first, min(position.schedule_since, limit))
+        last = latest_slot(record.schedule, first, now)
+        return oldest_of_last(record.schedule, first, last, record.task.catch_up)
     # A single overdue slot goes before one that is within the early tolerance. Otherwise a
     # pinger that jitters around the edge of the tolerance would keep missing the first.
     only_one_overdue = position.used and latest_slot(record.schedule, first, now) == first
@@ -147,6 +180,9 @@ def plan_next_slot(record: TaskState, now: float) -> TaskState:
 
 
 def use_slot(record: TaskState, slot: float, now: float) -> TaskState:
+    catches_up = record.task.catch_up > 1
+    if catches_up and (record.position.reschedule_at or record.position.retry_at):
+        return record.with_position(slot=slot, retry_at=None, reschedule_at=None)
     first, last = record.position.used or (slot, slot)
     used = (min(first, slot), max(last, slot))
     record = record.with_position(slot=slot, used=used, retry_at=None, reschedule_at=None)
@@ -154,37 +190,36 @@ def use_slot(record: TaskState, slot: float, now: float) -> TaskState:
     if is_at_most_daily(record.schedule) and not any(a <= slot <= b for a, b in series):
         continues = series and record.schedule.after(series[-1][1]) == slot
         series = [*series[:-1], (series[-1][0], slot)] if continues else [*series, (slot, slot)]
-    return plan_next_slot(record.with_position(run_series=series[-MAX_SERIES:]), now)
+    record = record.with_position(run_series=series[-MAX_SERIES:], planned_at=now)
+    return record.with_position(next_slot=unused_slot_after(record, slot if catches_up else now))
 
 
 def cancel_retries(record: TaskState) -> TaskState:
     return record.with_failure(attempts=0).with_position(retry_at=None)
 
 
-def time_limit(task: Task, budget: float, background: bool) -> float:
-    return task.timeout if background else min(task.timeout, budget)
-
-
-def fits_budget(task: Task, budget_left: float, background: bool) -> bool:
-    """Whether a pass may start this task after another one."""
-    return budget_left > (0 if background else task.timeout)
+def fits_budget(task: Task, budget: float, left: float, background: bool) -> bool:
+    """Whether a pass may start this task after another one. Without background it is cut to fit."""
+    return left > 0 if background else left > task.timeout or left >= 0.9 * budget
 
 
 def claim(
-    state: State, name: str, now: float, source: str, *, background: bool = True
+    state: State, name: str, now: float, rules: PassRules
 ) -> RunningAttempt | HistoryEntry | None:
     """Mark a task as running, and use up its slot.
 
     Returns the attempt to run, the history entry of a skipped slot, or None if nothing is due.
     """
-    record = state.tasks.get(name)
-    if record is None or record.definition.broken or record.is_removed or record.running:
+    record, source = state.tasks.get(name), rules.source
+    if record is None or record.definition.broken or record.is_removed:
+        return None
+    if record.running or record.task.lane != rules.lane:
         return None
     slot, number, missed = now, 1, 0
     if source != MANUAL:
-        if not is_due(record, now):
+        if not is_due(record, now, rules.exact):
             return None
-        slot, number = slot_to_run(record, now), record.failure.attempts + 1
+        slot, number = slot_to_run(record, now, rules.exact), record.failure.attempts + 1
         is_skipped = is_too_late(record, slot, now)
         record, missed = _count_missed(state, record, slot, now)
         record = use_slot(record, slot, now)
@@ -194,7 +229,7 @@ def claim(
             reason = f"{format_duration(round(now - slot), 2)} late, which is more than max_late"
             return HistoryEntry(name, slot, 1, now, 0, "skipped", reason, "", source, missed)
         record = record.with_last_run(scheduled_start=now, skips=0)
-    deadline = now + time_limit(record.task, state.options.budget, background)
+    deadline = now + min(record.task.timeout, rules.max_timeout)
     attempt = RunningAttempt(
         slot,
         number,
@@ -214,6 +249,8 @@ def _count_missed(
 ) -> tuple[TaskState, int]:
     """How many slots a run for `slot` stands in for."""
     position, last_run = record.position, record.last_run
+    if record.task.catch_up > 1 and (position.reschedule_at or position.retry_at):
+        return record, 0
     if position.reschedule_at is not None:  # The task itself chose to replace these slots.
         missed, unintended = count_unrun(record, now + 0.001), 0
     else:
@@ -231,7 +268,7 @@ def _count_missed(
 
 def _held_up_by(state: State, record: TaskState, has_missed: bool, now: float) -> str:
     """The task of the same lane that ran for much of the time in which this one was due."""
-    due = max(next_due(record) or now, record.position.schedule_since)
+    due = max(next_due(record) or now, record.position.schedule_since, record.last_run.started or 0)
     enough = min((now - due) / 2, HELD_UP_AFTER) if has_missed else HELD_UP_AFTER
     if now - due < enough:
         return ""

@@ -11,6 +11,8 @@ from webcron.core.text import utf8
 
 MIN_MASKED_LENGTH = 8
 MASK = "***"
+# The names that a process got from .env, so that a runner which it starts reads them afresh.
+FROM_ENV_FILE = "WEBCRON_FROM_ENV_FILE"
 OWN_SECRETS = ("WEBCRON_TOKEN", "WEBCRON_PASSWORD", "WEBCRON_STORE")
 
 _SHORT_ESCAPES = {" ": r"\+|&nbsp;", "\n": r"\\{1,2}n|\r\n", "\r": r"\\{1,2}r", "\t": r"\\{1,2}t"}

@@ -128,7 +128,7 @@ class Attempt:
 
     def _prepare_process(self) -> None:
         task, running, environment = self._task, self._running, self._environment
-        for name in secrets.OWN_SECRETS:
+        for name in (*secrets.OWN_SECRETS, secrets.FROM_ENV_FILE):
             os.environ.pop(name, None)
         if "WEBCRON_TASKS" in os.environ:  # It may be relative to the server's working folder.
             os.environ["WEBCRON_TASKS"] = str(environment.tasks_path)

@@ -1,106 +1,95 @@
-"""One pass: the due tasks, one at a time, each saved before it begins and when it has ended."""
+"""One lane's pass: its due tasks, one at a time, each saved before it begins and when it ends."""
 
 import gc
+import math
 import os
 import time
 from contextlib import suppress
 
 from msgspec.structs import replace
 
-from webcron.core import alerts, health, scheduling
-from webcron.core.models import (
-    Alert,
-    AttemptResult,
-    HistoryEntry,
-    RequestState,
-    RunningAttempt,
-    State,
-    TaskState,
-)
+from webcron.core import scheduling
+from webcron.core.models import AttemptResult, HistoryEntry, RunningAttempt, State, TaskState
 from webcron.core.schedules import truncate_to_ms
+from webcron.core.scheduling import PassRules
 from webcron.core.text import iso, one_line, quoted
-from webcron.core.upkeep import run_upkeep
 from webcron.runner.attempt import Attempt, RunEnvironment
-from webcron.runner.notifycheck import check_notify
 from webcron.runner.protocol import Progress, RunnerArgs
-from webcron.runner.supervisor import KILL_DELAY, Supervisor
+from webcron.runner.sender import Sender
+from webcron.runner.supervisor import Supervisor
 from webcron.store import StoreError
 from webcron.store.requeststate import end_launch
 from webcron.store.state import StateStore
-from webcron.store.userstate import UserState, delete_task_data
-from webcron.tasksfile import TasksFile
+from webcron.store.userstate import UserState
 
-ALERT_TIMEOUT, FOREGROUND_ALERT_TIMEOUT = 20, 8
+START_ALLOWANCE = 1.2  # With background off, this much of a slow start is not taken off the budget.
 
 
 class Pass:
     def __init__(
-        self, args: RunnerArgs, lane: str, state_store: StateStore, supervisor: Supervisor
+        self,
+        args: RunnerArgs,
+        lane: str,
+        state_store: StateStore,
+        supervisor: Supervisor,
+        sender: Sender,
     ) -> None:
-        self._args, self._lane, self._supervisor = args, lane, supervisor
+        self._args, self._lane, self._supervisor, self._sender = args, lane, supervisor, sender
         self._state_store, self._store = state_store, state_store.store
         self._began, self._attempts = time.monotonic(), 0
         self._environment = RunEnvironment(args, state_store.state.options)
-        self.requests = RequestState()
-        self.error: str | None = None
         self._can_record = True
-        self.alert_timeout = ALERT_TIMEOUT if args.background else FOREGROUND_ALERT_TIMEOUT
+        self.error: str | None = None
 
-    def run(self) -> list[Alert]:
-        """Returns the alerts to deliver once the lock is free."""
-        self._prepare()
+    def run(self) -> None:
+        for entry in self._state_store.update(
+            lambda state: scheduling.finish_abandoned(state, self._lane, _now())
+        ):
+            self._publish(entry)
         gc.freeze()  # Or a collection in a task would copy every page that it shares with us.
         gc.enable()
         if self._args.manual:
             self._run_task(self._args.manual)
         else:
             self._run_due_tasks()
-        self.requests = end_launch(self._store, self._lane, self.error)
-        due_alerts = self._state_store.update(self._claim_alerts)
-        self._state_store.compact()
-        return due_alerts
 
-    def _prepare(self) -> None:
-        file = TasksFile(self._environment.tasks_path)
+    def _budget_left(self) -> float:
+        spent = time.monotonic() - self._began
+        if not self._args.background:
+            since_hit = time.time() - self._args.hit_at - START_ALLOWANCE
+            spent = max(spent if self._attempts else 0, since_hit)
+        return self._state_store.state.options.budget - spent
 
-        def edit(state: State) -> tuple[list[str], list[HistoryEntry]]:
-            expired = run_upkeep(state, time.time())
-            file.sync(state, self._args.hit_at)
-            return expired, scheduling.finish_abandoned(state, self._lane, _now())
-
-        expired, interrupted = self._state_store.update(edit)
-        for name in expired:
-            delete_task_data(self._store, self._state_store.state.meta.store_id, name)
-        for entry in interrupted:
-            self._publish(entry)
-
-    def _claim_alerts(self, state: State) -> list[Alert]:
-        check_notify(state, os.environ)
-        if self._args.manual:
-            return []
-        now = time.time()
-        alerts.queue_due(
-            state, health.assess(state, self.requests, self._args.host_problems, now), now
+    def _rules(self) -> PassRules:
+        args, options = self._args, self._state_store.state.options
+        # The first task always starts. After a very slow start it still gets half the budget.
+        limit = max(self._budget_left(), 0 if self._attempts else options.budget / 2)
+        exact = args.allows_timer and options.stay_awake > 0
+        return PassRules(
+            args.source, self._lane, math.inf if args.background else round(limit, 3), exact
         )
-        return alerts.claim_due(state, now, self.alert_timeout + KILL_DELAY)
 
     def _run_due_tasks(self) -> None:
-        considered: set[str] = set()
-        pending = 0
+        """Each task runs once, but for a backlog, which gets one slot in each round."""
+        done: set[str] = set()
+        pending: set[str] = set()
+        began = _now()
         # Hits that came during the pass were answered "busy", so it also takes what fell due since.
         while due := [
             name
-            for name in scheduling.due_tasks(self._state_store.state, _now())
-            if name not in considered
+            for name in scheduling.due_tasks(self._state_store.state, _now(), self._rules())
+            if name not in done
         ]:
-            considered.update(due)
-            pending += len(due)
-            self._report(Progress(pending=pending))
+            done.update(due)
+            pending.update(due)
+            self._report(Progress(pending=len(pending)))
             for name in due:
                 if self._may_start(name):
-                    pending -= 1
-                    self._report(Progress(pending=pending))
-                    self._run_task(name)
+                    pending.remove(name)
+                    self._report(Progress(pending=len(pending)))
+                    record = self._run_task(name) and self._state_store.state.tasks.get(name)
+                    if record and scheduling.has_backlog(record, began):
+                        done.remove(name)
 
     def _may_start(self, name: str) -> bool:
         state = self._state_store.state
@@ -108,11 +97,13 @@ class Pass:
             return False
         if not self._attempts:
             return True
-        budget_left = state.options.budget - (time.monotonic() - self._began)
-        fits = scheduling.fits_budget(state.tasks[name].task, budget_left, self._args.background)
-        return fits and not self._args.one_task
+        task, budget, args = state.tasks[name].task, state.options.budget, self._args
+        fits = scheduling.fits_budget(task, budget, self._budget_left(), args.background)
+        return fits and not args.one_task
 
-    def _run_task(self, name: str) -> None:
+    def _run_task(self, name: str) -> bool:
+        """Returns whether the task has moved on in its schedule."""
+        self._sender.send_beside_pass(self._supervisor)
         update = self._state_store.update
         before, claimed = self._claim(name)
         if isinstance(claimed, HistoryEntry):
@@ -124,8 +115,11 @@ class Pass:
                 self.error = (
                     f"Task {quoted(name)} could not start, and keeps its slot: {result.message}."
                 )
-            else:
-                self._publish(update(lambda s: scheduling.finish(s, name, claimed, result, _now())))
+                return False
+            self._publish(
+                update(lambda state: scheduling.finish(state, name, claimed, result, _now()))
+            )
+        return claimed is not None
 
     def _claim(self, name: str) -> tuple[TaskState | None, RunningAttempt | HistoryEntry | None]:
         """Also returns the task's state from before the claim."""
@@ -137,9 +131,7 @@ class Pass:
             # When a database's reply is lost, a write that succeeded can look like a conflict.
             record = state.tasks.get(name)
             if not (claimed and record and record.running == claimed):
-                source, background = self._args.source, self._args.background
-                before = record
-                claimed = scheduling.claim(state, name, _now(), source, background=background)
+                before, claimed = record, scheduling.claim(state, name, _now(), self._rules())
 
         self._state_store.update(edit)
         return before, claimed
@@ -175,7 +167,7 @@ class Pass:
     def _report(self, progress: Progress) -> None:
         # After a page hit the worker reads the pipe only at later hits, so it could fill up.
         if self._args.request is None:
-            progress.send()
+            replace(progress, lane=self._lane).send()
 
 
 def _now() -> float:

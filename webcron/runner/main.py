@@ -1,24 +1,28 @@
-"""The runner's entry point: get the lock, run the pass, free the lock, deliver alerts."""
+"""The runner's entry point: get a lock, sync, and run a pass for each lane that has work."""
 
 import os
 import signal
 import sys
 import time
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 import msgspec
 
 from webcron.core.duetimes import DueTimes, due_times
-from webcron.core.models import MAIN_LANE, RequestState
+from webcron.core.models import MAIN_LANE, MANUAL, UPKEEP_LANE, State
+from webcron.core.upkeep import run_upkeep
 from webcron.runner.loop import Pass
 from webcron.runner.notifycheck import is_checked
 from webcron.runner.protocol import PROTOCOL, Progress, RunnerArgs
+from webcron.runner.sender import Sender
 from webcron.runner.supervisor import Supervisor
 from webcron.runner.watchdog import fork_watchdog
 from webcron.store import Lock, Store, StoreError, open_store
 from webcron.store.requeststate import end_launch, read_request_state, record_hit
 from webcron.store.state import StateStore
+from webcron.store.userstate import delete_task_data
 from webcron.tasksfile import TasksFile
 
 RESTART_NEEDED = "webcron was upgraded while this server was running: restart the server."
@@ -31,7 +35,7 @@ def main(argument: str) -> None:
     with open_store(os.environ["WEBCRON_STORE"]) as store:
         fields = msgspec.json.decode(argument)
         if fields.get("protocol") == PROTOCOL:
-            _run(msgspec.convert(fields, RunnerArgs), store)
+            Runner(msgspec.convert(fields, RunnerArgs), store).run()
         else:
             store.adopt(Lock(MAIN_LANE, fields["lock"]))
             store.close()
@@ -40,54 +44,147 @@ def main(argument: str) -> None:
     os._exit(0)  # Skips the interpreter's slow shutdown, because a hit may be waiting.
 
 
-def _run(args: RunnerArgs, store: Store) -> None:
-    lock = None
-    try:
-        lock = args.lock or _lock_due_lane(args, store)
-        if lock:
-            _run_pass(args, store, store.adopt(lock))
-    except (StoreError, OSError) as error:
-        message = (
-            f"The runner can't work: {error.strerror}."
-            if isinstance(error, OSError)
-            else str(error)
+class Runner:
+    def __init__(self, args: RunnerArgs, store: Store) -> None:
+        self._args, self._store = args, store
+        self._lock = args.lock and store.adopt(args.lock)
+        self._found_busy_lane = False
+
+    def run(self) -> None:
+        try:
+            self._state_store = StateStore(self._store)
+            if lock := self._lock or self._lock_due_lane():
+                self._sync()
+                due = self._due_times(with_launches=False)
+                self._lock = lock = self._fork_other_lanes(lock, due)
+                self._run_pass(lock, has_alerts=UPKEEP_LANE in due.due_lanes(time.time()))
+            else:
+                self._report_end("", self._publish_due_times(taken=True))
+        except (StoreError, OSError) as error:
+            is_system = isinstance(error, OSError)
+            message = f"The runner can't work: {error}." if is_system else str(error)
+            if self._lock:
+                with suppress(StoreError):
+                    end_launch(self._store, self._lock.lane, message)
+            self._store.close()
+            Progress(ended=True, error=message).send()
+
+    def _lock_due_lane(self) -> Lock | None:
+        """The worker's part of a hit, for a runner that was started with no lock."""
+        if self._args.request:
+            record_hit(self._store, self._args.request, time.time())
+        lock = next(
+            filter(None, map(self._try_lock, self._due_times().due_lanes(time.time()))), None
         )
         if lock:
-            with suppress(StoreError):
-                end_launch(store, lock.lane, message)
-        store.close()
-        Progress(ended=True, error=message).send()
+            self._lock = self._store.adopt(lock)
+            self._state_store.refresh()
+        return lock
 
+    def _try_lock(self, lane: str) -> Lock | None:
+        store = self._store
+        lock = store.lock_or_note_busy(lane) if self._args.background else store.try_lock(lane)
+        self._found_busy_lane |= lock is None
+        return lock
 
-def _lock_due_lane(args: RunnerArgs, store: Store) -> Lock | None:
-    """The worker's part of a hit, for a worker that must not wait for the store."""
-    now = time.time()
-    requests = record_hit(store, args.request, now) if args.request else read_request_state(store)
-    due = _due_times(args, StateStore(store), requests)
-    lock = next(filter(None, map(store.try_lock, due.due_lanes(now))), None)
-    if lock is None:
-        Progress(ended=True, busy=bool(due.due_lanes(now)), error=due.error, due=due).send()
-    return lock
+    def _sync(self) -> None:
+        args, file = self._args, TasksFile(Path(self._args.tasks))
 
+        def edit(state: State) -> list[str]:
+            expired = run_upkeep(state, time.time())
+            file.sync(state, args.hit_at)
+            if args.host_problems is not None:
+                state.meta.host_problems = args.host_problems
+            return expired
 
-def _run_pass(args: RunnerArgs, store: Store, lock: Lock) -> None:
-    supervisor = Supervisor(store, fork_watchdog(store))
-    Progress(pid=os.getpid()).send()
-    state_store = StateStore(store)
-    this_pass = Pass(args, lock.lane, state_store, supervisor)
-    alerts = this_pass.run()
-    store.unlock(lock)
-    due = _due_times(args, state_store, this_pass.requests)
-    Progress(ended=True, error=this_pass.error or due.error, due=due).send()
-    if alerts:
-        from webcron.runner.notify import deliver
+        for name in self._state_store.update(edit):
+            delete_task_data(self._store, self._state_store.state.meta.store_id, name)
 
-        with suppress(StoreError):
-            deliver(alerts, state_store, supervisor, this_pass.alert_timeout)
-            state_store.compact()
+    def _fork_other_lanes(self, own: Lock, due: DueTimes) -> Lock:
+        """Returns in this process and in each fork, with the one lock that it is to use."""
+        store, locks = self._store, [own]
+        lanes = [lane for lane in due.due_lanes(time.time()) if lane != UPKEEP_LANE]
+        is_needed = own.lane in lanes
+        others = filter(None, (self._try_lock(lane) for lane in lanes if lane != own.lane))
+        if not self._args.manual:
+            locks += islice(others, int(not is_needed) if self._args.one_task else None)
+        if len(locks) > 1 and not is_needed:
+            end_launch(store, own.lane)
+            store.unlock(locks.pop(0))
+        if due.stay_awake:
+            self._publish_due_times(taken=True)
+        while len(locks) > 1:
+            lock = locks.pop()
+            Progress(more_runners=1).send()
+            if os.fork() == 0:
+                store.disconnect(after_fork=True)
+                for other in locks:
+                    store.disown(other)
+                return store.adopt(lock)
+            store.disown(lock)
+        return store.adopt(locks[0])
 
+    def _run_pass(self, lock: Lock, *, has_alerts: bool) -> None:
+        args, store, state_store = self._args, self._store, self._state_store
+        supervisor, sender = Supervisor(store, fork_watchdog(store)), Sender(args, state_store)
+        sender.has_work = has_alerts
+        Progress(lock.lane, os.getpid(), due=self._due_times() if args.request else None).send()
+        state_store.refresh()  # The lane's last holder may have written since we read.
+        this_pass = Pass(args, lock.lane, state_store, supervisor, sender)
+        this_pass.run()
+        end_launch(store, lock.lane, this_pass.error)
+        alerts = sender.claim()
+        sender.end_gathering()
+        state_store.compact()
+        store.unlock(lock)
+        self._lock = None
+        due = self._publish_due_times()
+        if args.background and not (this_pass.error or supervisor.shutting_down):
+            self._follow_up(lock.lane, due)
+        self._report_end(lock.lane, due, this_pass.error)
+        sender.deliver(alerts, supervisor)
+        if alerts and due.stay_awake:
+            self._publish_due_times()
 
-def _due_times(args: RunnerArgs, state_store: StateStore, requests: RequestState) -> DueTimes:
-    state = state_store.state
-    is_synced = TasksFile(Path(args.tasks)).is_synced(state) and is_checked(state, os.environ)
-    return due_times(state, requests, args.host_problems, is_synced, time.time())
+    def _follow_up(self, lane: str, due: DueTimes) -> None:
+        """Start another runner for work that was due at a hit which found this lane busy."""
+        waiting = [at for other, at in due.work_at.items() if at or other == lane]
+        if not waiting or min(waiting) > time.time():
+            return
+        if max(min(waiting), self._args.hit_at) <= self._store.last_busy(lane) <= time.time():
+            from webcron.runner.spawn import spawn_runner, without_hit
+            from webcron.settings import Settings
+
+            source = "tick" if self._args.source == MANUAL else self._args.source
+            self._store.disconnect()
+            spawn_runner(Settings(self._args.tasks), without_hit(self._args, source)).close()
+
+    def _report_end(self, lane: str, due: DueTimes, error: str | None = None) -> None:
+        Progress(
+            lane, ended=True, busy=self._found_busy_lane, error=error or due.error, due=due
+        ).send()
+
+    def _due_times(self, *, with_launches: bool = True) -> DueTimes:
+        args, state = self._args, self._state_store.state
+        is_synced = TasksFile(Path(args.tasks)).is_synced(state) and is_checked(state, os.environ)
+        host = state.meta.host_problems if args.host_problems is None else args.host_problems
+        requests, now = read_request_state(self._store), time.time()
+        if not with_launches:
+            requests.launches = {lane: one for lane, one in requests.launches.items() if one.error}
+        return due_times(
+            state, requests, host, now, is_synced=is_synced, allows_timer=args.allows_timer
+        )
+
+    def _publish_due_times(self, *, taken: bool = False) -> DueTimes:
+        """The present due times. With "stay_awake", the timer is told them too."""
+
+        def read() -> DueTimes:
+            self._state_store.refresh()
+            return self._due_times()
+
+        uses_timer = self._state_store.state.options.stay_awake or self._args.source == "timer"
+        if not (uses_timer and self._args.allows_timer):
+            return read()
+        from webcron.runner.awake import publish
+
+        return publish(self._args, read, taken=taken)

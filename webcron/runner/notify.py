@@ -77,11 +77,11 @@ def _max_body_length(service: apprise.NotifyBase) -> int:
 
 
 def deliver(
-    due: list[Alert], state_store: StateStore, supervisor: Supervisor, timeout: float
+    due: list[Alert], state_store: StateStore, supervisor: Supervisor, deadline: float
 ) -> None:
     targets = destinations(state_store.state.options.notify, os.environ)
     place = {id(alert): index for index, alert in enumerate(due)}
-    due_now = list(due)
+    due_now, timeout = list(due), max(deadline - time.time(), 0.1)
 
     def send_to_all() -> None:
         mutex = threading.Lock()

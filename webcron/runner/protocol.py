@@ -25,17 +25,21 @@ class RunnerArgs(Struct, kw_only=True):
     hit_at: float
     lock: Lock | None = None  # With none, the runner takes a lock itself.
     request: RequestInfo | None = None  # A hit that the worker has left to the runner to record.
+    is_hit: bool = False  # Not for the timer, a follow-up or a manual run.
     background: bool = True
+    allows_timer: bool = False
     one_task: bool = False  # Run one task at most, because a visitor is waiting.
     manual: str | None = None  # Run this task, due or not, and no other.
-    host_problems: list[Problem] = field(default_factory=list)
+    host_problems: list[Problem] | None = None  # Only a hit knows them.
     server_log: int | None = None  # A descriptor.
 
 
 class Progress(Struct, omit_defaults=True):
     """From the runner to the worker, on standard output."""
 
-    pid: int | None = None
+    lane: str = ""
+    pid: int | None = None  # Of the lane's runner, when it starts.
+    more_runners: int = 0  # Each will report on this pipe too, up to its own `ended`.
     run: HistoryEntry | None = None  # Without its message and output.
     pending: int | None = None
     # The lock is free again, though alerts may still be on their way. Release 0.1.0 reads "over".

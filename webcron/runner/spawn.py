@@ -8,9 +8,14 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+import msgspec
+
 import webcron
+from webcron.core.secrets import FROM_ENV_FILE
 from webcron.core.text import utf8
+from webcron.runner.protocol import RunnerArgs
 from webcron.settings import Settings, working_folder
+from webcron.settings.environment import inherited_variables
 
 # Imports make no garbage, so collecting during them would only delay the first task.
 _BOOT = (
@@ -44,6 +49,8 @@ def spawn(settings: Settings, module: str, argument: str, pass_fds: Sequence[int
     place = "len(sys.path):" if settings.get("PYTHON") else ":0"
     code = _BOOT.format(place=place, module=module)
     environment = settings.read_variables() | {"WEBCRON_STORE": settings.store}
+    inherited = inherited_variables().keys() | {"WEBCRON_STORE"}
+    environment[FROM_ENV_FILE] = "=".join(environment.keys() - inherited)
     command = [settings.python, "-Xutf8", "-P", "-c", code, argument, *paths]
     reader, writer = os.pipe()
     try:
@@ -64,3 +71,20 @@ def spawn(settings: Settings, module: str, argument: str, pass_fds: Sequence[int
     finally:
         os.close(writer)
     return Pipe(reader)
+
+
+def spawn_runner(settings: Settings, args: RunnerArgs) -> Pipe:
+    descriptors = [int(args.lock.handle)] if args.lock and not settings.in_database else []
+    descriptors += [args.server_log] if args.server_log else []
+    return spawn(settings, "webcron.runner.main", msgspec.json.encode(args).decode(), descriptors)
+
+
+def without_hit(args: RunnerArgs, source: str) -> RunnerArgs:
+    """For a runner that the timer or another runner starts, and that takes its own locks."""
+    return RunnerArgs(
+        tasks=args.tasks,
+        source=source,
+        hit_at=time.time(),
+        allows_timer=args.allows_timer,
+        server_log=args.server_log,
+    )

@@ -1,5 +1,6 @@
 """Running a function in a forked process group, under a time limit."""
 
+import fcntl
 import os
 import select
 import signal
@@ -10,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from webcron.runner.processgroup import TAIL_SIZE, ProcessGroup
 from webcron.runner.protocol import CHANNEL
@@ -20,13 +21,21 @@ KILL_DELAY = 2  # From SIGTERM to SIGKILL.
 EXIT_WAIT = 0.2  # For a task's leftover processes to finish writing, or to leave the group.
 LEASE_MARGIN = KILL_DELAY + 2  # A task is stopped this long before the lease would expire.
 HEARTBEAT_EVERY = 0.5
+LIVENESS = CHANNEL + 1  # In a task's process: its end of the liveness pipe.
 WATCHDOG_MESSAGE = struct.Struct("qdd")  # The task's pid (0 for none), deadline and stop time.
 
 MessageHandler = Callable[[ProcessGroup, bytes], bytes]
 
 
+class WatchdogLink(NamedTuple):
+    socket: socket.socket
+    # A pipe that nobody writes to. It closes when the runner and the watchdog are both gone.
+    liveness_reader: int
+    liveness_writer: int
+
+
 class Supervisor:
-    def __init__(self, store: Store, watchdog: socket.socket | None = None) -> None:
+    def __init__(self, store: Store, watchdog: WatchdogLink | None = None) -> None:
         self._store, self._watchdog = store, watchdog
         self.shutting_down = False
         self._channel: socket.socket | None = None
@@ -78,18 +87,36 @@ class Supervisor:
             signal.set_wakeup_fd(-1)
             for name in ("CHLD", "TERM", "INT", "HUP", "QUIT", "ALRM"):
                 signal.signal(getattr(signal, f"SIG{name}"), signal.SIG_DFL)
-            # Ends the task if the runner and the watchdog are both killed. It survives exec.
+            # Ends the task if the runner and the watchdog are both frozen. It survives exec.
             signal.alarm(int(group.deadline - time.monotonic()) + KILL_DELAY + 2)
             for source, target in ((writer, 1), (writer, 2), (channel, CHANNEL)):
                 os.dup2(source, target)
             os.set_inheritable(CHANNEL, False)
-            os.closerange(CHANNEL + 1, 256)
+            self._die_with_supervisors()
+            os.closerange(LIVENESS + 1, 256)
             work()
             os._exit(0)
         except Exception:
             sys.excepthook(*sys.exc_info())
         finally:
             os._exit(1)
+
+    def _die_with_supervisors(self) -> None:
+        """Have the kernel kill this group once nobody holds its lock, to prevent an overlap."""
+        if not self._watchdog or not hasattr(fcntl, "F_SETSIG"):
+            os.closerange(LIVENESS, LIVENESS + 1)
+            return
+        os.dup2(self._watchdog.liveness_reader, LIVENESS)
+        with suppress(OSError):  # Some sandboxes lack these calls.
+            fcntl.fcntl(LIVENESS, fcntl.F_SETOWN, -os.getpid())
+            fcntl.fcntl(LIVENESS, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(LIVENESS, fcntl.F_SETFL, os.O_ASYNC)
+
+    def close(self) -> None:
+        """In a forked helper: the watchdog must not take it for the runner."""
+        if self._watchdog:
+            self._watchdog.socket.close()
+            os.close(self._watchdog.liveness_writer)
 
     def supervise(self, group: ProcessGroup) -> None:
         """Wait for the group's leader, or stop it. Then end what is left of the group."""
@@ -177,4 +204,4 @@ class Supervisor:
         if self._watchdog:
             with suppress(OSError):
                 message = WATCHDOG_MESSAGE.pack(*fields)
-                socket.send_fds(self._watchdog, [message], [output] if output else [])
+                socket.send_fds(self._watchdog.socket, [message], [output] if output else [])

@@ -11,21 +11,22 @@ import socket
 import time
 
 from webcron.runner.processgroup import ProcessGroup
-from webcron.runner.supervisor import KILL_DELAY, WATCHDOG_MESSAGE, Supervisor
+from webcron.runner.supervisor import KILL_DELAY, WATCHDOG_MESSAGE, Supervisor, WatchdogLink
 from webcron.store import Store
 
 # Extra delay, so that a healthy runner kills the task before the watchdog does.
 EXTRA_DELAY = 0.5
 
 
-def fork_watchdog(store: Store) -> socket.socket:
-    """The calling process becomes the watchdog. Returns in its child, with a socket to it."""
+def fork_watchdog(store: Store) -> WatchdogLink:
+    """The calling process becomes the watchdog. Returns in its child, with a link to it."""
     watchdog_end, runner_end = socket.socketpair()
+    liveness = os.pipe()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     if (runner := os.fork()) == 0:
         watchdog_end.close()
-        return runner_end
+        return WatchdogLink(runner_end, *liveness)
     runner_end.close()
     store.disconnect(after_fork=True)
     # The worker learns of the runner's death when this pipe closes, so only the runner keeps it.

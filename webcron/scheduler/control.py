@@ -6,11 +6,12 @@ from difflib import get_close_matches
 from webcron.core import reconcile
 from webcron.core.models import MANUAL, State, TaskState
 from webcron.core.text import quoted
-from webcron.runner.protocol import RunnerArgs
-from webcron.scheduler.launch import Reply, hand_over
+from webcron.runner import awake
+from webcron.scheduler.launch import Reply, RunnerProcess, hand_over, runner_args
 from webcron.scheduler.status import Status
 from webcron.settings import Settings
 from webcron.store import StoreError
+from webcron.store.local import local_path, signal_change
 from webcron.store.state import update_state
 from webcron.store.userstate import delete_task_data
 from webcron.tasksfile import TasksFile
@@ -43,7 +44,18 @@ def set_paused(settings: Settings, name: str, paused: bool) -> TaskState:
         return record
 
     with settings.open_store() as store:
-        return update_state(store, edit)
+        record = update_state(store, edit)
+    announce_change(settings)
+    return record
+
+
+def announce_change(settings: Settings) -> None:
+    """Tell this machine's workers and timer of a change to the state."""
+    signal_change(settings.store)
+    folder = local_path(settings.store)
+    if settings.allows_timer and awake.is_awake(folder):
+        # The timer exits when nothing is due in its span. A runner starts it again if needed.
+        RunnerProcess(settings, runner_args(settings, "timer")).close()
 
 
 def run_now(settings: Settings, name: str, *, lock_timeout: float, wait: float | None) -> Reply:
@@ -53,15 +65,11 @@ def run_now(settings: Settings, name: str, *, lock_timeout: float, wait: float |
         causes = " ".join(status.problems(setup_only=True)[:3])
         raise StoreError(f"{quoted(name)} can't run now. {causes}")
     with settings.open_store() as store:
-        args = RunnerArgs(
-            tasks=str(settings.tasks),
-            source=MANUAL,
-            lock=store.wait_for_lock(record.task.lane, lock_timeout),
-            hit_at=time.time(),
-            manual=record.task.name,
-            background=settings.background,
-        )
-        return hand_over(settings, store, args, wait if settings.background else None).reply
+        lock = store.wait_for_lock(record.task.lane, lock_timeout)
+        args = runner_args(settings, MANUAL, lock=lock, manual=record.task.name)
+        reply = hand_over(settings, store, args, wait if settings.background else None).reply
+    signal_change(settings.store)
+    return reply
 
 
 def sync_tasks_file(settings: Settings) -> None:

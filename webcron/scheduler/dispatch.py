@@ -11,7 +11,6 @@ from webcron.core.health import RUNNER_DIED
 from webcron.core.hits import add_hit
 from webcron.core.models import Launch, RequestState
 from webcron.runner.notifycheck import is_checked
-from webcron.runner.protocol import RunnerArgs
 from webcron.scheduler import ratelimit
 from webcron.scheduler.duecache import (
     DueCache,
@@ -20,7 +19,7 @@ from webcron.scheduler.duecache import (
     new_cache,
     watched_files,
 )
-from webcron.scheduler.launch import Reply, hand_over
+from webcron.scheduler.launch import Reply, hand_over, runner_args
 from webcron.settings import Settings, TasksPath, working_folder
 from webcron.store import Lock, Store, StoreError
 from webcron.store.requeststate import (
@@ -35,6 +34,7 @@ from webcron.tasksfile import TasksFile
 
 DEFAULT_WAIT, MAX_WAIT = 2, 25
 NO_REQUEST = RequestInfo()
+CHECK_TIMER_EVERY = 0.02
 # Seconds between launches of a runner that keeps failing. Page views are many, so they wait longer.
 BACK_OFF, PAGE_BACK_OFF = 2, 30
 
@@ -45,15 +45,25 @@ class Dispatcher:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.cache = DueCache()
+        self._awake_checked = 0.0
         self._files = watched_files(settings)
 
     def signatures(self) -> list[FileSignature]:
         return [*map(file_signature, self._files)]
 
     def is_idle(self) -> bool:
-        cache = self.cache
-        in_time = cache.created <= time.time() < cache.idle_until
-        return in_time and cache.signatures == self.signatures()
+        cache, now = self.cache, time.time()
+        if cache.due.stay_awake and not 0 <= now - self._awake_checked < CHECK_TIMER_EVERY:
+            self._stay_awake(now)
+        return cache.created <= now < cache.idle_until and cache.signatures == self.signatures()
+
+    def _stay_awake(self, now: float) -> None:
+        from webcron.runner import awake
+
+        self._awake_checked = now
+        awake.extend(
+            self.settings, runner_args(self.settings, "timer"), self.cache.due, self.cache.created
+        )
 
     def hit(
         self,
@@ -67,10 +77,13 @@ class Dispatcher:
             return Reply("idle")
         try:
             with self.settings.open_store() as store:
-                return self._dispatch(store, source, wait, request, visitor)
+                reply = self._dispatch(store, source, wait, request, visitor)
         except StoreError as error:
             self.cache = DueCache()
             return Reply("error", error=str(error))
+        if self.cache.due.stay_awake and reply.status in ("idle", "busy"):  # Else the runner does.
+            self._stay_awake(time.time())
+        return reply
 
     def _dispatch(
         self,
@@ -80,6 +93,7 @@ class Dispatcher:
         request: RequestInfo,
         visitor: str | None,
     ) -> Reply:
+        hit_at = time.time()
         self._refresh_cache(store, request)
         tried: set[str] = set()
         is_busy = False
@@ -89,13 +103,15 @@ class Dispatcher:
             if self._waited_recently(store, visitor):
                 break
             tried.add(lanes[0])
-            if (lock := store.try_lock(lanes[0])) is None:
+            take_lock = store.lock_or_note_busy if self.settings.background else store.try_lock
+            if (lock := take_lock(lanes[0])) is None:
                 is_busy = True
                 continue
             # A pass may have ended since the cache was filled. With a database no file shows that.
             self._refresh_cache(store, request, force=self.settings.in_database)
             if lock.lane in self.cache.due.due_lanes(time.time()):
-                return self._start_pass(store, lock, source, wait, visitor)
+                reply = self._start_pass(store, lock, source, hit_at, wait, visitor)
+                return Reply("busy") if is_busy and reply.status == "idle" else reply
             store.unlock(lock)
         error = self.cache.due.error
         return Reply("busy") if is_busy else Reply("error" if error else "idle", error=error)
@@ -111,7 +127,14 @@ class Dispatcher:
         state, requests = state_store.state, record_hit(store, request, now)
         host_problems = self.settings.host_problems(requests.document_root)
         is_synced = file.is_synced(state) and is_checked(state, self.settings.read_variables())
-        due = due_times(state, requests, host_problems, is_synced, now)
+        due = due_times(
+            state,
+            requests,
+            host_problems,
+            now,
+            is_synced=is_synced,
+            allows_timer=self.settings.allows_timer,
+        )
         self.cache = new_cache(self.settings, due, signatures, now)
 
     def _waited_recently(self, store: Store, visitor: str | None) -> bool:
@@ -120,7 +143,13 @@ class Dispatcher:
         return ratelimit.waited_recently(read_request_state(store), visitor, time.time())
 
     def _start_pass(
-        self, store: Store, lock: Lock, source: str, wait: float | None, visitor: str | None
+        self,
+        store: Store,
+        lock: Lock,
+        source: str,
+        hit_at: float,
+        wait: float | None,
+        visitor: str | None,
     ) -> Reply:
         settings, signatures, now = self.settings, self.signatures(), time.time()
         launch = Launch(os.urandom(8).hex(), now)
@@ -128,15 +157,15 @@ class Dispatcher:
         requests = update_request_state(store, lambda r: _record_launch(r, lock, launch, back_off))
         if (last := requests.launches[lock.lane]).id != launch.id:
             return Reply("error", error=last.error or RUNNER_DIED)
-        args = RunnerArgs(
-            tasks=str(settings.tasks),
-            source=source,
-            hit_at=now,
+        args = runner_args(
+            settings,
+            source,
             lock=lock,
-            background=settings.background,
+            is_hit=True,
             one_task=visitor is not None and not settings.background,
             host_problems=settings.host_problems(requests.document_root),
         )
+        args.hit_at = hit_at
         try:
             runner = hand_over(settings, store, args, wait if settings.background else None)
         except StoreError as error:

@@ -8,6 +8,7 @@ from msgspec import Struct, field
 from webcron.core.duetimes import DueTimes
 from webcron.settings import Settings
 from webcron.store.base import STATE
+from webcron.store.local import change_signal
 from webcron.store.requeststate import RECORD_HITS_EVERY
 
 DATABASE_CACHE_SECONDS = 15 * 60  # Long, so that a database that sleeps when idle can do so.
@@ -27,8 +28,9 @@ class DueCache(Struct, frozen=True):
 
 
 def watched_files(settings: Settings) -> list[str]:
-    state = [] if settings.in_database else [os.path.join(settings.store, STATE)]
-    return [str(settings.tasks), *state]
+    store = settings.store
+    state = change_signal(store) if settings.in_database else os.path.join(store, STATE)
+    return [str(settings.tasks), str(state)]
 
 
 def file_signature(path: str) -> FileSignature:

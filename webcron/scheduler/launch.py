@@ -5,6 +5,7 @@ import os
 import signal
 import time
 from contextlib import suppress
+from functools import cache
 from typing import Any, Literal
 
 import msgspec
@@ -15,7 +16,7 @@ from webcron.core.health import RUNNER_DIED
 from webcron.core.models import HistoryEntry
 from webcron.core.text import shorten_bytes
 from webcron.runner.protocol import Progress, RunnerArgs
-from webcron.runner.spawn import spawn
+from webcron.runner.spawn import spawn_runner
 from webcron.settings import Settings
 from webcron.store import Store, StoreError
 
@@ -48,33 +49,30 @@ class Reply(Struct):
 
 
 class RunnerProcess:
+    """A runner, and those that it forks for other lanes. They all report on one pipe."""
+
     def __init__(self, settings: Settings, args: RunnerArgs) -> None:
         self.reply = Reply("started")
         self.due: DueTimes | None = None
-        self._pid: int | None = None
+        self.pids: dict[str, int] = {}  # Of the lanes whose pass is under way.
+        self._pending: dict[str, int] = {}
+        self._unfinished, self._found_busy_lane = 1, False
         self._unread = self._last_stray_line = b""
-        descriptors = [int(args.lock.handle)] if args.lock and not settings.in_database else []
         try:
-            if log := _gunicorn_log():
-                args.server_log = os.dup(log)
-                descriptors.append(args.server_log)
-            argument = msgspec.json.encode(args).decode()
-            self._pipe = spawn(settings, "webcron.runner.main", argument, descriptors)
+            self._pipe = spawn_runner(settings, args)
         except OSError as error:
             raise StoreError(f"The runner can't be started: {error.strerror}.") from None
-        finally:
-            if args.server_log:
-                os.close(args.server_log)
 
     def wait(self, timeout: float | None) -> None:
-        """Until the pass is over. With no timeout, until the runner has also sent its alerts."""
+        """Until each lane's pass is over. With no timeout, until their alerts are sent too."""
         deadline = None if timeout is None else time.monotonic() + timeout
         while deadline is None or self.reply.status == "started":
             try:
                 data = self._pipe.read(deadline)
             except KeyboardInterrupt:
-                if self._pid:
-                    os.kill(self._pid, signal.SIGINT)
+                for pid in self.pids.values():
+                    with suppress(ProcessLookupError):
+                        os.kill(pid, signal.SIGINT)
                 raise
             if data == b"" and self.reply.status == "started":
                 cause = self._last_stray_line.decode(errors="replace")
@@ -90,15 +88,24 @@ class RunnerProcess:
 
     def _apply(self, progress: Progress) -> None:
         reply = self.reply
-        self._pid, self.due = progress.pid or self._pid, progress.due or self.due
+        self.due, reply.error = progress.due or self.due, reply.error or progress.error
+        self._unfinished += progress.more_runners - progress.ended
+        self._found_busy_lane |= progress.busy
+        if progress.pid:
+            self.pids[progress.lane] = progress.pid
         if progress.run:
             reply.runs.append(progress.run)
         if progress.pending is not None:
-            reply.pending = progress.pending
+            self._pending[progress.lane] = progress.pending
+            reply.pending = sum(self._pending.values())
         if progress.ended:
-            reply.error = progress.error
-            quiet: Literal["busy", "idle"] = "busy" if progress.busy else "idle"
-            reply.status = "error" if progress.error else "ran" if reply.runs else quiet
+            self.pids.pop(progress.lane, None)
+        if self._unfinished:
+            return
+        if reply.error or reply.runs:
+            reply.status = "error" if reply.error else "ran"
+        else:
+            reply.status = "busy" if self._found_busy_lane else "idle"
 
     def close(self) -> None:
         self._pipe.close()
@@ -120,9 +127,28 @@ def hand_over(
     return runner
 
 
-def _gunicorn_log() -> int | None:
+def runner_args(settings: Settings, source: str, **fields: Any) -> RunnerArgs:
+    return RunnerArgs(
+        tasks=str(settings.tasks),
+        source=source,
+        hit_at=time.time(),
+        background=settings.background,
+        allows_timer=settings.allows_timer,
+        server_log=_server_log(),
+        **fields,
+    )
+
+
+def _server_log() -> int | None:
     """No other server's log is passed on: under CGI, the reply would wait until it is closed."""
     for handler in logging.getLogger("gunicorn.error").handlers:
         with suppress(AttributeError, OSError, ValueError):
-            return int(handler.stream.fileno())  # type: ignore[attr-defined]
+            descriptor = handler.stream.fileno()  # type: ignore[attr-defined]
+            return _duplicate(descriptor, os.fstat(descriptor).st_ino)
     return None
+
+
+@cache
+def _duplicate(descriptor: int, _inode: int) -> int:
+    """The runner's own standard streams go to a pipe, so the log needs another number."""
+    return os.dup(descriptor)

@@ -5,10 +5,9 @@ import threading
 import time
 
 from webcron.core.text import one_line
-from webcron.runner.protocol import RunnerArgs
 from webcron.scheduler.dispatch import PAGE_BACK_OFF, Dispatcher
 from webcron.scheduler.duecache import FileSignature, new_cache
-from webcron.scheduler.launch import Reply, RunnerProcess
+from webcron.scheduler.launch import Reply, RunnerProcess, runner_args
 from webcron.store.requeststate import RequestInfo
 
 DATABASE_BUSY_BACK_OFF = 5
@@ -52,12 +51,9 @@ class PageViews:
         try:
             if self._collect_last_runner() and not self._dispatcher.is_idle():
                 self._launched = self._dispatcher.signatures(), time.time()
-                args = RunnerArgs(
-                    tasks=str(self._settings.tasks),
-                    source=source,
-                    hit_at=time.time(),
-                    request=request,
-                    host_problems=self._settings.host_problems(request.document_root),
+                problems = self._settings.host_problems(request.document_root)
+                args = runner_args(
+                    self._settings, source, request=request, is_hit=True, host_problems=problems
                 )
                 self._runner = RunnerProcess(self._settings, args)
         finally:
@@ -68,7 +64,7 @@ class PageViews:
         if not (runner := self._runner):
             return True
         runner.wait(0)
-        if runner.reply.status == "started":
+        if runner.reply.status == "started" and not self._has_work_beside(runner):
             return False
         runner.close()
         self._runner = None
@@ -76,3 +72,11 @@ class PageViews:
             self._dispatcher.cache = new_cache(self._settings, runner.due, *self._launched)
         self._handle_reply(runner.reply)
         return runner.reply.status not in ("error", "busy")
+
+    def _has_work_beside(self, runner: RunnerProcess) -> bool:
+        """Whether a lane other than the runner's own, or an edit, needs a runner now."""
+        signatures, launched_at = self._launched
+        if runner.due is None or time.time() < launched_at + DATABASE_BUSY_BACK_OFF:
+            return False
+        lanes = set(runner.due.due_lanes(time.time())) - runner.pids.keys()
+        return bool(lanes) or signatures != self._dispatcher.signatures()

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
-from webcron.core import health, scheduling
+from webcron.core import health
 from webcron.core.models import Problem, RequestState, State, TaskState
 from webcron.core.secrets import variables
 from webcron.core.text import format_duration, quoted
@@ -16,6 +16,7 @@ from webcron.settings import Settings
 from webcron.settings.environment import read_environment
 from webcron.settings.hosts import release_link_above
 from webcron.store import Store, StoreError
+from webcron.store.local import local_folder
 from webcron.store.requeststate import read_request_state
 from webcron.store.state import StateStore
 from webcron.tasksfile import TasksFile
@@ -88,14 +89,18 @@ class Status:
                     "environment or .env."
                 )
         for name, record in self.tasks.items():
-            if (
-                scheduling.time_limit(record.task, options.budget, settings.background)
-                < record.task.timeout
-            ):
+            if not settings.background and record.task.timeout > options.budget:
                 yield (
                     f'Task {quoted(name)}, key "timeout": it is cut to the budget of '
                     f"{format_duration(options.budget)}, because background is off."
                 )
+        if options.stay_awake and not settings.background:
+            yield '"stay_awake" does nothing here, because background is off: remove it.'
+        elif options.stay_awake and settings.in_database:
+            try:
+                local_folder(settings.store)
+            except OSError as error:
+                yield f'"stay_awake" does nothing, because of {error.filename}: {error.strerror}.'
         if not settings.background and options.budget > MAX_WAIT:
             yield (
                 f'With background off, a "budget" above {MAX_WAIT}s can outlast the timeout of '

@@ -49,6 +49,7 @@ class Settings:
         self.page_key = self._page_key()
         self.store = self._store()
         self.background = self._switch("BACKGROUND", hosts.allows_background(self.environment))
+        self.allows_timer = self.background  # `webcron tick` overrides only `background`.
         self.edit = self._switch("EDIT", False)
         self.proxies = self._proxies()
         self.python = os.path.expanduser(self.get("PYTHON")) or hosts.default_interpreter()

@@ -10,6 +10,8 @@ from dotenv.main import resolve_variables
 from dotenv.parser import Binding, parse_stream
 from dotenv.variables import Variable, parse_variables
 
+from webcron.core.secrets import FROM_ENV_FILE
+
 _CGI_REQUEST = ("HTTP_", "REDIRECT_", "REQUEST_", "REMOTE_", "QUERY_STRING", "GATEWAY_INTERFACE")
 
 
@@ -19,11 +21,18 @@ class Environment(NamedTuple):
     error: str | None = None  # Going on without the file could mean using the wrong store.
 
 
-def read_environment(env_file: Path) -> Environment:
+def inherited_variables() -> dict[str, str]:
     environment = dict(os.environ)
+    for name in environment.pop(FROM_ENV_FILE, "").split("="):
+        environment.pop(name, None)
     if "GATEWAY_INTERFACE" in environment:
         # CGI puts the request there: the token, cookies, and a visitor's "Proxy" header.
-        environment = {k: v for k, v in environment.items() if not k.startswith(_CGI_REQUEST)}
+        return {k: v for k, v in environment.items() if not k.startswith(_CGI_REQUEST)}
+    return environment
+
+
+def read_environment(env_file: Path) -> Environment:
+    environment = inherited_variables()
     try:
         raw = env_file.read_bytes()
         text = raw.decode(json.detect_encoding(raw), errors="surrogateescape")

@@ -80,6 +80,19 @@ class Store(ABC):
     def adopt(self, lock: Lock) -> Lock:
         """Take over a lock for a pass. From then on, writes fail once that lock is lost."""
 
+    @abstractmethod
+    def note_busy(self, lane: str, now: float) -> None:
+        """Tell the holder of a lane's lock that a hit has found it taken."""
+
+    @abstractmethod
+    def last_busy(self, lane: str) -> float: ...
+
+    def lock_or_note_busy(self, lane: str) -> Lock | None:
+        if lock := self.try_lock(lane):
+            return lock
+        self.note_busy(lane, time.time())
+        return self.try_lock(lane)  # Its holder may have looked for a note just before ours.
+
     def disown(self, lock: Lock) -> None:
         """Leave a lock to the process that has adopted it."""
         self.locks.remove(lock)
@@ -132,7 +145,7 @@ class Store(ABC):
 
 def file_name_for(name: str) -> str:
     """A user's name can hold slashes, be too long, or differ from another in case alone."""
-    return hashlib.sha256(name.encode()).hexdigest()[:24]
+    return hashlib.sha256(name.encode(errors="replace")).hexdigest()[:24]
 
 
 def decode_entries(bodies: Iterable[bytes]) -> Iterator[HistoryEntry]:

@@ -138,13 +138,19 @@ class FolderStore(Store):
                 path.touch(0o600)
 
     def try_lock(self, lane: str) -> Lock | None:
-        # Release 0.1.0 locks pass.lock too, so its runner and ours exclude each other.
-        name = "pass.lock" if lane == MAIN_LANE else f"lane-{file_name_for(lane)}.lock"
-        with self.writing(name) as path:
+        with self.writing(_lock_file(lane)) as path:
             if (descriptor := files.try_lock(path)) is None:
                 return None
         self.locks.append(lock := Lock(lane, str(descriptor)))
         return lock
+
+    def note_busy(self, lane: str, now: float) -> None:
+        with self._explaining_errors("write"):
+            os.utime(self.folder / _lock_file(lane), (now, now))
+
+    def last_busy(self, lane: str) -> float:
+        with self._explaining_errors("read"):
+            return (self.folder / _lock_file(lane)).stat().st_mtime
 
     def unlock(self, lock: Lock) -> None:
         fcntl.flock(int(lock.handle), fcntl.LOCK_UN)  # Also for the processes that share it.
@@ -168,6 +174,11 @@ def _make_folder(folder: Path) -> None:
         _make_folder(folder.parent)
         folder.mkdir(0o700, exist_ok=True)
         files.sync_folder(folder.parent)
+
+
+def _lock_file(lane: str) -> str:
+    # Release 0.1.0 locks pass.lock too, so its runner and ours exclude each other.
+    return "pass.lock" if lane == MAIN_LANE else f"lane-{file_name_for(lane)}.lock"
 
 
 def _history_folder(name: str) -> str:

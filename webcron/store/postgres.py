@@ -17,7 +17,14 @@ from itertools import count, groupby, islice
 import msgspec
 
 from webcron.core.models import MAIN_LANE, HistoryEntry
-from webcron.store.base import HISTORY_LENGTH, Lock, Store, StoreError, decode_entries
+from webcron.store.base import (
+    HISTORY_LENGTH,
+    Lock,
+    Store,
+    StoreError,
+    decode_entries,
+    file_name_for,
+)
 from webcron.store.connection import CONNECT_TIMEOUT, Connection, MissingTable, Rows
 
 LEASE = 20
@@ -159,6 +166,12 @@ class PostgresStore(Store):
             return None
         self.locks.append(lock)
         return lock
+
+    def note_busy(self, lane: str, now: float) -> None:
+        self.write(f"busy/{file_name_for(lane)}", [str(now).encode()])
+
+    def last_busy(self, lane: str) -> float:
+        return float(self.read(f"busy/{file_name_for(lane)}") or 0)
 
     def unlock(self, lock: Lock) -> None:
         try:

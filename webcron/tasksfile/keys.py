@@ -12,6 +12,7 @@ from webcron.core.text import FLAG_WORDS, format_duration, one_line, quoted
 from webcron.tasksfile import values
 
 MAX_NAME_LENGTH = 100
+MAX_LANE_LENGTH = 30
 MAX_TIMEOUT = 3600
 METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE", "HEAD", "OPTIONS")
 NOTIFY_ON = ("failure", "output", "always", "never")
@@ -49,6 +50,12 @@ def _name(value: str | int) -> str:
     if not 0 < len(name) <= MAX_NAME_LENGTH or one_line(name) != name:
         raise ValueError(f"it needs 1 to {MAX_NAME_LENGTH} characters, on one line")
     return name
+
+
+def _lane(value: str | int) -> str:
+    if len(lane := _name(value).casefold()) > MAX_LANE_LENGTH:
+        raise ValueError(f"it needs 1 to {MAX_LANE_LENGTH} characters")
+    return lane
 
 
 def _flag(value: bool | int | str) -> bool:
@@ -146,6 +153,9 @@ TOP_KEYS = {
     "budget": Key(Duration, _duration(0.001), "A pass starts no task after this.", '"20s"'),
     "notify": Key(str | list[str], _notify, "Apprise URLs for alerts.", '["${ALERT_URL}"]'),
     "late_after": Key(Duration, _duration(0), "A task this overdue is unhealthy.", '"1h"'),
+    "stay_awake": Key(
+        Duration, _duration(0, 3600), "How long after a hit tasks start on their own.", '"6m"'
+    ),
     "app": Key(str, _app, "An app to load before each call.", '"mysite.wsgi:application"'),
     "$schema": Key(str, _unchanged, "The file that `webcron schema` printed.", '"schema.json"'),
 }
@@ -178,6 +188,10 @@ TASK_KEYS = {
     "enabled": Key(_Flag, _flag, "Whether the task runs on its schedule.", "false"),
     "timezone": Key(str, values.zone, "Default: the file's zone.", '"Europe/Madrid"'),
     "env": Key(Texts, _texts(r"[^=\0]+"), "Environment variables.", '{"MODE": "full"}'),
+    "lane": Key(str | int, _lane, "Lanes run side by side. Default: main.", '"slow"'),
+    "catch_up": Key(
+        int | float | str, _number(int, 1, 1000), "How many missed slots to run. Default: 1.", "7"
+    ),
     "notify_on": Key(
         str, _one_of(NOTIFY_ON), "When to alert: failure, output, always or never.", '"output"'
     ),

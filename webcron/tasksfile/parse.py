@@ -22,6 +22,7 @@ from webcron.tasksfile.keys import (
 from webcron.tasksfile.suggest import limit_hint, similar_key
 
 MAX_TASKS = 1000
+MAX_LANES = 8
 MAX_UNKNOWN_KEYS = 20
 
 
@@ -76,6 +77,7 @@ def name_of(entry: object) -> str | None:
 
 def _parse_tasks(entries: list[Any], options: Options, parsed: ParsedFile) -> None:
     uses = Counter(map(name_of, entries))
+    lanes: set[str] = set()
     for number, entry in enumerate(entries, 1):
         name = name_of(entry)
         task, diagnostics = parse_task(entry, options.timezone)
@@ -83,6 +85,12 @@ def _parse_tasks(entries: list[Any], options: Options, parsed: ParsedFile) -> No
             diagnostics.warnings["notify_on"] = (
                 'it changes nothing without "notify" at the top level'
             )
+        if task and len(lanes | {task.lane}) > MAX_LANES:
+            diagnostics.problems["lane"] = (
+                f"a file may have {MAX_LANES} lanes: use one of the others"
+            )
+            task = None
+        lanes |= {task.lane} if task else set()
         if name is None:
             parsed.has_nameless = True
         elif name in parsed.raw_entries:

@@ -10,6 +10,6 @@ from webcron.web.routes import Routes
 
 def create_app(tasks: TasksPath = None) -> Flask:
     dispatcher = Dispatcher(Settings(tasks))
-    app = dashboard_app(dispatcher)
+    app = dashboard_app(dispatcher.settings)
     app.wsgi_app = Routes(dispatcher, app.wsgi_app)  # type: ignore[method-assign]
     return app

@@ -26,7 +26,7 @@ class WebcronMiddleware:
         # At the first visit, so that a Django site doesn't load Flask for nothing.
         from webcron.web.dashboard import dashboard_app
 
-        return dashboard_app(self._dispatcher)
+        return dashboard_app(self._dispatcher.settings)
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         prefix, path = self._prefix, environ.get("PATH_INFO", "")

@@ -6,8 +6,7 @@ from werkzeug.middleware.proxy_fix import ProxyFix
 
 from webcron.core import text
 from webcron.scheduler.control import NoSuchTask
-from webcron.scheduler.dispatch import Dispatcher
-from webcron.scheduler.duecache import DueCache
+from webcron.settings import Settings
 from webcron.store import StoreError
 from webcron.tasksfile import MAX_FILE_SIZE
 from webcron.tasksfile.edit import EditRefused
@@ -25,8 +24,8 @@ _HEADERS = {
 _ERROR_CODES = {NoSuchTask: 404, EditRefused: 409, StoreError: 503}
 
 
-def dashboard_app(dispatcher: Dispatcher) -> Flask:
-    settings, app = dispatcher.settings, Flask(__name__)
+def dashboard_app(settings: Settings) -> Flask:
+    app = Flask(__name__)
     app.config["MAX_CONTENT_LENGTH"] = MAX_FILE_SIZE
     app.jinja_env.trim_blocks = app.jinja_env.lstrip_blocks = True
     app.jinja_env.filters.update(
@@ -54,8 +53,6 @@ def dashboard_app(dispatcher: Dispatcher) -> Flask:
     @app.after_request
     def add_headers(response: Response) -> Response:
         response.headers.update(_HEADERS)
-        if g.get("has_changed"):
-            dispatcher.cache = DueCache()  # With a database, no watched file has changed.
         return response
 
     def show_error(error: Exception) -> tuple[str, int]:

@@ -106,7 +106,6 @@ def _action(task: Task) -> str:
 
 
 def back_to_task(name: str, message: str) -> ResponseReturnValue:
-    g.has_changed = True
     flash(message)
     return redirect(url_for("views.task", name=name))
 
