@@ -87,7 +87,7 @@ def send(number, *pids):
 
 def task(name, **keys):
     """A task that is due at the first hit and not again, unless `keys` say otherwise."""
-    if not keys.keys() & {"every", "daily", "cron", "once"}:
+    if not keys.keys() & {"every", "daily", "cron", "once", "after", "on_demand"}:
         keys["every"] = "1h"
     if not keys.keys() & {"command", "url", "call"}:
         keys["command"] = "echo $WEBCRON_TASK >> ran"

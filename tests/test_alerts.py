@@ -170,3 +170,9 @@ def test_notify_on_output_sends_each_runs_masked_output(site, web):
     site.make_due("job")
     site.tick()
     assert [body.split()[-2:] for body in bodies(web)] == [["sent", "***"]] * 2
+
+
+def test_a_redirect_is_no_delivery(site, web):
+    site.tasks(task("job", command="false"), notify=hook(web, "/folder"))
+    site.tick()
+    assert "redirected" in site.status().warnings()[0]

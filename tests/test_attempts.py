@@ -22,6 +22,7 @@ JOBS = """
     def generator(): yield
     def grouped(): raise BaseExceptionGroup("", [__import__("webcron").Reschedule(after=60)])
     def thread(): threading.Thread(target=time.sleep, args=(99,)).start()
+    def pool(): __import__('concurrent.futures').futures.ThreadPoolExecutor().submit(time.sleep, 9)
     def process(): multiprocessing.Process(target=time.sleep, args=(99,)).start()
     def segfault():
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -49,6 +50,7 @@ JOBS = """
         ({"call": "jobs:stubborn", "timeout": 1}, "timeout", "not yet"),
         ({"call": "jobs:read"}, "ok", ""),
         ({"call": "jobs:thread"}, "ok", "left threads running"),
+        ({"call": "jobs:pool"}, "ok", "left threads running"),
         ({"call": "jobs:process"}, "ok", ""),
         ({"call": "jobs:grouped"}, "rescheduled", ""),
         ({"call": "jobs:generator"}, "failed", "generator"),
@@ -203,6 +205,7 @@ def test_a_zombie_that_nobody_reaps_does_not_count_as_running():
             "failed",
             "/folder/ dropped the body of the POST: use that as",
         ),
+        ("/folder?full=1", {}, "ok", "dropped the query"),
         ("/folder", {"method": "POST"}, "failed", "dropped the method POST"),
         ("/form?to=/done", {"body": "a=1"}, "ok", "/done dropped the body of the POST"),
         ("/?to=http://localhost:PORT/x", {"headers": {"X-Key": "k"}}, "ok", "the header X-Key"),

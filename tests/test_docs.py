@@ -25,7 +25,7 @@ def test_passing_data_strict_order_and_a_heartbeat(site, web):
     site.write("rates.py", snippet("writing-tasks.md", "rates.py"))
     calls = {"early": "reprice", "fetch": "fetch", "reprice": "reprice"}
     tasks = [{"name": name, "every": "1h", "call": f"rates:{f}"} for name, f in calls.items()]
-    site.tasks(*tasks, example("order"), example("heartbeat", "failures.md"))
+    site.tasks(*tasks, *example("order")["tasks"], example("heartbeat", "failures.md"))
     assert [outcome for _, outcome in site.outcomes()] == ["failed", "ok", "ok", "ok"]
     assert site.history("reprice")[0].output == "new price: 10.0\n" and len(web.requests) == 1
     site.cli("run", "export")

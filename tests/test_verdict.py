@@ -11,6 +11,7 @@ from freezegun import freeze_time
 from tests.harness import REPO, Site, blocking_task, task
 from tests.test_dashboard import DashboardClient
 from tests.test_http import HEALTH, TICK, client_of
+from webcron.scheduler.dispatch import Dispatcher
 from webcron.settings import Settings
 
 
@@ -116,13 +117,15 @@ def test_an_unset_name_in_the_env_file_gets_a_warning(site):
     assert warning.startswith(".env, line 3") and "secret" not in warning
 
 
-def test_two_tasks_files_on_one_store_are_a_problem(site):
+@pytest.mark.parametrize("others", [["slow.json"], ["slow.json", "third.json"]])
+def test_several_tasks_files_on_one_store_are_a_problem(site, others):
     site.tasks(task("quick"))
-    site.write("slow.json", json.dumps({"tasks": [task("slow")]}))
-    for name in ("tasks.json", "slow.json", "tasks.json"):
-        site.cli("tick", "--tasks", name)
+    for name in others:
+        site.write(name, json.dumps({"tasks": [task(name)]}))
+    for name in ("tasks.json", *others, "tasks.json"):
+        Dispatcher(Settings(site.folder / name)).hit("cli", None)
     [problem] = site.status().problems()
-    assert "slow.json and" in problem
+    assert others[-1] in problem
     with freeze_time(tz_offset=0) as clock:
         clock.tick(4 * 3600)
         assert "take turns" not in "".join(site.status().problems())

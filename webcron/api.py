@@ -3,26 +3,31 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any
+from zoneinfo import ZoneInfo
 
 
 @dataclass(kw_only=True)
 class Run:
-    """The present attempt. A function gets it by having a parameter named `run`."""
+    """The present attempt. A function gets it by having a parameter named `run`.
 
-    name: str
-    slot: datetime
-    attempt: int
-    last_success: datetime | None
-    state: dict[str, Any]
-    shared: dict[str, Any]
-    _deadline: float = field(repr=False)
-    _save: Callable[["Run"], None] = field(repr=False)
+    In a unit test, make one with any of the public fields. Its `save` then does nothing.
+    """
+
+    name: str = "test"
+    slot: datetime = field(default_factory=lambda: datetime.now(UTC))
+    attempt: int = 1
+    last_success: datetime | None = None
+    state: dict[str, Any] = field(default_factory=dict)
+    shared: dict[str, Any] = field(default_factory=dict)
+    _deadline: float = field(default_factory=lambda: time.monotonic() + 3600, repr=False)
+    _save: Callable[["Run"], None] | None = field(default=None, repr=False)
 
     def save(self) -> None:
         """Save `state` and `shared` now, so that a kill doesn't lose them."""
-        self._save(self)
+        if self._save:
+            self._save(self)
 
     def seconds_left(self) -> float:
         """The time until the task is stopped."""
@@ -38,18 +43,34 @@ class Reschedule(BaseException):
     def __init__(
         self, after: str | float | timedelta | None = None, *, at: datetime | None = None
     ) -> None:
-        from webcron.tasksfile.values import YEARS, duration
-
         if at is not None and not (after is None and isinstance(at, datetime)):
             raise TypeError("Reschedule takes either after=<a duration> or at=<a datetime>")
-        if at is not None and at.year not in YEARS:
-            raise ValueError(f"Reschedule takes a year from {YEARS[0]} to {YEARS[-1]}")
+        due_time(after, at, "UTC", 0)  # A wrong value should fail where it was written.
         super().__init__()
-        self.at = at
-        after = after.total_seconds() if isinstance(after, timedelta) else after or 0
-        # A delay that is computed from a target time can be just below zero.
-        self.after = duration(after if isinstance(after, str) else max(after, 0))
+        self.at, self.after = at, _seconds(after)
 
 
 class GiveUp(BaseException):
     """Fail for good, with no retry. The argument says why."""
+
+
+def due_time(
+    after: str | float | timedelta | None, at: datetime | None, zone: str, now: float
+) -> float:
+    from webcron.core.schedules import YEARS, first_instant, truncate_to_ms
+
+    if at is None:
+        return truncate_to_ms(now + _seconds(after))
+    if after is not None or not isinstance(at, datetime):
+        raise ValueError("give either after=<a duration> or at=<a datetime>")
+    if at.year not in YEARS:
+        raise ValueError(f"at needs a year from {YEARS[0]} to {YEARS[-1]}")
+    return truncate_to_ms(at.timestamp() if at.tzinfo else first_instant(at, ZoneInfo(zone)))
+
+
+def _seconds(after: str | float | timedelta | None) -> float:
+    from webcron.tasksfile.values import duration
+
+    after = after.total_seconds() if isinstance(after, timedelta) else after or 0
+    # A delay that is computed from a target time can be just below zero.
+    return duration(max(after, 0) if isinstance(after, int | float) else after)

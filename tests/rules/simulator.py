@@ -62,8 +62,10 @@ class Simulator:
     def titles(self):
         return [alert.title.removeprefix("webcron: ") for alert in self.state.alerts]
 
-    def problems(self, now, level="problem"):
-        found = health.assess(self.state, RequestState(last_hit=_moment(now)), [], _moment(now))
+    def problems(self, now, level="problem", *, delivered=True):
+        state = self.state.copy()
+        state.alerts = [alert for alert in state.alerts if alert.error or not delivered]
+        found = health.assess(state, RequestState(last_hit=_moment(now)), [], _moment(now))
         return [p.message for p in found if p.level == level and p.since < _moment(now)]
 
 

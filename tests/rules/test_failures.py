@@ -343,3 +343,38 @@ def test_a_clock_that_is_a_little_behind_loses_no_retry():
     simulator = Simulator("01:00", once="2020-01-01", retries=1)
     simulator.hit("00:59", "failed")
     assert simulator.next_due == at("01:04")
+
+
+@pytest.mark.parametrize("event", ["zone", "pause", "undone edit"])
+@pytest.mark.parametrize("outcome", ["failed", "rescheduled"])
+def test_unfinished_work_that_no_slot_would_replace_is_kept(event, outcome):
+    keys = {"once": "2027-03-01 3:00", "retries": 1}
+    simulator = Simulator(**keys)
+    simulator.hit("03:00", outcome, reschedule_at=at("03:05"))
+    if event == "zone":
+        simulator.define("03:01", **keys, timezone="Asia/Tokyo")
+    elif event == "pause":
+        simulator.pause("03:01")
+        simulator.pause("03:06", False)
+    else:
+        simulator.define("03:01", daily="9:00")
+        simulator.define("03:02", **keys)
+    assert simulator.hit("03:10") and simulator.hit("03:20") is None
+
+
+def test_a_failure_after_a_manual_success_is_alerted():
+    simulator = Simulator(every="1h")
+    simulator.hit("00:00", "failed")
+    simulator.hit("00:30", source="manual")
+    simulator.hit("01:00", "failed")
+    assert simulator.titles() == ["job failed"] * 2
+
+
+def test_a_full_queue_of_reports_that_nobody_could_send_is_a_problem():
+    simulator = Simulator(every="10s", notify_on="output")
+    for second in range(0, 3700, 10):
+        simulator.hit(at("00:00") + second, output="x" * 8000)
+    assert (
+        len(simulator.state.alerts) < 250
+        and "not delivered" in simulator.problems("01:02", delivered=False)[0]
+    )

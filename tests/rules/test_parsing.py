@@ -12,10 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.rules.simulator import at, messages, parse
-from webcron.core.secrets import Masker, UnsetVariable, expand, literal
+from webcron.core.secrets import Masker, UnsetVariable, expand, literal, secret_parts
 from webcron.tasksfile import values
 from webcron.tasksfile.cron import parse_cron
-from webcron.tasksfile.keys import TASK_KEYS, TOP_KEYS, json_schema
+from webcron.tasksfile.keys import SCHEDULES, TASK_KEYS, TOP_KEYS, json_schema
 from webcron.tasksfile.parse import parse_file
 
 GOOD = {"name": "good", "every": "1h", "command": "echo é"}
@@ -134,7 +134,10 @@ def test_a_bad_file_is_one_problem(raw, message):
         ({"interval": 5}, "did you mean `every`?"),
         ({"retryDelay": 5}, "did you mean `retry_delay`?"),
         ({"notify": "x"}, "belongs at the top level"),
-        ({"every": None}, 'one of "daily", "every", "cron", "once" is needed'),
+        (
+            {"every": None},
+            'one of "daily", "every", "cron", "once", "after", "on_demand" is needed',
+        ),
         ({"cron": "@daily"}, "keep one of them"),
         ({"every": 0.5}, '"every": it must be at least 1 second'),
         ({"every": True}, 'write it like "10m"'),
@@ -142,6 +145,15 @@ def test_a_bad_file_is_one_problem(raw, message):
         ({"start": "2027-02-30"}, "is not a date and time"),
         ({"every": None, "daily": "25:00"}, "not a time of day"),
         ({"timeout": "2h"}, "at most 1 hour"),
+        ({"every": None, "on_demand": False}, "is needed"),
+        ({"every": None, "after": "god"}, 'did you mean "good"?'),
+        ({"every": None, "after": "bad"}, "in a circle"),
+        ({"days": "mon"}, 'only works with "daily"'),
+        ({"every": None, "daily": "9:00", "days": [1, 15]}, 'For days of the month, use "cron"'),
+        ({"every": None, "daily": []}, "1 to 100 times"),
+        ({"start": "2027-03-02", "until": "2027-03-01"}, "would never run"),
+        ({"wall_clock": True}, "whole days"),
+        ({"catch_up": 1001}, "1 to 1000"),
         ({"retries": -1}, "whole number"),
         ({"retries": 1.5}, "whole number"),
         ({"enabled": "maybe"}, "neither true nor false"),
@@ -178,10 +190,14 @@ def test_the_schema_takes_what_the_reader_takes():
     validator.check_schema(json_schema())
     examples = {key: json.loads(TASK_KEYS[key].example) for key in TASK_KEYS}
     for key, example in examples.items():
-        others = {"every": None} if key in ("daily", "cron", "once") else {}
+        others = {"every": None} if key in SCHEDULES and key != "every" else {}
+        others |= {"every": None, "daily": "9:00"} if key == "days" else {}
+        others |= {"every": "2w"} if key == "wall_clock" else {}
         others |= {"command": None} if key in ("url", "call") else {}
         entry = GOOD | others | {key: example}
-        assert not messages(parse(entry)) and validator.is_valid({"tasks": [entry]})
+        assert not messages(parse(entry, GOOD | {"name": "dump"})) and validator.is_valid(
+            {"tasks": [entry]}
+        )
     for bad in ({"every": None}, {"cron": "@daily"}, {"name": None}, {"env": []}, {"timeout": {}}):
         assert parse(GOOD | bad).problems and not validator.is_valid({"tasks": [GOOD | bad]})
 
@@ -192,6 +208,12 @@ def test_variables():
     with pytest.raises(UnsetVariable, match="KEY"):
         expand(value, {})
     assert expand(literal("${A} $${B}"), {}) == "${A} $${B}"
+
+
+def test_the_parts_of_a_secret_that_a_server_may_echo():
+    parts = secret_parts("https://example.org/hook/s3cret-token?key=0123456789&format=markdown")
+    assert Masker(parts)("/hook/s3cret-token 0123456789 markdown") == "/hook/*** *** markdown"
+    assert secret_parts("Bearer abcdefghij") == ["abcdefghij"]
 
 
 def test_masking():
@@ -258,6 +280,11 @@ def test_a_key_that_sounds_like_a_limit_stops_the_task(key):
     ("keys", "warns"),
     [({"command": line}, True) for line in ("job &", "nohup job >log 2>&1 & # x", "job & disown")]
     + [({"command": line}, False) for line in ("a && b", "a & b & wait", "a 2>&1", r"echo \&")]
+    + [
+        ({"every": "2w", "timezone": "Europe/Madrid", "wall_clock": v}, v is None)
+        for v in (None, 0, 1)
+    ]
+    + [({"every": "2w", "timezone": "Asia/Tokyo"}, False)]
     + [({"command": ["sh", "-c", "job &"]}, True), ({"notify_on": "Output"}, True)],
 )
 def test_warnings(keys, warns):

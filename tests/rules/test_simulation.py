@@ -35,6 +35,7 @@ class Simulation:
         self.state, self.requests, self.now = State(), RequestState(), START
         self.entries = {name: self.random_entry() for name in "abc"}
         self.starts, self.accounted, self.came = Counter(), Counter(), Counter()
+        self.sent = []
         self.sync()
 
     def random_entry(self):
@@ -79,6 +80,7 @@ class Simulation:
                 outcome = self.rng.choice(["failed", "interrupted"]) if fails else "ok"
                 scheduling.finish(state, name, claimed, AttemptResult(outcome), now)
         alerts.queue_due(state, self.problems(now), now)
+        self.sent, state.alerts = self.sent + state.alerts, []
 
     def not_yet_accounted(self, name):
         record = self.state.tasks[name]
@@ -143,4 +145,4 @@ def test_a_sound_site_stays_healthy_and_quiet(seed, pinger):
         site.advance(site.gap(site.rng, site.now))
         is_still_learning_the_gaps = pinger in ("daily", "bursty") and site.now < START + 3 * DAY
         assert is_still_learning_the_gaps or site.problems(site.now) == []
-    assert site.state.alerts == [] and site.starts
+    assert site.sent == [] and site.starts

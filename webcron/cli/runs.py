@@ -51,14 +51,17 @@ def run(name: str) -> None:
     settings = load_settings()
     settings.background = True
     reply = control.run_now(settings, name, lock_timeout=LOCK_TIMEOUT, wait=None)
-    if reply.error or not reply.runs:
+    own = next((run for run in reply.runs if run.source == MANUAL), None)
+    if reply.error or not own:
         raise click.ClickException(
             one_line(reply.error or "The task is running, or has changed meanwhile.")
         )
     with settings.open_store() as store:
-        entry = next(e for e in store.history([reply.runs[-1].task]) if e.source == MANUAL)
+        entry = next(e for e in store.history([own.task]) if e.source == MANUAL)
     print_output(entry.output)
     click.echo(one_line(f"{entry.task}: {entry.outcome} in {entry.seconds:.2f}s {entry.message}"))
+    for other in reply.runs[reply.runs.index(own) + 1 :]:
+        click.echo(one_line(f"{other.task}: {other.outcome} in {other.seconds:.2f}s"))
     sys.exit(entry.outcome in FAILURES)
 
 

@@ -13,9 +13,8 @@ from webcron.cli.common import (
     print_problems,
     print_table,
 )
-from webcron.core import scheduling
 from webcron.core.models import TaskState
-from webcron.core.schedules import next_slots
+from webcron.core.schedules import After, OnDemand
 from webcron.core.text import format_missed, format_relative, format_time, iso, plural
 from webcron.scheduler.control import find_task
 from webcron.scheduler.status import Status
@@ -24,11 +23,11 @@ from webcron.tasksfile import values
 from webcron.tasksfile.keys import json_schema
 
 
-def _next_in_words(record: TaskState, now: float) -> str:
-    due = scheduling.next_due(record)
+def _next_in_words(status: Status, record: TaskState) -> str:
+    due = status.next_run(record)
     if due is None:
-        return "-"
-    return "at the next hit" if due <= now else format_time(due, record.task.timezone)
+        return "ended" if status.condition(record) == "ended" else "-"
+    return "at the next hit" if due <= status.now else format_time(due, record.task.timezone)
 
 
 @click.command()
@@ -44,7 +43,7 @@ def check(as_json: bool) -> None:
             name: record for name, record in status.tasks.items() if not record.definition.broken
         }
         rows = (
-            [name, one.task.schedule_text, _next_in_words(one, status.now)]
+            [name, one.task.schedule_text, _next_in_words(status, one)]
             for name, one in good.items()
         )
         print_table(["TASK", "SCHEDULE", "NEXT"], rows)
@@ -69,11 +68,13 @@ def next_command(name: str, after: str | None, count: int, as_json: bool) -> Non
         moment = values.moment(after, zone) if after else status.now
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--after") from None
-    slots = next_slots(record.schedule, moment, count)
+    slots = record.upcoming_slots(moment, count)
     if as_json:
         print_json([iso(slot, zone) for slot in slots])
     else:
-        click.echo("\n".join(format_time(slot, zone) for slot in slots) or "No slot is left.")
+        has_no_slots = isinstance(record.schedule, After | OnDemand)
+        none = f"{record.task.schedule_text}." if has_no_slots else "No slot is left: it has ended."
+        click.echo("\n".join(format_time(slot, zone) for slot in slots) or none)
 
 
 @click.command("status")
@@ -88,7 +89,7 @@ def status_command(as_json: bool) -> None:
             {
                 "name": name,
                 "schedule": record.task.schedule_text,
-                "next_due": (due := scheduling.next_due(record)) and iso(due, record.task.timezone),
+                "next_due": (due := status.next_run(record)) and iso(due, record.task.timezone),
                 "last_run": record.last_run.started
                 and iso(record.last_run.started, record.task.timezone),
                 "last_outcome": record.last_run.outcome,
@@ -119,7 +120,7 @@ def status_command(as_json: bool) -> None:
                 format_relative(record.last_run.started, now)
                 if record.last_run.started
                 else "never",
-                _next_in_words(record, now),
+                _next_in_words(status, record),
                 record.task.schedule_text,
             ]
             for name, record in status.tasks.items()

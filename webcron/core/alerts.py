@@ -32,7 +32,8 @@ def _add(state: State, subject: str, title: str, body: str, now: float, **flags:
     alert = replace(Alert(subject, f"webcron: {title}", body, now, now), **flags)
     queue = state.alerts = [*state.alerts, alert]
     while len(queue) > MAX_ALERTS or sum(len(one.body) for one in queue) > MAX_QUEUE_SIZE:
-        queue.remove(next((one for one in queue if one.is_report), queue[0]))
+        # The oldest stays, because its age tells that alerts are not arriving.
+        queue.remove(next((one for one in queue[1:] if one.is_report), queue[1]))
 
 
 def _went_wrong(told: AlertState, now: float) -> tuple[AlertState, bool]:
@@ -65,6 +66,9 @@ def after_attempt(
     now: float,
 ) -> TaskState:
     task, told = record.task, record.failure.alert
+    if attempt.source == MANUAL and result.outcome == "ok" and told.alerted_at is not None:
+        # The person takes it for mended, so its next failure is news.
+        return record.with_failure(alert=replace(told, alerted_at=now - REPEAT_AFTER))
     if attempt.source == MANUAL or not state.options.notify or task.notify_on == "never":
         return record
     name, when = task.name, format_time(attempt.started, task.timezone)
@@ -78,7 +82,7 @@ def after_attempt(
         told = _send_recovery(state, name, told, now)
     if is_alerted:
         tries = plural(attempt.attempt, "attempt")
-        body = f"{name} failed at {when}, after {tries}: {record.failure.message}"
+        body = f"{name} failed at {when}, after {tries}: {result.message or result.outcome}"
         _add(state, name, f"{name} failed", body + output, now)
     elif task.notify_on == "always" or (task.notify_on == "output" and output):
         body = f"{name} ran at {when}: {result.outcome}. {result.message}".rstrip() + output

@@ -46,7 +46,7 @@ def _pack(reports: list[Alert], max_length: int) -> list[list[Alert]]:
 def _message(alerts: list[Alert], max_length: int) -> Message:
     if len(alerts) == 1:
         [alert] = alerts
-        summary = shorten(alert.body.partition(OUTPUT_HEADING)[0], min(SUMMARY_LENGTH, max_length))
+        summary = _summary(alert.body.partition(OUTPUT_HEADING)[0], max_length)
         return Message(alerts, alert.title, _fit(alert.body, max_length), summary, alert.good_news)
     latest = {alert.subject: alert for alert in alerts}.values()
     # The names come first, because a service with a small limit shows little else.
@@ -55,9 +55,14 @@ def _message(alerts: list[Alert], max_length: int) -> Message:
     title = ", ".join(kind.format(n, "" if n == 1 else "s") for kind, n in kinds.items())
     share = max((max_length - len(names)) // len(alerts) - 2, 100)
     body = "\n\n".join([names, *(_fit(alert.body, share) for alert in alerts)])
-    summary = shorten(names, min(SUMMARY_LENGTH, max_length))
+    summary = _summary(names, max_length)
     is_good = all(alert.good_news for alert in latest)
     return Message(alerts, f"webcron: {title}", shorten(body, max_length), summary, is_good)
+
+
+def _summary(text: str, max_length: int) -> str:
+    note = "\n(The whole message was refused. The history has the rest.)"
+    return shorten(text, max(min(SUMMARY_LENGTH, max_length) - len(note), 40)) + note
 
 
 def _kind(alert: Alert) -> str:

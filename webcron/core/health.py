@@ -6,9 +6,12 @@ from collections.abc import Iterator
 from itertools import pairwise
 from os.path import dirname
 
+from msgspec.structs import replace
+
 from webcron.core import hits
 from webcron.core.models import FAILURES, Meta, Problem, RequestState, State, TaskState
-from webcron.core.scheduling import RECENT_RUNS, next_due
+from webcron.core.schedules import After
+from webcron.core.scheduling import RECENT_RUNS, next_due, queue_due
 from webcron.core.text import format_time, plural, quoted
 
 NO_HIT = "No hit has come yet: point an uptime monitor or a page at webcron."
@@ -47,6 +50,7 @@ def assess(
             if (due := _overdue_from(record)) is not None:
                 blocker = running.get(record.task.lane)
                 problems.append(_overdue(record, due, late_after, blocker, requests, now))
+    problems += _queue_problems(state, late_after, running, requests, now)
     return problems + _undelivered_alerts(state, now)
 
 
@@ -84,7 +88,7 @@ def _run_problems(record: TaskState) -> Iterator[Problem]:
             'came within its "max_late". Ping nearer to its time, or raise "max_late".'
         )
         yield Problem("skipped", message, name)
-    elif last_run.skips and record.position.next_slot is None:
+    elif last_run.skips and record.next_slot is None and not isinstance(record.schedule, After):
         message = f'Task {quoted(name)} did not run: its last slot was older than its "max_late".'
         yield Problem("skipped", message, name, level="warning")
     if last_run.recent and (message := _missed_slots_message(record)):
@@ -97,6 +101,8 @@ def _missed_slots_message(record: TaskState) -> str:
     [(blocker, times)] = Counter(by for _, by in recent if by).most_common(1) or [("", 0)]
     if times >= OFTEN:
         cure = f'It often waits for {quoted(blocker)}: give that task a "lane" of its own.'
+    elif record.task.max_late:
+        cure = 'Hits come too rarely, or not within its "max_late": ping more often.'
     elif _outlasts_its_slot(record):
         cure = "It runs for longer than its slots are apart: schedule it less often."
     else:
@@ -138,17 +144,48 @@ def _overdue(
     return Problem(cause, message, name, since=due + late_after)
 
 
+def _queue_problems(
+    state: State,
+    late_after: float,
+    running: dict[str, TaskState],
+    requests: RequestState,
+    now: float,
+) -> Iterator[Problem]:
+    for name, run in state.queue.first_waiting.items():
+        record = state.tasks.get(name)
+        if record is None or record.is_removed:
+            message = (
+                f"Task {quoted(name)} is no longer in the tasks file, but has queued runs. Put it "
+                "back, or cancel them: `webcron queue` lists them."
+            )
+            since = max(run.due, run.queued_at) + late_after
+            yield Problem("removed", message, name, since=since)
+            if now < since:
+                yield Problem("removed", message, name, level="warning")
+        elif (due := queue_due(state, record)) is not None:
+            blocker = running.get(record.task.lane)
+            problem = _overdue(record, max(due, run.queued_at), late_after, blocker, requests, now)
+            yield replace(
+                problem, message=f"The queue of task{problem.message.removeprefix('Task')}"
+            )
+    for name, run in state.queue.last_failed.items():
+        record = state.tasks.get(name)
+        if record and record.is_active and (record.last_run.success or 0) < (run.failed_at or 0):
+            message = (
+                f"Task {quoted(name)} failed in its queued run {quoted(run.key)}: {run.message}"
+            )
+            yield Problem("failed", message, name)
+
+
 def _undelivered_alerts(state: State, now: float) -> list[Problem]:
-    stuck = [alert for alert in state.alerts if alert.error]
-    if not stuck or not state.options.notify:
+    if not state.alerts or not state.options.notify:
         return []
-    message = f"{plural(len(stuck), 'alert')} not delivered yet. {stuck[-1].error}."
-    problem = Problem("alerts", message, since=stuck[0].created + UNDELIVERED_AFTER)
-    return (
-        [problem]
-        if problem.since <= now
-        else [problem, Problem("alerts", message, level="warning")]
-    )
+    error = next((alert.error for alert in reversed(state.alerts) if alert.error), None)
+    cause = error or "No pass has had the time to send it: does the host end background work?"
+    message = f"{plural(len(state.alerts), 'alert')} not delivered yet. {cause}{'.' * bool(error)}"
+    problem = Problem("alerts", message, since=state.alerts[0].created + UNDELIVERED_AFTER)
+    is_warning = error and now < problem.since
+    return [problem, Problem("alerts", message, level="warning")] if is_warning else [problem]
 
 
 def _is_running(record: TaskState, now: float) -> bool:
@@ -161,18 +198,19 @@ def _overdue_from(record: TaskState) -> float | None:
     return None if due is None else max(due, record.position.schedule_since)
 
 
-def condition(record: TaskState, is_late: bool, now: float) -> str:
-    """A task's state in a word."""
+def condition(record: TaskState, causes: set[str], now: float) -> str:
+    """A task's state in a word. `causes` are those of its present problems."""
     for word, applies in {
         "deleted": record.is_removed,
         "broken": record.definition.broken,
         "running": _is_running(record, now),
         "paused": record.position.paused,
         "disabled": not record.task.enabled,
-        "failed": record.failure.message,
-        "late": is_late,
+        "failed": "failed" in causes,
+        "late": causes & {"overdue", "starved"},
         "interrupted": record.running,
         "retrying": record.position.retry_at,
+        "ended": record.task.until and next_due(record) is None,
         "new": not record.last_run.outcome,
     }.items():
         if applies:

@@ -5,12 +5,12 @@ from typing import Any, Literal, Self
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from webcron.core.schedules import Every, Once, Schedule
+from webcron.core.schedules import Every, Once, Schedule, next_slots
 
 Outcome = Literal["ok", "failed", "timeout", "interrupted", "skipped", "rescheduled"]
 Level = Literal["problem", "warning"]
 FAILURES = ("failed", "timeout", "interrupted")
-MANUAL = "manual"
+MANUAL, QUEUE = "manual", "queue"  # Two of the sources of an attempt.
 MAIN_LANE = "main"
 UPKEEP_LANE = ""  # It has no tasks. Its lock lets a sync or an alert go ahead while lanes are busy.
 
@@ -21,6 +21,7 @@ class Task(Struct, frozen=True, omit_defaults=True):
     name: str
     schedule: Schedule = Once(0)  # The default is a placeholder for a task that was never valid.
     schedule_text: str = ""
+    until: float | None = None  # No later slot runs.
     description: str = ""
     timezone: str = "UTC"
     enabled: bool = True
@@ -68,6 +69,7 @@ class RunningAttempt(Struct, frozen=True, omit_defaults=True):
     schedule_since: float
     lane: str = MAIN_LANE
     missed: int = 0
+    queue_id: int | None = None
 
 
 class AttemptResult(Struct, frozen=True, omit_defaults=True):
@@ -111,6 +113,9 @@ class PreviousSchedule(Struct, frozen=True):
     anchor: float | None
     next_slot: float | None
     dropped_slots: int
+    retry_at: float | None
+    reschedule_at: float | None
+    failed_attempts: int
 
 
 class Position(Struct, frozen=True, omit_defaults=True):
@@ -131,6 +136,7 @@ class Position(Struct, frozen=True, omit_defaults=True):
     run_series: list[tuple[float, float]] = field(default_factory=list)
     dropped_slots: int = 0  # Overdue at an edit or a pause. The next run reports them as missed.
     previous: PreviousSchedule | None = None
+    triggers: list[float] = field(default_factory=list)  # For `after`: the slots that are waiting.
 
 
 class LastRun(Struct, frozen=True, omit_defaults=True):
@@ -140,6 +146,7 @@ class LastRun(Struct, frozen=True, omit_defaults=True):
     success: float | None = None  # The start of the last successful attempt.
     outcome: Outcome | None = None
     seconds: float = 0
+    queued_end: float = 0  # When its last run from the queue ended.
     skips: int = 0  # Skipped slots in a row.
     # For each of the last runs: the slots that it missed, and the task that held it up, if any.
     # Runs before the first that had either are left out.
@@ -190,6 +197,16 @@ class TaskState(Struct, frozen=True, omit_defaults=True):
     def is_active(self) -> bool:
         return self.task.enabled and not self.position.paused and not self.is_removed
 
+    @property
+    def next_slot(self) -> float | None:
+        """None if there is none up to "until"."""
+        slot, until = self.position.next_slot, self.task.until
+        return None if slot and until and slot > until else slot
+
+    def upcoming_slots(self, moment: float, count: int) -> list[float]:
+        slots = next_slots(self.schedule, moment, count) if self.task.schedule_text else []
+        return [slot for slot in slots if slot <= (self.task.until or slot)]
+
     def with_definition(self, **fields: Any) -> Self:
         return replace(self, definition=replace(self.definition, **fields))
 
@@ -235,8 +252,8 @@ class Meta(Struct, omit_defaults=True):
     read_by: str = ""  # The version of webcron that read it.
     file_missing: bool = False
     file_problems: list[Problem] = field(default_factory=list)
-    previous_digest: str = ""
-    # The time and the path of each recent sync that brought the previous content back.
+    earlier_digests: list[str] = field(default_factory=list)
+    # The time and the path of each recent sync that brought an earlier content back.
     file_switches: list[tuple[float, str]] = field(default_factory=list)
     file_path: str = ""
     notify_digest: str = ""  # Of the "notify" URLs that were last checked.
@@ -246,10 +263,35 @@ class Meta(Struct, omit_defaults=True):
     problems_alert: AlertState = AlertState()
 
 
+class QueuedRun(Struct, frozen=True):
+    """A row of the queue."""
+
+    id: int
+    key: str
+    task: str
+    args: str  # JSON.
+    slot: float  # The due time that it was queued with.
+    due: float  # Later than `slot` if it waits for a retry.
+    queued_at: float
+    state: Literal["waiting", "running", "failed"] = "waiting"
+    attempt: int = 1
+    started: float = 0
+    failed_at: float | None = None  # Stays set while a failed run is retried by hand.
+    message: str = ""
+
+
+class QueueSummary(Struct, frozen=True):
+    """All that the rules need to know of the queue, by task."""
+
+    first_waiting: dict[str, QueuedRun] = field(default_factory=dict)
+    last_failed: dict[str, QueuedRun] = field(default_factory=dict)
+
+
 class State(Struct):
     meta: Meta = field(default_factory=Meta)
     tasks: dict[str, TaskState] = field(default_factory=dict)  # By name, in file order.
     alerts: list[Alert] = field(default_factory=list)  # Not delivered yet.
+    queue: QueueSummary = QueueSummary()  # Read from the queue's own table, and never written.
 
     @property
     def options(self) -> Options:
@@ -264,7 +306,7 @@ class State(Struct):
 
     def copy(self) -> "State":
         """A shallow copy is enough, because task states and alerts are immutable."""
-        return State(replace(self.meta), dict(self.tasks), list(self.alerts))
+        return State(replace(self.meta), dict(self.tasks), list(self.alerts), self.queue)
 
 
 class Launch(Struct, omit_defaults=True):

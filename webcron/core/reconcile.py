@@ -17,7 +17,6 @@ from webcron.core.models import (
     TaskState,
 )
 from webcron.core.schedules import (
-    Cron,
     Every,
     Once,
     first_instant,
@@ -70,8 +69,8 @@ def note_file_read(meta: Meta, path: str, digest: str, now: float) -> None:
         switches = meta.file_switches or [(now, meta.file_path)]
         # The first switch stays, to tell how long this has gone on.
         switches = [switches[0], *switches[1:][1 - MAX_FILE_SWITCHES :], (now, path)]
-        meta.file_switches = switches if digest == meta.previous_digest else []
-        meta.previous_digest = meta.file_digest
+        meta.file_switches = switches if digest in meta.earlier_digests else []
+        meta.earlier_digests = [*meta.earlier_digests, meta.file_digest][-MAX_FILE_SWITCHES:]
     meta.file_digest, meta.file_path = digest, path
 
 
@@ -95,7 +94,8 @@ def redefine(old: TaskState, task: Task, raw_entry: dict[str, Any], now: float) 
     if old.task.enabled and not task.enabled:
         old = _drop_overdue(old, now)
     record = old.with_definition(task=task)
-    return _reactivate(record, now) if record.is_active and not old.is_active else record
+    was_off = not old.is_active or (old.next_slot is None and record.next_slot is not None)
+    return _reactivate(record, now) if record.is_active and was_off else record
 
 
 def _change_schedule(
@@ -112,11 +112,17 @@ def _change_schedule(
     ):
         record = _resume_schedule(record, previous)
     elif _only_zone_changed(old, task, raw_entry):
-        record = _leave_out_repeat(record, old, now)
+        record = _leave_out_repeat(record, old, now).with_failure(attempts=old.failure.attempts)
+        record = record.with_position(
+            retry_at=position.retry_at, reschedule_at=position.reschedule_at
+        )
     if not old.task.schedule_text or not old.is_active:
         return record.with_position(previous=None)
     fields = (position.schedule_since, position.anchor, position.next_slot, position.dropped_slots)
-    return record.with_position(previous=PreviousSchedule(old.task.schedule, now, *fields))
+    pending = (position.retry_at, position.reschedule_at, old.failure.attempts)
+    return record.with_position(
+        previous=PreviousSchedule(old.task.schedule, now, *fields, *pending)
+    )
 
 
 def _resume_schedule(record: TaskState, previous: PreviousSchedule) -> TaskState:
@@ -124,13 +130,15 @@ def _resume_schedule(record: TaskState, previous: PreviousSchedule) -> TaskState
         schedule_since=previous.schedule_since,
         anchor=previous.anchor,
         dropped_slots=previous.dropped_slots,
-    )
+        retry_at=previous.retry_at,
+        reschedule_at=previous.reschedule_at,
+    ).with_failure(attempts=previous.failed_attempts)
     slot = previous.next_slot
     return record.with_position(next_slot=slot and unused_slot_after(record, slot - 0.001))
 
 
 def _only_zone_changed(old: TaskState, task: Task, raw_entry: dict[str, Any]) -> bool:
-    keys = ("daily", "every", "start", "cron", "once")
+    keys = ("daily", "every", "start", "cron", "once", "days")
     is_same = all(old.definition.raw_entry.get(key) == raw_entry.get(key) for key in keys)
     return is_same and task.timezone != old.task.timezone
 
@@ -153,13 +161,17 @@ def _leave_out_repeat(record: TaskState, old: TaskState, now: float) -> TaskStat
 def _drop_overdue(record: TaskState, until: float) -> TaskState:
     """Overdue slots that will never run are counted, for the next run to report."""
     count = count_unrun(record, until + 0.001) if record.is_active else 0
-    return record.with_position(dropped_slots=record.position.dropped_slots + count)
+    position = record.position
+    dropped = position.dropped_slots + count + len(position.triggers)
+    next_slot = None if position.triggers else position.next_slot
+    return record.with_position(dropped_slots=dropped, triggers=[], next_slot=next_slot)
 
 
 def set_paused(record: TaskState, paused: bool, now: float) -> TaskState:
     if paused == record.position.paused:
         return record
-    record = cancel_retries(_drop_overdue(record, now)).with_position(paused=paused)
+    record = _drop_overdue(record, now).with_position(paused=paused)
+    record = cancel_retries(record) if record.next_slot else record
     return record if paused else _reactivate(record, now)
 
 
@@ -176,7 +188,7 @@ def _begin_schedule(record: TaskState, now: float) -> TaskState:
 
 def _first_slot(record: TaskState, now: float) -> float | None:
     schedule = record.schedule
-    if isinstance(schedule, Cron):
+    if not isinstance(schedule, Once | Every):
         return unused_slot_after(record, now)
     if _needs_anchor(record) and record.last_run.scheduled_start:
         return unused_slot_after(record, record.last_run.scheduled_start)
@@ -205,6 +217,8 @@ def _reactivate(record: TaskState, now: float) -> TaskState:
     """A task that was paused, disabled or removed doesn't catch up on the slots of that time."""
     if _needs_anchor(record) and record.position.slot is None:
         return _begin_schedule(record, now)
+    if record.position.next_slot is None:  # No later slot will stand in for a retry or a next step.
+        return record
     due = record.position.reschedule_at
     record = record.with_position(reschedule_at=due if due and due > now else None)
     return plan_next_slot(cancel_retries(record), now)

@@ -11,6 +11,7 @@ from zoneinfo import ZoneInfo
 from cronsim import CronSim
 from msgspec import Struct
 
+YEARS = range(1971, 3000)
 CRON_HORIZON_YEARS = 50
 MAX_COUNT = 10_000
 
@@ -34,9 +35,17 @@ class Once(Struct, frozen=True, tag="once"):
 class Every(Struct, frozen=True, tag="every", omit_defaults=True):
     period: float
     start: float | None = None
+    zone: str | None = None  # With "wall_clock": the slots keep their local time in this zone.
 
     def after(self, moment: float) -> float | None:
         assert self.start is not None, "TaskState.schedule supplies a start where the file has none"
+        if self.zone and moment >= self.start:
+            zone, step = ZoneInfo(self.zone), timedelta(seconds=self.period)
+            wall = datetime.fromtimestamp(self.start, zone).replace(tzinfo=None)
+            wall += step * max(1, (moment - self.start) // self.period - 1)
+            while (slot := round(first_instant(wall, zone), 3)) <= moment:
+                wall += step
+            return slot
         start, period = milliseconds(self.start), milliseconds(self.period)
         periods = max(0, (milliseconds(moment) - start) // period + 1)
         return (start + periods * period) / 1000
@@ -47,9 +56,12 @@ class Cron(Struct, frozen=True, tag="cron", omit_defaults=True):
     zone: str
     either_day: bool = False
     fixed_time: bool = False
+    start: float | None = None
+    only_times: tuple[int, ...] = ()  # Minutes of the day, for a `daily` list that cron can't say.
 
     def after(self, moment: float) -> float | None:
         found: list[float] = []
+        moment = max(moment, self.start - 0.001) if self.start else moment
         for slots in self.slots_by_wall_time(moment):
             found += [slot for slot in slots if slot > moment]
             if slots and slots[0] > moment:
@@ -66,12 +78,28 @@ class Cron(Struct, frozen=True, tag="cron", omit_defaults=True):
         walls = CronSim(self.fields, here.replace(tzinfo=None, fold=0) - repeated)
         walls.day_and = not self.either_day
         for wall in walls:
+            if self.only_times and wall.hour * 60 + wall.minute not in self.only_times:
+                continue
             yield [first_instant(wall, zone)] if self.fixed_time else instants(wall, zone)
             if wall.year > here.year + CRON_HORIZON_YEARS:
                 return
 
 
-Schedule = Once | Every | Cron
+class OnDemand(Struct, frozen=True, tag="on_demand"):
+    def after(self, moment: float) -> None:
+        return None
+
+
+class After(Struct, frozen=True, tag="after"):
+    """It has no slots of its own: each success of `task` gives it one."""
+
+    task: str
+
+    def after(self, moment: float) -> None:
+        return None
+
+
+Schedule = Once | Every | Cron | OnDemand | After
 
 
 def instants(wall: datetime, zone: ZoneInfo) -> list[float]:
@@ -111,6 +139,9 @@ def count_slots(schedule: Schedule, first: float, end: float, limit: int = MAX_C
     slot = schedule.after(first - 0.001) if first < end else None
     if slot is None or slot >= end:
         return 0
+    if isinstance(schedule, Every) and schedule.zone:
+        last = latest_slot(schedule, slot, end - 0.001)
+        return min(round((last - slot) / schedule.period) + 1, limit)
     if isinstance(schedule, Every):
         span = milliseconds(end) - milliseconds(slot)
         return min(math.ceil(span / milliseconds(schedule.period)), limit)
@@ -137,4 +168,4 @@ def oldest_of_last(schedule: Schedule, first: float, last: float, count: int) ->
 def is_at_most_daily(schedule: Schedule) -> bool:
     if isinstance(schedule, Cron):
         return all(part.isdecimal() for part in schedule.fields.split()[:2])
-    return isinstance(schedule, Once) or schedule.period >= 86400
+    return isinstance(schedule, Once) or (isinstance(schedule, Every) and schedule.period >= 86400)

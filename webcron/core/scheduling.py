@@ -11,6 +11,7 @@ from webcron.core.models import (
     FAILURES,
     MAIN_LANE,
     MANUAL,
+    QUEUE,
     UPKEEP_LANE,
     AttemptResult,
     HistoryEntry,
@@ -22,6 +23,7 @@ from webcron.core.models import (
 )
 from webcron.core.schedules import (
     MAX_COUNT,
+    After,
     Every,
     count_slots,
     is_at_most_daily,
@@ -59,11 +61,22 @@ def next_due(record: TaskState, *, early: float = 0) -> float | None:
     if due is None and record.task.catch_up > 1:
         due = position.retry_at  # A slot's retries end before the next slot starts.
     if due is None:
-        slot = None if position.next_slot is None else position.next_slot - early
+        slot = None if record.next_slot is None else record.next_slot - early
         due = min((time for time in (slot, position.retry_at) if time is not None), default=None)
-    if due is not None and record.task.min_gap and record.last_run.started is not None:
-        return max(due, record.last_run.started + record.task.min_gap)
-    return due
+    return None if due is None else _after_min_gap(record, due)
+
+
+def _after_min_gap(record: TaskState, due: float) -> float:
+    gap, started = record.task.min_gap, record.last_run.started
+    return max(due, started + gap) if gap and started is not None else due
+
+
+def queue_due(state: State, record: TaskState) -> float | None:
+    """When the task's first run in the queue may start."""
+    run = state.queue.first_waiting.get(record.task.name)
+    if run is None or record.definition.broken or not record.is_active:
+        return None
+    return _after_min_gap(record, run.due)
 
 
 def early_tolerance(record: TaskState, exact: bool) -> float:
@@ -82,10 +95,11 @@ def is_due(record: TaskState, now: float, exact: bool) -> bool:
 
 
 def has_backlog(record: TaskState, since: float) -> bool:
-    """Whether it has a further slot to catch up on, from before `since`."""
+    """Whether it has a further slot from before `since`, or from the task that it follows."""
     position = record.position
     is_waiting = position.retry_at is not None or position.reschedule_at is not None
-    return record.task.catch_up > 1 and not is_waiting and (position.next_slot or since) < since
+    is_behind = record.task.catch_up > 1 and (record.next_slot or since) < since
+    return not is_waiting and (is_behind or bool(position.triggers))
 
 
 def due_tasks(state: State, now: float, rules: PassRules) -> list[str]:
@@ -111,6 +125,7 @@ def next_work(state: State, problems: list[Problem], now: float, exact: bool) ->
             work.append((record.task.lane, 0))
         elif has_file:
             work.append((record.task.lane, ready_at(record, exact)))
+            work.append((record.task.lane, queue_due(state, record)))
     work.append((UPKEEP_LANE, alerts.next_work(state, problems, now)))
     earliest: dict[str, float] = {}
     for lane, time in work:
@@ -136,10 +151,14 @@ def slot_to_run(record: TaskState, now: float, exact: bool) -> float:
     position = record.position
     if position.reschedule_at is not None:
         return position.reschedule_at
-    first, limit = position.next_slot, now + early_tolerance(record, exact)
+    first, limit = record.next_slot, now + early_tolerance(record, exact)
     if first is None or first > limit or (record.task.catch_up > 1 and position.retry_at):
         assert position.slot is not None, "only a retry is due without a new slot"
         return position.slot
+    if position.triggers:
+        return position.triggers[0]
+    if record.task.until:
+        now, limit = min(now, record.task.until), min(limit, record.task.until)
     if record.task.catch_up > 1:
         # Of the slots from before webcron knew the schedule, only the last one runs.
         first = latest_slot(record.schedule, first, min(position.schedule_since, limit))
@@ -163,7 +182,7 @@ def count_unrun(record: TaskState, end: float, *, not_before: float = 0) -> int:
     if position.next_slot is None:
         return 0
     first = max(position.next_slot, truncate_to_ms(position.schedule_since), not_before)
-    return count_slots(record.schedule, first, end)
+    return count_slots(record.schedule, first, min(end, (record.task.until or end) + 0.001))
 
 
 def unused_slot_after(record: TaskState, moment: float) -> float | None:
@@ -176,13 +195,23 @@ def unused_slot_after(record: TaskState, moment: float) -> float | None:
 
 
 def plan_next_slot(record: TaskState, now: float) -> TaskState:
-    return record.with_position(next_slot=unused_slot_after(record, now), planned_at=now)
+    slot = now if record.position.triggers else unused_slot_after(record, now)
+    return record.with_position(next_slot=slot, planned_at=now)
 
 
 def use_slot(record: TaskState, slot: float, now: float) -> TaskState:
     catches_up = record.task.catch_up > 1
     if catches_up and (record.position.reschedule_at or record.position.retry_at):
         return record.with_position(slot=slot, retry_at=None, reschedule_at=None)
+    if isinstance(record.schedule, After):
+        triggers = [one for one in record.position.triggers if one != slot]
+        return record.with_position(
+            slot=slot,
+            triggers=triggers,
+            next_slot=now if triggers else None,
+            retry_at=None,
+            reschedule_at=None,
+        )
     first, last = record.position.used or (slot, slot)
     used = (min(first, slot), max(last, slot))
     record = record.with_position(slot=slot, used=used, retry_at=None, reschedule_at=None)
@@ -259,6 +288,7 @@ def _count_missed(
             unintended = count_unrun(
                 record, slot, not_before=last_run.started + record.task.min_gap
             )
+    unintended += is_too_late(record, slot, now)
     this_run = (unintended, _held_up_by(state, record, bool(unintended), now))
     recent = [*last_run.recent, this_run][-RECENT_RUNS:]
     record = record.with_last_run(recent=list(dropwhile(lambda run: run == (0, ""), recent)))
@@ -288,7 +318,8 @@ def release(state: State, before: TaskState, attempt: RunningAttempt) -> None:
     record = state.tasks.get(before.task.name)
     if record and record.running == attempt:
         record = replace(record, last_run=before.last_run)
-        if record.is_active and record.position.schedule_since == attempt.schedule_since:
+        is_unchanged = record.is_active and record.position.schedule_since == attempt.schedule_since
+        if is_unchanged and not record.position.triggers:
             record = replace(record, position=before.position)
         state.tasks[record.task.name] = record
 
@@ -299,17 +330,46 @@ def finish(
     """Apply an attempt's outcome, and queue the alert that it calls for."""
     record = state.tasks.get(name)
     if record and record.running == attempt:
-        failed = result.outcome in FAILURES and attempt.source != MANUAL
-        is_final = failed and (result.gave_up or attempt.attempt > record.task.retries)
+        is_final = is_final_failure(record.task, attempt, result)
         record = record.with_last_run(running=None, outcome=result.outcome, seconds=result.seconds)
-        if is_final:
+        if attempt.source == QUEUE:  # Its retry or failure is kept in the queue.
+            record = record.with_last_run(queued_end=now)
+            if result.outcome == "ok":
+                record = record.with_last_run(success=attempt.started).with_failure(message=None)
+        elif is_final:
             record = record.with_failure(message=result.message or result.outcome, attempts=0)
         else:
             record = _after_outcome(record, attempt, result, now)
         state.tasks[name] = alerts.after_attempt(state, record, attempt, result, is_final, now)
+        if result.outcome == "ok" and attempt.source != QUEUE:
+            _trigger_followers(state, name, attempt.slot, now)
     start = (name, attempt.slot, attempt.attempt, attempt.started, result.seconds)
     end = (result.outcome, result.message, result.output)
     return HistoryEntry(*start, *end, attempt.source, attempt.missed)
+
+
+def is_final_failure(task: Task, attempt: RunningAttempt, result: AttemptResult) -> bool:
+    has_failed = result.outcome in FAILURES and attempt.source != MANUAL
+    return has_failed and (result.gave_up or attempt.attempt > task.retries)
+
+
+def followers(state: State, name: str) -> list[TaskState]:
+    leader = After(name)
+    return [
+        one
+        for one in state.tasks.values()
+        if one.definition.task.schedule == leader and one.is_active
+    ]
+
+
+def _trigger_followers(state: State, name: str, slot: float, now: float) -> None:
+    for record in followers(state, name):
+        position, slots = record.position, [*record.position.triggers, slot]
+        state.tasks[record.task.name] = record.with_position(
+            triggers=slots[-record.task.catch_up :],
+            dropped_slots=position.dropped_slots + max(0, len(slots) - record.task.catch_up),
+            next_slot=position.next_slot or now,
+        )
 
 
 def _after_outcome(
@@ -328,14 +388,15 @@ def _after_outcome(
         return record.with_failure(message=None, attempts=0).with_position(reschedule_at=due)
     if overridden:
         return record
-    # An interruption is found at the next hit, which can be long after it happened.
-    ended = min(now, attempt.deadline) if result.outcome == "interrupted" else now
-    retry_at = ended + retry_delay(record.task, attempt.attempt)
+    retry_at = retry_time(record.task, attempt, result, now)
     return record.with_failure(attempts=attempt.attempt).with_position(retry_at=retry_at)
 
 
-def retry_delay(task: Task, failed_attempt: int) -> float:
-    return min(task.retry_delay * task.retry_backoff ** (failed_attempt - 1), MAX_RETRY_DELAY)
+def retry_time(task: Task, attempt: RunningAttempt, result: AttemptResult, now: float) -> float:
+    # An interruption is found at the next hit, which can be long after it happened.
+    ended = min(now, attempt.deadline) if result.outcome == "interrupted" else now
+    delay = task.retry_delay * task.retry_backoff ** (attempt.attempt - 1)
+    return ended + min(delay, MAX_RETRY_DELAY)
 
 
 def finish_abandoned(state: State, lane: str, now: float) -> list[HistoryEntry]:

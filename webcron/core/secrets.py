@@ -57,6 +57,18 @@ def passwords_in(url: str) -> list[str]:
     return [form for pair in found for text in pair if text for form in (text, unquote(text))]
 
 
+def secret_parts(value: str) -> list[str]:
+    """What a server may echo alone: a URL's password, path or key, or the token after "Bearer"."""
+    if "://" not in value:
+        return re.findall(r"(?i)^(?:bearer|basic|token|bot)\s+(\S+)", value)
+    rest = re.sub(r"^.*?://[^/?#]*", "", value.strip())
+    pieces = [rest, *re.split(r"[/?&=#]", rest)]
+    return [
+        *passwords_in(value),
+        *(one for one in pieces if len(one) >= 16 or re.search(r"\d", one)),
+    ]
+
+
 class Masker:
     def __init__(self, secrets: Iterable[str]) -> None:
         self._secrets = {s.strip() or s for s in secrets if len(s) >= MIN_MASKED_LENGTH}

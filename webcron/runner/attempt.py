@@ -1,5 +1,6 @@
 """One attempt, on both sides of the fork: what the task is given, and what its end means."""
 
+import json
 import os
 import signal
 import sys
@@ -44,14 +45,20 @@ class RunEnvironment:
         hidden = [self.variables.get(name, "") for name in names]
         if is_database(url := self.variables["WEBCRON_STORE"]):
             hidden.append(url)
-        passwords = [password for value in hidden for password in secrets.passwords_in(value)]
-        self.mask = Masker([*hidden, *passwords])
+        self.mask = Masker(
+            [*hidden, *(part for one in hidden for part in secrets.secret_parts(one))]
+        )
 
 
 class Attempt:
     def __init__(
-        self, record: TaskState, environment: RunEnvironment, user_state: UserState
+        self,
+        record: TaskState,
+        environment: RunEnvironment,
+        user_state: UserState,
+        queued_args: str | None,
     ) -> None:
+        self._queued_args = queued_args
         assert record.running
         self._record, self._task, self._running = record, record.task, record.running
         self._environment, self._user_state = environment, user_state
@@ -122,6 +129,9 @@ class Attempt:
             else:
                 sys.path[:0] = dict.fromkeys([os.getcwd(), str(environment.folder)])
                 args = expand(task.args, environment.variables)
+                args |= json.loads(
+                    self._queued_args or "{}"
+                )  # After the expansion: they are literal.
                 call.call_function(self._record, self._saved, args, environment.options.app)
         except (TaskError, UnsetVariable, OSError, ValueError) as error:
             ChildMessage(failed(str(error))).send()
@@ -143,6 +153,9 @@ class Attempt:
             WEBCRON_RUNNER_TASKS=str(environment.tasks_path),
             WEBCRON_RUNNER_STORE=environment.variables["WEBCRON_STORE"],
         )
+        os.environ.pop("WEBCRON_ARGS", None)
+        if self._queued_args is not None:
+            os.environ["WEBCRON_ARGS"] = self._queued_args
         os.environ.setdefault("PYTHONUNBUFFERED", "1")  # Or a timeout would lose what was printed.
         os.environ.update(expand(task.env, environment.variables))
         folder = os.path.normpath(environment.folder / os.path.expanduser(task.cwd))

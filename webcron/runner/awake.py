@@ -56,9 +56,14 @@ def publish(args: RunnerArgs, read: Callable[[], DueTimes], *, taken: bool) -> D
     return due or read()
 
 
-def is_awake(folder: Path) -> bool:
+def needs_timer(folder: Path) -> bool:
+    """Whether the span after the last hit still lasts, and no timer is running."""
     due = read_due(folder)
-    return due is not None and time.time() < awake_until(folder, due)
+    if due is None or time.time() >= awake_until(folder, due):
+        return False
+    if (lock := files.try_lock(folder / LOCK)) is not None:
+        os.close(lock)
+    return lock is not None
 
 
 def read_due(folder: Path) -> DueTimes | None:

@@ -16,14 +16,12 @@ from functools import reduce
 from pathlib import Path
 from types import ModuleType
 from typing import Any
-from zoneinfo import ZoneInfo
 
-from webcron.api import GiveUp, Reschedule, Run
+from webcron.api import GiveUp, Reschedule, Run, due_time
 from webcron.core.models import AttemptResult, TaskState
-from webcron.core.schedules import first_instant, truncate_to_ms
 from webcron.core.text import local_time
 from webcron.runner.protocol import ChildMessage, TaskError, failed
-from webcron.store.userstate import check_size, to_json
+from webcron.store.userstate import check_json, check_size, to_json
 
 
 def call_function(
@@ -107,10 +105,8 @@ def _result_of(work: Callable[[], None], zone: str) -> AttemptResult:
                 raise group.exceptions[0] from None
             raise
     except Reschedule as request:
-        due, at = time.time() + request.after, request.at
-        if at:
-            due = at.timestamp() if at.tzinfo else first_instant(at, ZoneInfo(zone))
-        return AttemptResult("rescheduled", reschedule_at=truncate_to_ms(due))
+        due = due_time(None if request.at else request.after, request.at, zone, time.time())
+        return AttemptResult("rescheduled", reschedule_at=due)
     except GiveUp as reason:
         return failed(str(reason) or "it gave up", gave_up=True)
     except TaskError as error:
@@ -133,9 +129,12 @@ def _result_of(work: Callable[[], None], zone: str) -> AttemptResult:
 
 def _unfinished_threads() -> str:
     own = threading.current_thread()
-    # A pool's idle threads stay alive, and say nothing about unfinished work.
+    # A ThreadPoolExecutor's idle threads stay alive, waiting in its function `_worker`.
+    busy = {
+        ident for ident, top in sys._current_frames().items() if top.f_code.co_name != "_worker"
+    }
     names = [
-        t.name for t in threading.enumerate() if not (t is own or t.daemon or "Pool" in t.name)
+        t.name for t in threading.enumerate() if t.ident in busy and not (t is own or t.daemon)
     ]
     return f"it left threads running, which were ended: {', '.join(names)}" if names else ""
 
@@ -181,24 +180,11 @@ def _load_script(where: str) -> ModuleType:
 def _to_json(label: str, value: object) -> str:
     try:
         if not isinstance(value, dict):
-            raise TypeError("it must be a dict")
-        text = to_json(value)
-        text.encode()
-        _require_text_keys(value)
-    except (TypeError, ValueError, RecursionError) as error:
+            raise ValueError("it must be a dict")
+        text = check_json(value)
+    except ValueError as error:
         raise TaskError(f"{label} is not JSON, so the last saved state stays: {error}") from None
     try:
         return check_size(label, text)
     except ValueError as error:
         raise TaskError(str(error)) from None
-
-
-def _require_text_keys(value: object) -> None:
-    """JSON would turn the key 7 into "7", and the next run would not find it."""
-    if isinstance(value, dict):
-        if others := [key for key in list(value) if not isinstance(key, str)]:
-            raise TypeError(f"the key {others[0]!r} must be text")
-        value = list(value.values())  # Copies, because another thread may change the dict.
-    for item in value if isinstance(value, list | tuple) else ():
-        if isinstance(item, dict | list | tuple):
-            _require_text_keys(item)

@@ -4,6 +4,7 @@ import gc
 import math
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -18,6 +19,7 @@ from webcron.runner.protocol import Progress, RunnerArgs
 from webcron.runner.sender import Sender
 from webcron.runner.supervisor import Supervisor
 from webcron.store import StoreError
+from webcron.store.local import task_signal
 from webcron.store.requeststate import end_launch
 from webcron.store.state import StateStore
 from webcron.store.userstate import UserState
@@ -34,16 +36,24 @@ class Pass:
         supervisor: Supervisor,
         sender: Sender,
     ) -> None:
-        self._args, self._lane, self._supervisor, self._sender = args, lane, supervisor, sender
-        self._state_store, self._store = state_store, state_store.store
+        self._args, self.lane, self._supervisor, self._sender = args, lane, supervisor, sender
+        self.state_store, self._store = state_store, state_store.store
         self._began, self._attempts = time.monotonic(), 0
         self._environment = RunEnvironment(args, state_store.state.options)
         self._can_record = True
+        self._left_out: set[str] = set()  # Due tasks that this pass can't start.
+        self._pending = 0
         self.error: str | None = None
+        self.has_followers_left = self.has_queued_runs_left = False
+        supervisor.on_heartbeat = lambda _: self._start_lanes_for_queued_runs()
+
+    def take_queue_turn(self, scheduled: list[str]) -> bool:
+        """`QueuePass` overrides this, for a store that has a queue."""
+        return False
 
     def run(self) -> None:
-        for entry in self._state_store.update(
-            lambda state: scheduling.finish_abandoned(state, self._lane, _now())
+        for entry in self.state_store.update(
+            lambda state: scheduling.finish_abandoned(state, self.lane, current_time())
         ):
             self._publish(entry)
         gc.freeze()  # Or a collection in a task would copy every page that it shares with us.
@@ -53,49 +63,65 @@ class Pass:
         else:
             self._run_due_tasks()
 
+    def _is_first(self) -> bool:
+        """With background off, a follower in another lane is not the first task of its hit."""
+        return not self._attempts and (self._args.background or not self._args.followers_only)
+
     def _budget_left(self) -> float:
         spent = time.monotonic() - self._began
         if not self._args.background:
             since_hit = time.time() - self._args.hit_at - START_ALLOWANCE
-            spent = max(spent if self._attempts else 0, since_hit)
-        return self._state_store.state.options.budget - spent
+            spent = max(0 if self._is_first() else spent, since_hit)
+        return self.state_store.state.options.budget - spent
 
-    def _rules(self) -> PassRules:
-        args, options = self._args, self._state_store.state.options
+    def rules(self) -> PassRules:
+        args, options = self._args, self.state_store.state.options
         # The first task always starts. After a very slow start it still gets half the budget.
-        limit = max(self._budget_left(), 0 if self._attempts else options.budget / 2)
+        limit = max(self._budget_left(), options.budget / 2 if self._is_first() else 0)
         exact = args.allows_timer and options.stay_awake > 0
         return PassRules(
-            args.source, self._lane, math.inf if args.background else round(limit, 3), exact
+            args.source, self.lane, math.inf if args.background else round(limit, 3), exact
         )
 
     def _run_due_tasks(self) -> None:
-        """Each task runs once, but for a backlog, which gets one slot in each round."""
-        done: set[str] = set()
-        pending: set[str] = set()
-        began = _now()
-        # Hits that came during the pass were answered "busy", so it also takes what fell due since.
-        while due := [
-            name
-            for name in scheduling.due_tasks(self._state_store.state, _now(), self._rules())
-            if name not in done
-        ]:
-            done.update(due)
-            pending.update(due)
-            self._report(Progress(pending=len(pending)))
-            for name in due:
-                if self._may_start(name):
-                    pending.remove(name)
-                    self._report(Progress(pending=len(pending)))
-                    record = self._run_task(name) and self._state_store.state.tasks.get(name)
-                    if record and scheduling.has_backlog(record, began):
-                        done.remove(name)
+        """In rounds: each due task once, then one run from the queue.
 
-    def _may_start(self, name: str) -> bool:
-        state = self._state_store.state
+        A task gets a further turn if it has a backlog, or if a queued run has come in between.
+        """
+        done: set[str] = set()
+        began = current_time()
+        while True:
+            state = self.state_store.state
+            # Hits during the pass were answered "busy", so it also takes what has fallen due since.
+            due = [
+                name
+                for name in scheduling.due_tasks(state, current_time(), self.rules())
+                if name not in self._left_out
+                and (name not in done or scheduling.has_backlog(state.tasks[name], began))
+                and (state.tasks[name].position.triggers or not self._args.followers_only)
+            ]
+            if not self._args.followers_only and self.take_queue_turn(due):
+                done.clear()
+                continue
+            if not due:
+                return
+            for index, name in enumerate(due):
+                if not self.may_start(name):
+                    self._pending += 1
+                    self._left_out.add(name)
+                    continue
+                self.report_pending(len(due) - index - 1)
+                if not self._run_task(name):
+                    self._left_out.add(name)
+            done.update(due)
+            self.report_pending(0)
+            self.state_store.refresh_queue()
+
+    def may_start(self, name: str) -> bool:
+        state = self.state_store.state
         if name not in state.tasks or self._supervisor.shutting_down or not self._can_record:
             return False
-        if not self._attempts:
+        if self._is_first():
             return True
         task, budget, args = state.tasks[name].task, state.options.budget, self._args
         fits = scheduling.fits_budget(task, budget, self._budget_left(), args.background)
@@ -103,26 +129,55 @@ class Pass:
 
     def _run_task(self, name: str) -> bool:
         """Returns whether the task has moved on in its schedule."""
-        self._sender.send_beside_pass(self._supervisor)
-        update = self._state_store.update
-        before, claimed = self._claim(name)
+        before, claimed = self.claim(
+            name, lambda s: scheduling.claim(s, name, current_time(), self.rules())
+        )
         if isinstance(claimed, HistoryEntry):
             self._publish(claimed)
         elif before and claimed:
-            result = self._run_attempt(name)
-            if result.never_began:
-                update(lambda state: scheduling.release(state, before, claimed))
-                self.error = (
-                    f"Task {quoted(name)} could not start, and keeps its slot: {result.message}."
-                )
-                return False
-            self._publish(
-                update(lambda state: scheduling.finish(state, name, claimed, result, _now()))
-            )
+            result = self.run_attempt(name)
+            self.finish(before, claimed, result)
+            if result.outcome == "ok":
+                self._start_followers(name)
+            return not result.never_began
         return claimed is not None
 
-    def _claim(self, name: str) -> tuple[TaskState | None, RunningAttempt | HistoryEntry | None]:
+    def finish(self, before: TaskState, attempt: RunningAttempt, result: AttemptResult) -> None:
+        name, update = before.task.name, self.state_store.update
+        if result.never_began:
+            update(lambda state: scheduling.release(state, before, attempt))
+            self.error = (
+                f"Task {quoted(name)} could not start, and keeps its slot: {result.message}."
+            )
+        else:
+            self._publish(
+                update(lambda s: scheduling.finish(s, name, attempt, result, current_time()))
+            )
+
+    def _start_followers(self, name: str) -> None:
+        """Those of this lane get their turn in this pass, unless it is for a manual run."""
+        lanes = {one.task.lane for one in scheduling.followers(self.state_store.state, name)}
+        if self._args.manual:
+            self.has_followers_left = bool(lanes)
+        elif lanes - {self.lane} and self._budget_left() > 0 and not self._args.one_task:
+            from webcron.runner.followup import start_runner
+
+            start_runner(self._args, followers_only=True)
+
+    def _start_lanes_for_queued_runs(self) -> None:
+        """A task leaves this to its runner, because a runner must not inherit its environment."""
+        with suppress(OSError):
+            task_signal(os.environ["WEBCRON_STORE"]).unlink()
+            if len({record.task.lane for record in self.state_store.state.tasks.values()}) > 1:
+                from webcron.runner.followup import start_runner
+
+                start_runner(self._args)
+
+    def claim(
+        self, name: str, rule: Callable[[State], RunningAttempt | HistoryEntry | None]
+    ) -> tuple[TaskState | None, RunningAttempt | HistoryEntry | None]:
         """Also returns the task's state from before the claim."""
+        self._sender.send_beside_pass(self._supervisor)
         before: TaskState | None = None
         claimed: RunningAttempt | HistoryEntry | None = None
 
@@ -131,21 +186,24 @@ class Pass:
             # When a database's reply is lost, a write that succeeded can look like a conflict.
             record = state.tasks.get(name)
             if not (claimed and record and record.running == claimed):
-                before, claimed = record, scheduling.claim(state, name, _now(), self._rules())
+                before, claimed = record, rule(state)
 
-        self._state_store.update(edit)
+        self.state_store.update(edit)
         return before, claimed
 
-    def _run_attempt(self, name: str) -> AttemptResult:
+    def run_attempt(self, name: str, queued_args: str | None = None) -> AttemptResult:
         if not self._attempts:
-            end_launch(self._store, self._lane)
+            end_launch(self._store, self.lane)
         self._attempts += 1
-        state = self._state_store.state
+        state = self.state_store.state
         # A pause or an edit during this pass can bring in a newer file, with other secrets.
         if self._environment.options != state.options:
             self._environment = RunEnvironment(self._args, state.options)
         user_state = UserState(self._store, state.meta.store_id)
-        return Attempt(state.tasks[name], self._environment, user_state).run(self._supervisor)
+        attempt = Attempt(state.tasks[name], self._environment, user_state, queued_args)
+        result = attempt.run(self._supervisor)
+        self._start_lanes_for_queued_runs()
+        return result
 
     def _publish(self, entry: HistoryEntry) -> None:
         try:
@@ -164,11 +222,14 @@ class Pass:
                 os.write(self._args.server_log, f"{line}\n".encode())
         self._report(Progress(run=replace(entry, message="", output="")))
 
+    def report_pending(self, further: int) -> None:
+        self._report(Progress(pending=self._pending + further))
+
     def _report(self, progress: Progress) -> None:
         # After a page hit the worker reads the pipe only at later hits, so it could fill up.
         if self._args.request is None:
-            replace(progress, lane=self._lane).send()
+            replace(progress, lane=self.lane).send()
 
 
-def _now() -> float:
+def current_time() -> float:
     return truncate_to_ms(time.time())

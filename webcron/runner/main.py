@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from webcron.core.duetimes import DueTimes, due_times
-from webcron.core.models import MAIN_LANE, MANUAL, UPKEEP_LANE, State
+from webcron.core.models import MAIN_LANE, UPKEEP_LANE, State
 from webcron.core.upkeep import run_upkeep
 from webcron.runner.loop import Pass
 from webcron.runner.notifycheck import is_checked
@@ -130,7 +130,12 @@ class Runner:
         sender.has_work = has_alerts
         Progress(lock.lane, os.getpid(), due=self._due_times() if args.request else None).send()
         state_store.refresh()  # The lane's last holder may have written since we read.
-        this_pass = Pass(args, lock.lane, state_store, supervisor, sender)
+        pass_type = Pass
+        if store.has_queue():
+            from webcron.runner.queued import QueuePass
+
+            pass_type = QueuePass
+        this_pass = pass_type(args, lock.lane, state_store, supervisor, sender)
         this_pass.run()
         end_launch(store, lock.lane, this_pass.error)
         alerts = sender.claim()
@@ -139,25 +144,29 @@ class Runner:
         store.unlock(lock)
         self._lock = None
         due = self._publish_due_times()
-        if args.background and not (this_pass.error or supervisor.shutting_down):
-            self._follow_up(lock.lane, due)
+        if not (this_pass.error or supervisor.shutting_down):
+            self._follow_up(lock.lane, due, this_pass)
         self._report_end(lock.lane, due, this_pass.error)
         sender.deliver(alerts, supervisor)
         if alerts and due.stay_awake:
             self._publish_due_times()
 
-    def _follow_up(self, lane: str, due: DueTimes) -> None:
-        """Start another runner for work that was due at a hit which found this lane busy."""
-        waiting = [at for other, at in due.work_at.items() if at or other == lane]
-        if not waiting or min(waiting) > time.time():
-            return
-        if max(min(waiting), self._args.hit_at) <= self._store.last_busy(lane) <= time.time():
-            from webcron.runner.spawn import spawn_runner, without_hit
-            from webcron.settings import Settings
+    def _follow_up(self, lane: str, due: DueTimes, this_pass: Pass) -> None:
+        """Start another runner for followers of a manual run, the queue, or a hit that was busy."""
+        args, now = self._args, time.time()
+        waiting = min(
+            (at for other, at in due.work_at.items() if at or other == lane), default=now + 1
+        )
+        goes_on = args.background and waiting <= now
+        # A queue that was created during this pass has had no turn yet.
+        is_new_queue = type(this_pass) is Pass and self._state_store.state.queue.first_waiting
+        if goes_on and not (this_pass.has_queued_runs_left or is_new_queue):
+            goes_on = max(waiting, args.hit_at) <= self._store.last_busy(lane) <= time.time()
+        if goes_on or this_pass.has_followers_left:
+            from webcron.runner.followup import start_runner
 
-            source = "tick" if self._args.source == MANUAL else self._args.source
             self._store.disconnect()
-            spawn_runner(Settings(self._args.tasks), without_hit(self._args, source)).close()
+            start_runner(args, followers_only=not goes_on)
 
     def _report_end(self, lane: str, due: DueTimes, error: str | None = None) -> None:
         Progress(

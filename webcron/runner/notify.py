@@ -23,7 +23,9 @@ from webcron.store.state import StateStore
 
 # Apprise's log lines quote the URLs, which are secrets.
 logging.getLogger("apprise").disabled = True
-NO_ANSWER = "the service refused the alert, or did not answer"
+# A redirect would turn the POST into an empty GET, and its 200 would count as a delivery.
+_NO_REDIRECTS = apprise.AppriseAsset(http_redirects=False)
+NO_ANSWER = "the service refused or redirected the alert, or did not answer"
 
 
 class Destination(NamedTuple):
@@ -43,7 +45,7 @@ def destinations(entries: list[str], variables: Mapping[str, str]) -> list[Desti
     found = []
     for number, entry in enumerate(entries, 1):
         digest, label = hashlib.sha256(entry.encode()).hexdigest()[:12], f'"notify" entry {number}'
-        services, error = apprise.Apprise(), ""
+        services, error = apprise.Apprise(asset=_NO_REDIRECTS), ""
         try:
             if not services.add(expand(entry, variables)):
                 error = (
@@ -125,13 +127,23 @@ def _send_all(
 ) -> None:
     if (service := target.service) is None:
         return
+    deadline, slowest = time.monotonic() + timeout, 0.0
     length, refused = _max_body_length(service), set[str]()
     for message in compose([alert for alert in due if not target.has(alert)], length):
         # A recovery must not arrive before its failure.
         ready = [a for a in message.alerts if a.is_report or a.subject not in refused]
         for one in compose(ready, length):
-            bodies = dict.fromkeys([one.body, one.summary])
-            if any(send(service, one.title, body, one.good_news, timeout) for body in bodies):
+            began = time.monotonic()
+            if began + slowest > deadline:  # Cut off in mid-send, it might arrive twice.
+                return
+            # A report is little without its output, so its first refusal may be a passing one.
+            may_shorten = any(alert.error or not alert.is_report for alert in one.alerts)
+            bodies = [one.body, one.summary][
+                : 1 + (may_shorten and len(one.summary) < len(one.body))
+            ]
+            is_sent = any(send(service, one.title, body, one.good_news, timeout) for body in bodies)
+            slowest = max(slowest, time.monotonic() - began)
+            if is_sent:
                 confirm(target, one.alerts)
             else:
                 refused |= {alert.subject for alert in one.alerts if not alert.is_report}

@@ -39,7 +39,14 @@ class Pipe:
         self._file.close()
 
 
-def spawn(settings: Settings, module: str, argument: str, pass_fds: Sequence[int] = ()) -> Pipe:
+def spawn(
+    settings: Settings,
+    module: str,
+    argument: str,
+    pass_fds: Sequence[int] = (),
+    *,
+    shares_stdout: bool = False,
+) -> Pipe:
     """Call `module.main(argument)` in a new interpreter that can import whatever this one can."""
     # The relative entries of sys.path have no meaning once the working folder is deleted.
     has_cwd = working_folder() is not None
@@ -58,8 +65,8 @@ def spawn(settings: Settings, module: str, argument: str, pass_fds: Sequence[int
         subprocess.run(
             ["/bin/sh", "-c", '"$@" &', "sh", *map(utf8, command)],
             stdin=subprocess.DEVNULL,
-            stdout=writer,
-            stderr=writer,
+            stdout=1 if shares_stdout else writer,
+            stderr=subprocess.STDOUT,
             env={utf8(name): utf8(value) for name, value in environment.items()},
             cwd=None if has_cwd else "/",
             pass_fds=pass_fds,
@@ -73,10 +80,16 @@ def spawn(settings: Settings, module: str, argument: str, pass_fds: Sequence[int
     return Pipe(reader)
 
 
-def spawn_runner(settings: Settings, args: RunnerArgs) -> Pipe:
+def spawn_runner(settings: Settings, args: RunnerArgs, *, shares_stdout: bool = False) -> Pipe:
     descriptors = [int(args.lock.handle)] if args.lock and not settings.in_database else []
     descriptors += [args.server_log] if args.server_log else []
-    return spawn(settings, "webcron.runner.main", msgspec.json.encode(args).decode(), descriptors)
+    return spawn(
+        settings,
+        "webcron.runner.main",
+        msgspec.json.encode(args).decode(),
+        descriptors,
+        shares_stdout=shares_stdout,
+    )
 
 
 def without_hit(args: RunnerArgs, source: str) -> RunnerArgs:

@@ -42,6 +42,7 @@ class Supervisor:
         self._unread = b""
         self._on_message: MessageHandler = lambda *_: b""
         self._heartbeat: threading.Thread | None = None
+        self.on_heartbeat: Callable[[ProcessGroup], None] = lambda _: None
         # Signals write to this pipe, so one select waits both for output and for a child's end.
         self._wakeup, writer = os.pipe()
         os.set_blocking(writer, False)
@@ -140,7 +141,7 @@ class Supervisor:
         while not group.leader_ended():
             now = time.monotonic()
             if now >= next_heartbeat:
-                self._start_heartbeat()
+                self._start_heartbeat(group)
                 next_heartbeat = now + HEARTBEAT_EVERY
             if lease != self._store.lease_expires_at:
                 lease = self._store.lease_expires_at
@@ -152,16 +153,21 @@ class Supervisor:
                 return
             self._poll(group, min(left, HEARTBEAT_EVERY / 2))
 
-    def _start_heartbeat(self) -> None:
+    def _start_heartbeat(self, group: ProcessGroup) -> None:
         """In a thread, because a slow store must not keep us from reading the task's output."""
         if self._heartbeat and self._heartbeat.is_alive():
             return
-        self._heartbeat = threading.Thread(target=self._store.renew_lease)
+
+        def beat() -> None:
+            self.on_heartbeat(group)
+            self._store.renew_lease()
+
+        self._heartbeat = threading.Thread(target=beat)
         try:
             self._heartbeat.start()
         except RuntimeError:  # The host's process limit counts threads too.
             self._heartbeat = None
-            self._store.renew_lease()
+            beat()
 
     def _stop_at(self, group: ProcessGroup) -> float:
         return min(group.deadline, self._store.lease_expires_at - LEASE_MARGIN)

@@ -46,6 +46,9 @@ class _Session(requests.Session):
             dropped.insert(0, f"the body of the {old.method}")
         elif old.method != new.method:
             dropped.insert(0, f"the method {old.method}")
+        before, after = urlsplit(old.url), urlsplit(new.url)
+        if before.query and not after.query and before.path.rstrip("/") == after.path.rstrip("/"):
+            dropped.append("the query")
         if dropped and not self.redirect_note:
             self._note_redirect(response.status_code, old.url, new.url, " and ".join(dropped))
 

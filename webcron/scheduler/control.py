@@ -1,6 +1,7 @@
 """What a person can do to a task, from the command line or the dashboard."""
 
 import time
+from contextlib import suppress
 from difflib import get_close_matches
 
 from webcron.core import reconcile
@@ -53,9 +54,10 @@ def announce_change(settings: Settings) -> None:
     """Tell this machine's workers and timer of a change to the state."""
     signal_change(settings.store)
     folder = local_path(settings.store)
-    if settings.allows_timer and awake.is_awake(folder):
-        # The timer exits when nothing is due in its span. A runner starts it again if needed.
-        RunnerProcess(settings, runner_args(settings, "timer")).close()
+    # The timer exits when nothing is due in its span. A runner starts it again if needed.
+    with suppress(OSError, StoreError):
+        if settings.allows_timer and not settings.is_in_own_task and awake.needs_timer(folder):
+            RunnerProcess(settings, runner_args(settings, "timer")).close()
 
 
 def run_now(settings: Settings, name: str, *, lock_timeout: float, wait: float | None) -> Reply:

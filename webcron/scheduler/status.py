@@ -1,11 +1,12 @@
 """The status that /health, the command line and the dashboard all show."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
-from webcron.core import health
+from webcron.core import health, scheduling
 from webcron.core.models import Problem, RequestState, State, TaskState
 from webcron.core.secrets import variables
 from webcron.core.text import format_duration, quoted
@@ -55,11 +56,19 @@ class Status:
         return {name: record for name, record in self.state.tasks.items() if not record.is_removed}
 
     @cached_property
-    def _late_tasks(self) -> set[str | None]:
-        return {problem.task for problem in self.current if problem.cause in ("overdue", "starved")}
+    def _causes(self) -> dict[str | None, set[str]]:
+        causes = defaultdict(set)
+        for problem in self.current:
+            causes[problem.task].add(problem.cause)
+        return causes
 
     def condition(self, record: TaskState) -> str:
-        return health.condition(record, record.task.name in self._late_tasks, self.now)
+        return health.condition(record, self._causes[record.task.name], self.now)
+
+    def next_run(self, record: TaskState) -> float | None:
+        """On its schedule, or from the queue."""
+        times = (scheduling.next_due(record), scheduling.queue_due(self.state, record))
+        return min((time for time in times if time is not None), default=None)
 
     def problems(self, *, setup_only: bool = False) -> list[str]:
         """`setup_only` leaves out what depends on hits and runs."""

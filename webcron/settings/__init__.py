@@ -42,7 +42,8 @@ class Settings:
         self.environment, _, self.env_error = read_environment(self.env_file)
         self.errors += filter(None, [self.env_error])
         # In a task, the runner's store wins over .env, as the server's environment does.
-        if "WEBCRON_STORE" not in os.environ and _is_same_path(self.tasks, _runner_tasks()):
+        self.is_in_own_task = _is_same_path(self.tasks, _runner_tasks())
+        if self.is_in_own_task and "WEBCRON_STORE" not in os.environ:
             self.environment["WEBCRON_STORE"] = literal(os.environ.get("WEBCRON_RUNNER_STORE", ""))
         self.token = self._secret("TOKEN", MIN_TOKEN_LENGTH)
         self.password = self._secret("PASSWORD", MIN_PASSWORD_LENGTH)

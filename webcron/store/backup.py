@@ -9,7 +9,7 @@ from typing import IO, Any
 import msgspec
 from msgspec import Struct, convert
 
-from webcron.core.models import MAIN_LANE, HistoryEntry, State
+from webcron.core.models import MAIN_LANE, HistoryEntry, QueuedRun, State
 from webcron.store import snapshot
 from webcron.store.base import HISTORY_LENGTH, STATE, Store, StoreError
 from webcron.store.jsonstream import read_members
@@ -51,6 +51,7 @@ def _lines(store: Store, format: int, raw_state: bytes, state: State) -> Iterato
     lists: dict[str, Iterable[object]] = {
         "user_state": (item for item in saved if item.json != "{}"),
         "history": store.history(),
+        "queue": store.open_queue() if store.has_queue() else (),
     }
     for key, items in lists.items():
         yield b',\n"%s":[' % key.encode()
@@ -96,6 +97,9 @@ def restore_backup(store: Store, file: IO[bytes], lock_timeout: float) -> list[s
     store.replace_history(
         _numbered(convert(item, HistoryEntry) for item in _items(file, "history"))
     )
+    queued = (convert(item, QueuedRun) for item in _items(file, "queue"))
+    if store.has_queue() or next(_items(file, "queue"), None):
+        store.open_queue().replace_all(run for run in queued if run.state != "running")
     update_request_state(store, lambda r: setattr(r, "last_hit", r.last_hit or last_hit))
     user_state.delete_stale()
     _prune_copies(store)
@@ -104,7 +108,11 @@ def restore_backup(store: Store, file: IO[bytes], lock_timeout: float) -> list[s
 
 def _validate(file: IO[bytes]) -> tuple[State, dict[str | None, str], float | None]:
     """Returns the state, the user state that format 1 holds inside it, and the last hit."""
-    item_types: dict[str, Any] = {"history": HistoryEntry, "user_state": _UserStateItem}
+    item_types: dict[str, Any] = {
+        "history": HistoryEntry,
+        "user_state": _UserStateItem,
+        "queue": QueuedRun,
+    }
     head = {}
     for key, value in read_members(file):
         if key in item_types:

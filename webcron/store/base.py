@@ -6,11 +6,14 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import msgspec
 
 from webcron.core.models import HistoryEntry
+
+if TYPE_CHECKING:
+    from webcron.store.queue import Queue
 
 STATE = "state.json"
 HISTORY_LENGTH = 50
@@ -69,6 +72,14 @@ class Store(ABC):
 
     @abstractmethod
     def delete_history(self, name: str) -> None: ...
+
+    @abstractmethod
+    def has_queue(self) -> bool:
+        """Whether the queue's table exists. Until it does, no code for the queue is loaded."""
+
+    @abstractmethod
+    def open_queue(self) -> "Queue":
+        """Creates the table if needed."""
 
     @abstractmethod
     def try_lock(self, lane: str) -> Lock | None: ...

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -20,6 +21,10 @@ from webcron.store.base import (
     file_name_for,
 )
 
+if TYPE_CHECKING:
+    from webcron.store.queue import Queue
+
+QUEUE_FILE = "queue.sqlite"
 MAX_LOG_SIZE = 1024 * 1024
 CHUNK_SIZE = 1024 * 1024
 
@@ -136,6 +141,15 @@ class FolderStore(Store):
             if log.tell() > MAX_LOG_SIZE:
                 path.replace(path.with_suffix(".log.1"))
                 path.touch(0o600)
+
+    def has_queue(self) -> bool:
+        return os.path.exists(self.folder / QUEUE_FILE)
+
+    def open_queue(self) -> "Queue":
+        from webcron.store.queue import Queue
+        from webcron.store.sqlite import SQLiteDatabase
+
+        return Queue(SQLiteDatabase(self, QUEUE_FILE))
 
     def try_lock(self, lane: str) -> Lock | None:
         with self.writing(_lock_file(lane)) as path:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from webcron.store import is_database
-from webcron.store.base import file_name_for
+from webcron.store.base import STATE, file_name_for
 
 
 def local_path(location: str) -> Path:
@@ -37,3 +37,10 @@ def signal_change(location: str) -> None:
     with suppress(OSError):  # They then learn of it when their cache expires.
         local_folder(location)
         change_signal(location).touch(0o600)
+        if not is_database(location):
+            os.utime(os.path.join(location, STATE))  # Workers watch this file in its place.
+
+
+def task_signal(location: str) -> Path:
+    """A task creates this file when it has queued a run, for its runner to start another lane."""
+    return local_path(location) / "queued-by-task"

@@ -7,12 +7,14 @@ database's clock. A runner's writes check and extend its lease within the same s
 
 import hashlib
 import os
+import re
 import threading
 import time
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import count, groupby, islice
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -26,6 +28,9 @@ from webcron.store.base import (
     file_name_for,
 )
 from webcron.store.connection import CONNECT_TIMEOUT, Connection, MissingTable, Rows
+
+if TYPE_CHECKING:
+    from webcron.store.queue import Queue
 
 LEASE = 20
 RENEW_EVERY = 2
@@ -41,6 +46,20 @@ _TABLES = """
     -- Compressing a document at each write would cost more than the write.
     ALTER TABLE webcron_documents ALTER body SET STORAGE EXTERNAL;
 """
+_QUEUE_TABLES = """
+    IF to_regclass('webcron_queue') IS NULL THEN
+        {schema}
+        CREATE OR REPLACE FUNCTION webcron_count_queue() RETURNS trigger AS $count$ BEGIN
+            UPDATE webcron_queue_size SET size = size
+                + (SELECT count(*) FROM changed) * CASE TG_OP WHEN 'INSERT' THEN 1 ELSE -1 END;
+            RETURN NULL;
+        END $count$ LANGUAGE plpgsql;
+        CREATE TRIGGER added AFTER INSERT ON webcron_queue REFERENCING NEW TABLE AS changed
+            EXECUTE FUNCTION webcron_count_queue();
+        CREATE TRIGGER removed AFTER DELETE ON webcron_queue REFERENCING OLD TABLE AS changed
+            EXECUTE FUNCTION webcron_count_queue();
+    END IF;
+"""
 # Whoever can write these tables can run commands, and some hosts grant every new table to a public
 # role. Row-level security with no policy admits only the owner. It doesn't cover TRUNCATE or
 # triggers, so the grants are revoked too.
@@ -48,8 +67,8 @@ _SET_UP = """DO $$ DECLARE item record; grantee oid; BEGIN
     PERFORM pg_advisory_xact_lock(hashtext('webcron'));
     {tables}
     FOR item IN SELECT oid::regclass AS name, relkind, relacl, relowner FROM pg_class
-        WHERE relname ~ '^webcron_(documents|lease|history|history_id_seq)$'
-        AND pg_table_is_visible(oid) AND pg_has_role(relowner, 'USAGE')
+        WHERE relname ~ '^webcron_(documents|lease|history|history_id_seq|queue.*)$'
+        AND relkind IN ('r', 'S') AND pg_table_is_visible(oid) AND pg_has_role(relowner, 'USAGE')
     LOOP
         IF item.relkind = 'r' THEN
             EXECUTE format('ALTER TABLE %s ENABLE ROW LEVEL SECURITY', item.name);
@@ -76,7 +95,7 @@ class PostgresStore(Store):
         self._connection = Connection(url)
         self._mutex = threading.RLock()  # The lease is renewed from a thread.
         self._renewed_at = 0.0
-        self._in_pass = False
+        self._in_pass = self._has_queue = False
         self._has_few_connections: bool | None = None
 
     def read(self, name: str) -> bytes | None:
@@ -154,6 +173,25 @@ class PostgresStore(Store):
 
     def delete_history(self, name: str) -> None:
         self._write(f"DELETE FROM webcron_history WHERE {_LEASE_OK} AND task = %(name)s", name=name)
+
+    def has_queue(self) -> bool:
+        sql = "SELECT to_regclass('webcron_queue') IS NOT NULL"
+        self._has_queue = self._has_queue or self.select(sql)[0][0]
+        return self._has_queue
+
+    def open_queue(self) -> "Queue":
+        from webcron.store.queue import SCHEMA, Queue
+
+        if not self.has_queue():
+            schema = SCHEMA.format(id_type="bigserial PRIMARY KEY")
+            self._run(_SET_UP.format(tables=_QUEUE_TABLES.format(schema=schema)), {})
+        return Queue(self)
+
+    def query(self, sql: str, values: dict[str, object]) -> Rows:
+        return self._run(re.sub(r":(\w+)", r"%(\1)s", sql), values)
+
+    def change(self, sql: str, values: dict[str, object]) -> bool:
+        return bool(self.query(f"{sql} RETURNING 1", values))
 
     def try_lock(self, lane: str) -> Lock | None:
         # Release 0.1.0 takes lease 1 too, so its runner and ours exclude each other.

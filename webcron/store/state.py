@@ -61,10 +61,17 @@ class StateStore:
             except snapshot.DAMAGE_ERRORS:
                 raise snapshot.damage_error(JOURNAL, self._journal_raw) from None
         self.state = state
+        self.refresh_queue()
 
     def refresh(self) -> None:
         if self.store.read(JOURNAL) != self._journal_raw or self.snapshot_raw is None:
             self._load()
+        else:
+            self.refresh_queue()
+
+    def refresh_queue(self) -> None:
+        if self.store.has_queue():
+            self.state.queue = self.store.open_queue().summary()
 
     def update(self, edit: Callable[[State], T]) -> T:
         """Apply `edit` to a copy of the state, and save it. After a conflict `edit` is repeated."""

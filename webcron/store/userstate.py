@@ -1,7 +1,6 @@
 """`run.state` and `run.shared`: JSON text in documents of their own, written only on a change."""
 
 import json
-from typing import Any
 
 from webcron.store.base import Store, file_name_for
 
@@ -9,8 +8,30 @@ PREFIX = "user-state/"
 MAX_SIZE = 64 * 1024
 
 
-def to_json(value: dict[str, Any]) -> str:
+def to_json(value: object) -> str:
     return json.dumps(value, allow_nan=False, ensure_ascii=False, separators=(",", ":"))
+
+
+def check_json(value: object) -> str:
+    """As JSON, or a ValueError if reading that back would give something else."""
+    try:
+        text = to_json(value)
+        text.encode()
+        _require_text_keys(value)
+    except (TypeError, RecursionError) as error:
+        raise ValueError(error) from None
+    return text
+
+
+def _require_text_keys(value: object) -> None:
+    """JSON would turn the key 7 into "7", and the next run would not find it."""
+    if isinstance(value, dict):
+        if others := [key for key in list(value) if not isinstance(key, str)]:
+            raise TypeError(f"the key {others[0]!r} must be text")
+        value = list(value.values())  # Copies, because another thread may change the dict.
+    for item in value if isinstance(value, list | tuple) else ():
+        if isinstance(item, dict | list | tuple):
+            _require_text_keys(item)
 
 
 def check_size(label: str, text: str) -> str:

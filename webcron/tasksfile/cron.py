@@ -36,12 +36,13 @@ class _Field(NamedTuple):
 
 
 _WEEKDAY_WORDS = {"weekday": "1-5", "weekdays": "1-5", "weekend": "0,6", "weekends": "0,6"}
+WEEKDAY_NAMES = {**_WEEKDAY_WORDS, **_numbered(_DAYS, 0)}
 _FIELDS = (
     _Field("minute", range(60), {}),
     _Field("hour", range(24), {}),
     _Field("day of the month", range(1, 32), {"?": "*"}),
     _Field("month", range(1, 13), _numbered(_MONTHS, 1)),
-    _Field("weekday", range(7), {"?": "*", **_WEEKDAY_WORDS, **_numbered(_DAYS, 0)}),
+    _Field("weekday", range(7), {"?": "*", **WEEKDAY_NAMES}),
 )
 
 

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Callable
+from datetime import time
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -10,9 +11,11 @@ from msgspec import Meta
 
 from webcron.core.text import FLAG_WORDS, format_duration, one_line, quoted
 from webcron.tasksfile import values
+from webcron.tasksfile.cron import WEEKDAY_NAMES
 
 MAX_NAME_LENGTH = 100
 MAX_LANE_LENGTH = 30
+MAX_DAILY_TIMES = 100
 MAX_TIMEOUT = 3600
 METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE", "HEAD", "OPTIONS")
 NOTIFY_ON = ("failure", "output", "always", "never")
@@ -91,6 +94,29 @@ def _duration(minimum: float, maximum: float = values.MAX_DURATION) -> Callable[
     return read
 
 
+def _times(value: str | list[str]) -> list[time]:
+    texts = re.split(r",(?!\d{3})| and ", value) if isinstance(value, str) else value
+    if not 0 < len(texts) <= MAX_DAILY_TIMES:
+        raise ValueError(f'it needs 1 to {MAX_DAILY_TIMES} times, as in ["09:00", "17:30"]')
+    times = sorted(set(map(values.time_of_day, texts)))
+    if any(one.second for one in times):
+        raise ValueError('it takes no seconds: write "02:40", or use "every" with "start"')
+    return times
+
+
+def _days(value: str | list[str | int]) -> str:
+    """As the weekday field of a cron expression."""
+    text = (value if isinstance(value, str) else ",".join(map(str, value)))[:200].lower()
+    text = re.sub(r"\s*(-|\N{EN DASH}|\bto\b|\bthrough\b)\s*", "-", text)
+    terms = re.findall(r"[^\s,;]+", text.replace(" and ", ","))
+    if not terms or any(day not in WEEKDAY_NAMES for term in terms for day in term.split("-", 1)):
+        raise ValueError(
+            f'{quoted(value)} does not name days of the week: write ["mon", "fri"], "Mon-Thu" or '
+            '"weekday". For days of the month, use "cron"'
+        )
+    return ",".join(terms)
+
+
 def _period(value: Duration) -> float:
     return _duration(1)(NAMED_PERIODS.get(str(value).strip().lower(), value))
 
@@ -162,12 +188,17 @@ TOP_KEYS = {
 TASK_KEYS = {
     "name": Key(str | int, _name, "The task's identity: a new name has a new history.", '"backup"'),
     "description": Key(str | int | float, _text, "What the task is for.", '"Copy the orders"'),
-    "daily": Key(str, values.time_of_day, "A time of day.", '"02:40"'),
+    "daily": Key(str | list[str], _times, "A time of day, or several.", '"02:40"'),
+    "days": Key(str | list[str | int], _days, "Default: every day.", '["mon", "fri"]'),
     "every": Key(Duration, _period, "A duration, or hourly, daily or weekly.", '"10m"'),
-    "start": Key(str, _unchanged, "A date and time that anchors the slots.", '"2027-03-01 02:56"'),
+    "start": Key(str, _unchanged, 'No slot before this. It anchors "every".', '"2027-03-01 02:56"'),
+    "until": Key(str, _unchanged, "No slot after this date, or date and time.", '"2027-12-31"'),
+    "wall_clock": Key(_Flag, _flag, "Keep whole days at the same local time.", "true"),
     "cron": Key(str, _unchanged, "Minute, hour, day, month and weekday.", '"0 10 * * weekday"'),
     "day_and_weekday": Key(_Flag, _flag, "Whether both day fields must match.", "true"),
     "once": Key(str, _unchanged, "A date and time, year first.", '"2027-03-01 02:56"'),
+    "after": Key(str | int, _name, "Run when this task has succeeded.", '"dump"'),
+    "on_demand": Key(_Flag, _flag, "Run only by hand, or from the queue.", "true"),
     "command": Key(
         str | list[str | int | float], _command, "A shell line, or a JSON list.", '"./backup.sh"'
     ),
@@ -197,11 +228,18 @@ TASK_KEYS = {
     ),
     "cwd": Key(str, _unchanged, "Default: the tasks file's folder.", '"~/shop"'),
 }
-SCHEDULES = ("daily", "every", "cron", "once")
+SCHEDULES = ("daily", "every", "cron", "once", "after", "on_demand")
 ACTIONS = ("command", "url", "call")
 CHOICES = {"schedule": SCHEDULES, "action": ACTIONS}  # A task has one key of each.
-PARENT_KEYS = {"start": "every", "day_and_weekday": "cron", "args": "call"}
-PARENT_KEYS |= dict.fromkeys(("method", "headers", "body"), "url")
+# The keys that have a meaning only beside one of some others.
+PARENT_KEYS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("start", "until"), ("daily", "every", "cron")),
+    **dict.fromkeys(("method", "headers", "body"), ("url",)),
+    "days": ("daily",),
+    "wall_clock": ("every",),
+    "day_and_weekday": ("cron",),
+    "args": ("call",),
+}
 
 
 def json_schema() -> dict[str, Any]:
@@ -212,7 +250,7 @@ def json_schema() -> dict[str, Any]:
         }
 
     def one_of(names: tuple[str, ...]) -> dict[str, Any]:
-        is_set = {"not": {"type": "null"}}
+        is_set = {"not": {"enum": [None, False]}}
         return {"oneOf": [{"required": [name], "properties": {name: is_set}} for name in names]}
 
     needed = [one_of(("name",)), one_of(SCHEDULES), one_of(ACTIONS)]

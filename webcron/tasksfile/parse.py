@@ -2,15 +2,15 @@
 
 import re
 from collections import Counter
+from difflib import get_close_matches
 from typing import Any
 
 from webcron.core import secrets
 from webcron.core.models import Level, Options, Problem, Task
 from webcron.core.reconcile import ParsedFile
-from webcron.core.schedules import Every, Once, Schedule
-from webcron.core.text import format_duration, format_time, quoted
+from webcron.core.text import quoted, shorten
 from webcron.tasksfile import jsonc, values
-from webcron.tasksfile.cron import parse_cron
+from webcron.tasksfile.calendars import parse_schedule
 from webcron.tasksfile.keys import (
     CHOICES,
     PARENT_KEYS,
@@ -68,9 +68,9 @@ def parse_file(raw: bytes, filename: str) -> ParsedFile:
     return parsed
 
 
-def name_of(entry: object) -> str | None:
+def name_of(entry: object, key: str = "name") -> str | None:
     try:
-        return TASK_KEYS["name"].parse(entry.get("name")) if isinstance(entry, dict) else None
+        return TASK_KEYS["name"].parse(entry.get(key)) if isinstance(entry, dict) else None
     except ValueError:
         return None
 
@@ -78,6 +78,7 @@ def name_of(entry: object) -> str | None:
 def _parse_tasks(entries: list[Any], options: Options, parsed: ParsedFile) -> None:
     uses = Counter(map(name_of, entries))
     lanes: set[str] = set()
+    leaders = {name: name_of(entry, "after") for entry in entries if (name := name_of(entry))}
     for number, entry in enumerate(entries, 1):
         name = name_of(entry)
         task, diagnostics = parse_task(entry, options.timezone)
@@ -85,6 +86,8 @@ def _parse_tasks(entries: list[Any], options: Options, parsed: ParsedFile) -> No
             diagnostics.warnings["notify_on"] = (
                 'it changes nothing without "notify" at the top level'
             )
+        if task and (problem := _chain_problem(task.name, leaders)):
+            diagnostics.problems["after"], task = problem, None
         if task and len(lanes | {task.lane}) > MAX_LANES:
             diagnostics.problems["lane"] = (
                 f"a file may have {MAX_LANES} lanes: use one of the others"
@@ -109,8 +112,34 @@ def parse_task(entry: object, file_zone: str) -> tuple[Task | None, Diagnostics]
     if not isinstance(entry, dict):
         diagnostics.problems["<all>"] = 'write it as {"name": ..., "every": ..., "command": ...}'
         return None, diagnostics
-    found = _parse_keys(entry, TASK_KEYS, diagnostics)
+    found: dict[str, Any] = {"timezone": file_zone} | _parse_keys(entry, TASK_KEYS, diagnostics)
     present = [key for key in TASK_KEYS if entry.get(key) is not None]
+    if found.get("on_demand") is False:
+        present.remove("on_demand")
+    _check_combination(present, diagnostics)
+    if _ends_in_background(found.get("command")):
+        diagnostics.warnings["command"] = (
+            'it ends in "&", so the task ends at once and its job is stopped: remove the "&"'
+        )
+    for key in ("start", "until", "once"):
+        try:
+            if key in found:
+                read = values.end_moment if key == "until" else values.moment
+                found[key] = read(found.pop(key), found["timezone"])
+        except ValueError as error:
+            diagnostics.problems[key] = str(error)
+    if kind := next((key for key in SCHEDULES if key in found and key in present), None):
+        try:
+            found["schedule"], found["schedule_text"], warning = parse_schedule(kind, found)
+            diagnostics.warnings |= {kind: warning} if warning else {}
+        except ValueError as error:
+            diagnostics.problems[kind] = str(error)
+    if diagnostics.problems:
+        return None, diagnostics
+    return Task(**{key: found[key] for key in Task.__struct_fields__ if key in found}), diagnostics
+
+
+def _check_combination(present: list[str], diagnostics: Diagnostics) -> None:
     if "name" not in present:
         diagnostics.problems["name"] = "it is missing: every task needs a name"
     for group, kinds in CHOICES.items():
@@ -122,28 +151,28 @@ def parse_task(entry: object, file_zone: str) -> tuple[Task | None, Diagnostics]
                 f"it can't go with {quoted(chosen[0])}: keep one of them"
             )
     for key in present:
-        if key in PARENT_KEYS and PARENT_KEYS[key] not in present:
-            diagnostics.warnings[key] = f"it changes nothing without {quoted(PARENT_KEYS[key])}"
-    if _ends_in_background(found.get("command")):
-        diagnostics.warnings["command"] = (
-            'it ends in "&", so the task ends at once and its job is stopped: remove the "&"'
-        )
-    found.setdefault("timezone", file_zone)
-    for key in ("start", "once"):
-        if key in found:
-            try:
-                found[key] = values.moment(found[key], found["timezone"])
-            except ValueError as error:
-                diagnostics.problems[key] = str(error)
-                del found[key]
-    if kind := next((key for key in SCHEDULES if key in found), None):
-        try:
-            found["schedule"], found["schedule_text"] = _parse_schedule(kind, found, diagnostics)
-        except ValueError as error:
-            diagnostics.problems[kind] = str(error)
-    if diagnostics.problems:
-        return None, diagnostics
-    return Task(**{key: found[key] for key in Task.__struct_fields__ if key in found}), diagnostics
+        if key in PARENT_KEYS and not set(PARENT_KEYS[key]) & set(present):
+            parents = " or ".join(map(quoted, PARENT_KEYS[key]))
+            if key in ("days", "until"):  # Ignoring them would run the task when it should not.
+                diagnostics.problems[key] = f"it only works with {parents}"
+            else:
+                diagnostics.warnings[key] = f"it changes nothing without {parents}"
+
+
+def _chain_problem(name: str, leaders: dict[str, str | None]) -> str | None:
+    """`leaders` has the "after" of every task in the file."""
+    chain = {name: None}
+    leader = leaders[name]
+    if leader is not None and leader not in leaders:
+        close = get_close_matches(leader, leaders.keys() - {name}, n=1)
+        hint = f"did you mean {quoted(close[0])}?" if close else "give the name of another task"
+        return f"there is no task {quoted(leader)}; {hint}"
+    while leader is not None and leader not in chain:
+        chain[leader], leader = None, leaders.get(leader)
+    if leader != name:
+        return None
+    circle = shorten(" after ".join(map(quoted, [*chain, name])), 300)
+    return f"these tasks wait for each other in a circle, so none can start: {circle}"
 
 
 def _ends_in_background(command: str | list[str] | None) -> bool:
@@ -151,30 +180,6 @@ def _ends_in_background(command: str | list[str] | None) -> bool:
     if not isinstance(script, str) or "setsid" in script:
         return False
     return bool(re.search(r"(?<![&\\])&\s*(disown|exit( 0)?)?\s*(\)|#.*)?$", script.strip()[-500:]))
-
-
-def _parse_schedule(
-    kind: str, found: dict[str, Any], diagnostics: Diagnostics
-) -> tuple[Schedule, str]:
-    value, zone = found[kind], found["timezone"]
-    if kind == "once":
-        return Once(value), f"Once, at {format_time(value, zone)}"
-    if kind == "every":
-        start = found.get("start")
-        period = re.sub(r"^1 (\w+)$", r"\1", format_duration(value))
-        return Every(value, start), f"Every {period}" + (
-            f" from {format_time(start, zone)}" if start else ""
-        )
-    if kind == "daily":
-        if value.second:
-            raise ValueError('it takes no seconds: write "02:40", or use "every" with "start"')
-        value = f"{value.minute} {value.hour} * * *"
-    schedule, words, warnings = parse_cron(
-        value, zone, both_days=found.get("day_and_weekday", False)
-    )
-    if warnings:
-        diagnostics.warnings[kind] = warnings[0]
-    return schedule, f"{words} ({zone})"
 
 
 def _parse_keys(

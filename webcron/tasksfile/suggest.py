@@ -25,6 +25,8 @@ _SYNONYMS_BY_KEY = {
     "retry_backoff": "backoff",
     "enabled": "disabled disable active inactive paused skip",
     "lane": "lanes",
+    "on_demand": "manual",
+    "until": "end_date end_at ends_at",
     "catch_up": "backfill",
     "stay_awake": "keep_awake keep_alive keepalive",
     "timezone": "tz zone",
@@ -38,16 +40,16 @@ _SYNONYMS = {word: key for key, words in _SYNONYMS_BY_KEY.items() for word in wo
 # at times that its owner has ruled out.
 _LIMIT_HINTS = {
     "depends dependencies dependency requires needs upstream prerequisite prerequisites follows": (
-        'put steps that depend on each other into one "command", joined by &&'
+        'to follow another task, use "after" in place of the schedule'
     ),
     "between window during hours business office quiet blackout": (
         'to limit the hours, use "cron", as in "*/10 8-17 * * *"'
     ),
     "days weekday weekdays weekend weekends dow months holidays": (
-        'to limit the days, use "cron", as in "0 9 * * mon-fri"'
+        'to limit the days, use "daily" with "days", or "cron"'
     ),
     "until after before expires expiry end ends stop deadline since": (
-        'to end a task, write "enabled": false'
+        'to limit the dates, use "start" and "until"'
     ),
     "if unless only except exclude skip condition runs": (
         'use "cron" for times, or test the condition in the task itself'

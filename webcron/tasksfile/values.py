@@ -5,11 +5,10 @@ from datetime import datetime, time, timedelta, timezone
 from functools import cache
 from zoneinfo import ZoneInfo, available_timezones
 
-from webcron.core.schedules import first_instant
+from webcron.core.schedules import YEARS, first_instant
 from webcron.core.text import quoted
 
 MAX_DURATION = 3660 * 86400
-YEARS = range(1971, 3000)
 
 _TIME = r"(\d\d?)(?:[:.h](\d\d)(?::(\d\d)(?:[.,](\d+))?)?)? ?(?:([ap])\.?m\.?)?"
 _DATE = r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:(?:t|,? )(.+?) ?(z|utc|[+-]\d\d(?::?\d\d)?)?)?"
@@ -90,6 +89,12 @@ def moment(value: str, zone: str) -> float:
     except ValueError as error:
         cause = str(error).partition(": write")[0]
         raise ValueError(f"{quoted(value)} is not a date and time ({cause}): {example}") from None
+
+
+def end_moment(value: str, zone: str) -> float:
+    """A date with no time stands for the end of that day."""
+    start, found = moment(value, zone), re.fullmatch(_DATE, _normalize(value).lower())
+    return start if found and found[4] else moment(f"{_normalize(value)} 24:00", zone) - 0.001
 
 
 def _offset(text: str) -> timezone:

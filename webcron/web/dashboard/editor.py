@@ -8,7 +8,6 @@ from flask import Blueprint, abort, flash, g, redirect, render_template, request
 from flask.typing import ResponseReturnValue
 
 from webcron.core import reconcile
-from webcron.core.schedules import next_slots
 from webcron.core.text import quoted
 from webcron.scheduler import control
 from webcron.scheduler.status import Status
@@ -77,14 +76,16 @@ def _errors_by_field(problems: dict[str, str], fields: Mapping[str, str]) -> dic
 
 def _preview(entry: dict[str, Any], zone: str) -> dict[str, Any]:
     """From the schedule alone, so that it shows while the rest of the form is still empty."""
-    timing = {k: v for k, v in entry.items() if PARENT_KEYS.get(k, k) in (*SCHEDULES, "timezone")}
+    timing = {
+        k: v for k, v in entry.items() if PARENT_KEYS.get(k, (k,))[0] in (*SCHEDULES, "timezone")
+    }
     task, now = parse_task(timing | {"name": "-", "command": "-"}, zone)[0], time.time()
     if task is None:
         return {"timing": None}
     known = Status(g.settings).state.tasks.get(request.args.get("name", ""))
     record = reconcile.redefine(known or reconcile.new_task(task.name, now), task, entry, now)
-    at_once = (slot := record.position.next_slot) is not None and slot <= now
-    return {"timing": task, "at_once": at_once, "slots": next_slots(record.schedule, now, SLOTS)}
+    at_once = (slot := record.next_slot) is not None and slot <= now
+    return {"timing": task, "at_once": at_once, "slots": record.upcoming_slots(now, SLOTS)}
 
 
 def _save(editor: TasksFileEditor, name: str, message: str) -> ResponseReturnValue:

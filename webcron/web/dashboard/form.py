@@ -8,7 +8,11 @@ from typing import Any
 from webcron.tasksfile import jsonc
 from webcron.tasksfile.keys import ACTIONS, CHOICES, PARENT_KEYS, SCHEDULES, TASK_KEYS
 
-CHECKBOXES = {"enabled": True, "day_and_weekday": False}  # With their defaults.
+CHECKBOXES = {
+    "enabled": True,
+    "day_and_weekday": False,
+    "wall_clock": False,
+}  # With their defaults.
 _JSON_FIELDS = ("headers", "args", "env")
 
 
@@ -37,9 +41,14 @@ def entry_of(
     entry = {key: value for key, value in old.items() if key not in dropped}
     before, errors = fields_of(old), {}
     for key in TASK_KEYS:
-        kind, text = PARENT_KEYS.get(key, key), fields.get(key, "").replace("\r\n", "\n").strip()
-        if kind in SCHEDULES + ACTIONS and kind not in map(fields.get, CHOICES):
+        kinds, text = (
+            PARENT_KEYS.get(key, (key,)),
+            fields.get(key, "").replace("\r\n", "\n").strip(),
+        )
+        if kinds[0] in SCHEDULES + ACTIONS and not set(kinds) & set(map(fields.get, CHOICES)):
             entry.pop(key, None)
+        elif key == "on_demand":
+            entry[key] = True
         elif text != before[key].replace("\r\n", "\n").strip():
             try:
                 entry[key] = _value(key, text, old.get(key))
@@ -56,6 +65,8 @@ def _value(key: str, text: str, old: Any) -> Any:
     if text and key in _JSON_FIELDS:
         return jsonc.parse(text)
     # `[ -e file ] && ...` is a shell line, not a list.
+    if key in ("daily", "days") and text.startswith("["):
+        return jsonc.parse(text)
     if key == "command" or (key == "body" and isinstance(old, dict | list)):
         with suppress(ValueError):
             if isinstance(value := jsonc.parse(text), list if key == "command" else dict | list):

@@ -9,9 +9,8 @@ from typing import Any
 from flask import Blueprint, Response, flash, g, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
-from webcron.core import health, scheduling
+from webcron.core import health
 from webcron.core.models import HistoryEntry, Task, TaskState
-from webcron.core.schedules import next_slots
 from webcron.core.secrets import MASK
 from webcron.scheduler import control
 from webcron.scheduler.dispatch import DEFAULT_WAIT
@@ -30,7 +29,7 @@ blueprint = Blueprint("views", __name__)
 
 def _row(status: Status, record: TaskState) -> dict[str, Any]:
     condition = status.condition(record)
-    due = scheduling.next_due(record)
+    due = status.next_run(record)
     return {"record": record, "task": record.task, "condition": condition, "due": due}
 
 
@@ -90,7 +89,7 @@ def task() -> str:
             for p in status.current
             if (p.task, p.cause, p.level) == (record.task.name, "file", "problem")
         ],
-        slots=next_slots(record.schedule, status.now, SLOTS) if record.task.schedule_text else [],
+        slots=record.upcoming_slots(status.now, SLOTS),
         entries=entries,
     )
 
@@ -114,7 +113,7 @@ def back_to_task(name: str, message: str) -> ResponseReturnValue:
 def run() -> ResponseReturnValue:
     name = request.form["name"]
     reply = control.run_now(g.settings, name, lock_timeout=LOCK_TIMEOUT, wait=DEFAULT_WAIT)
-    ended = reply.status == "ran" and f"The run has ended: {reply.runs[-1].outcome}."
+    ended = reply.runs and f"The run has ended: {reply.runs[0].outcome}."
     return back_to_task(name, reply.error or ended or "Started. It goes on in the background.")
 
 

@@ -1,0 +1,104 @@
+"""The queue, beside Huey's SQLite queue and WP-Cron's single events."""
+
+import subprocess
+import time
+
+from huey import SqliteHuey
+
+import webcron
+from tests.bench.costs import JOBS, TICK, one_run, serve
+from tests.bench.tools import alternate, ratio, timed, wordpress, wrk
+from tests.harness import task
+from tests.servers import Postgres
+from webcron.core.models import QueuedRun
+
+CALLS = 100
+WP_EVENTS = f"""require 'site/wp-load.php'; $began = microtime(true);
+    for ($n = 0; $n < 10; $n++) wp_schedule_single_event(time() + 9999, 'job', [uniqid()]);
+    echo (microtime(true) - $began) * {CALLS} / 10;"""
+
+
+def site_with_waiting_runs(site, count, postgres=None):
+    site.set(WEBCRON_STORE=postgres and postgres.new_database(), WEBCRON_BACKGROUND="off")
+    site.write("jobs.py", JOBS)
+    site.tasks(task("job", on_demand=True, call="jobs:empty", timeout=1), budget=600)
+    site.tick()
+    later = time.time() + 86400
+    with site.store() as store:
+        runs = (QueuedRun(0, str(n), "job", "{}", later + n, later + n, 0) for n in range(count))
+        store.open_queue().replace_all(runs)
+    return site
+
+
+def enqueue_for_later(site):
+    keys = []
+    seconds = timed(
+        lambda: keys.extend(
+            webcron.enqueue("job", {}, after="2h", tasks=site.path) for _ in range(CALLS)
+        )
+    )
+    for key in keys:
+        webcron.cancel(key, tasks=site.path)
+    return seconds
+
+
+def one_queued_run(site):
+    for _ in range(50):
+        webcron.enqueue("job", tasks=site.path)
+    starts = [run.started for run in site.tick().runs]
+    assert len(starts) == 50
+    return (max(starts) - min(starts)) / 49
+
+
+def queue(new_site):
+    with Postgres() as postgres:
+        for store, server in (("folder", None), ("PostgreSQL", postgres)):
+            short, long = (
+                site_with_waiting_runs(new_site(), n, server) for n in (100, 100_000 - CALLS)
+            )
+            scheduled = new_site()
+            scheduled.set(WEBCRON_STORE=server and server.new_database())
+            took = alternate(
+                9,
+                add_short=lambda site=short: enqueue_for_later(site),
+                add_long=lambda site=long: enqueue_for_later(site),
+                run_short=lambda site=short: one_queued_run(site),
+                run_long=lambda site=long: one_queued_run(site),
+                scheduled=lambda site=scheduled: one_run(site, 50),
+            )
+            yield (
+                f"enqueue with 100,000 waiting / with 100, {store}",
+                ratio(took["add_long"], took["add_short"]),
+            )
+            yield (
+                f"a queued run with 100,000 waiting / with 100, {store}",
+                ratio(took["run_long"], took["run_short"]),
+            )
+            yield (
+                f"a queued run / a scheduled one, {store}",
+                ratio(took["run_short"], took["scheduled"]),
+            )
+            if not server:
+                urls = serve(short).url + TICK, serve(long).url + TICK
+                rate = alternate(
+                    15, short=lambda u=urls[0]: wrk(u)[0], long=lambda u=urls[1]: wrk(u)[0]
+                )
+                yield (
+                    "requests a second: idle hit with 100,000 waiting / with 100",
+                    ratio(rate["long"], rate["short"]),
+                )
+
+
+def queue_peers(new_site):
+    site = site_with_waiting_runs(new_site(), 10_000)
+    huey = SqliteHuey(filename=str(site.folder / "huey.db"), fsync=True)
+    job = huey.task(name="job")(lambda: None)
+    with wordpress(folder := site.folder.parent / "wp", 10_000):
+        took = alternate(
+            9,
+            ours=lambda: enqueue_for_later(site),
+            huey=lambda: timed(lambda: [job.schedule(delay=7200) for _ in range(CALLS)]),
+            wp=lambda: float(subprocess.check_output(["php", "-r", WP_EVENTS], cwd=folder)),
+        )
+    yield "enqueue / Huey's, both with fsync", ratio(took["ours"], took["huey"])
+    yield "WP-Cron's single event / enqueue, with 10,000 waiting", ratio(took["wp"], took["ours"])

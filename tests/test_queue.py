@@ -1,0 +1,303 @@
+"""Runs from the app's own code, and chains, on real processes."""
+
+import json
+import random
+import signal
+import subprocess
+import sys
+import time
+from collections import Counter
+from datetime import UTC, datetime
+
+import pytest
+from freezegun import freeze_time
+
+import webcron
+from tests.harness import blocking_task, free_port, send, snippet, task, wait_until
+from tests.test_alerts import hook, titles
+from webcron.scheduler.dispatch import Dispatcher
+
+NOTE_ARGS = 'echo "$WEBCRON_TASK $WEBCRON_ARGS" >> ran'
+
+
+def job(name="job", **keys):
+    return task(name, on_demand=True, **({} if "call" in keys else {"command": NOTE_ARGS}) | keys)
+
+
+def queued(site):
+    with site.store() as store:
+        return [(run.key, run.state) for run in store.open_queue()]
+
+
+@pytest.fixture
+def waiting_site(any_site):
+    """With background off, a queued run waits for a hit."""
+    any_site.set(WEBCRON_BACKGROUND="off")
+    return any_site
+
+
+def test_a_run_that_is_due_starts_without_a_hit_and_its_arguments_are_literal(any_site):
+    site, text = any_site, "${HOME} $(touch hacked) é"
+    site.write("jobs.py", "def job(run, a, b): print(a, b, run.slot.year)")
+    site.tasks(job(), job("function", call="jobs:job", args={"a": 1, "b": "${SITE}"}, lane="b"))
+    webcron.enqueue("job", {"text": text}, tasks=site.path)
+    webcron.enqueue("function", {"b": text}, at=datetime(2020, 1, 1), tasks=site.path)
+    wait_until(lambda: len(site.history()) == 2)
+    site.wait_for_runners()
+    assert site.lines() == [f'job {{"text":"{text}"}}'] and queued(site) == []
+    assert site.history("function")[0].output == f"1 {text} 2020\n"
+    assert site.status().requests.last_hit is None
+
+
+def test_keys_order_and_cancelling(waiting_site):
+    site = waiting_site
+    site.tasks(job("a"), job("b"))
+    for name, key, day in (
+        ("a", "x", 3),
+        ("b", "y", 2),
+        ("a", "z", 1),
+        ("a", "x", 4),
+        ("b", "w", 5),
+    ):
+        assert (
+            webcron.enqueue(
+                name, [day], key=key, at=datetime(2020, 1, day, tzinfo=UTC), tasks=site.path
+            )
+            == key
+        )
+    assert webcron.cancel("w", tasks=site.path) and not webcron.cancel("w", tasks=site.path)
+    first = {
+        "key": "z",
+        "task": "a",
+        "due": "2020-01-01T00:00:00+00:00",
+        "args": [1],
+        "state": "waiting",
+    }
+    assert site.json("queue")[0] == first and "overdue" not in str(site.status().problems())
+    site.tick()
+    assert site.lines() == ["a [1]", "b [2]", "a [4]"] and not webcron.cancel("x", tasks=site.path)
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "message"),
+    [
+        ("jbo", {}, 'Did you mean "job"'),
+        ("job", {"args": {"a": {1}}}, "not JSON"),
+        ("job", {"args": {7: 1}}, "must be text"),
+        ("job", {"args": ["é" * 9000]}, "16 KB"),
+        ("function", {"args": [1]}, "must be a dict"),
+        ("ping", {"args": {"a": 1}}, "takes no arguments"),
+        ("job", {"after": "1M"}, "ambiguous"),
+        ("job", {"after": 5, "at": datetime(2030, 1, 1)}, "either"),
+        ("job", {"at": "2030-01-01"}, "either"),
+        ("job", {"key": "a\nb"}, "on one line"),
+    ],
+)
+def test_a_wrong_call_queues_nothing(site, name, keys, message):
+    site.tasks(job(), job("function", call="a:b"), task("ping", url="http://127.0.0.1"))
+    with pytest.raises(ValueError, match=message):
+        webcron.enqueue(name, **keys, tasks=site.path)
+    assert not site.state_file.parent.exists()
+
+
+def test_a_full_queue_and_a_store_that_is_down(any_site, monkeypatch):
+    site = any_site
+    site.tasks(job())
+    monkeypatch.setattr("webcron.store.queue.MAX_RUNS", 2)
+    for key in "abab":
+        webcron.enqueue("job", after="1d", key=key, tasks=site.path)
+    with pytest.raises(ValueError, match="full"):
+        webcron.enqueue("job", after="1d", tasks=site.path)
+    assert webcron.cancel("a", tasks=site.path) and webcron.enqueue(
+        "job", after="1d", tasks=site.path
+    )
+    monkeypatch.setenv("WEBCRON_STORE", f"postgres://127.0.0.1:{free_port()}/x")
+    with pytest.raises(webcron.StoreError):
+        webcron.enqueue("job", tasks=site.path)
+
+
+def test_a_later_run_starts_at_the_first_hit_after_its_time_in_any_worker(any_site):
+    site = any_site
+    site.tasks(job())
+    worker = Dispatcher(site.settings)
+    wait_until(lambda: worker.hit("tick", 25) and worker.is_idle())
+    site.cli("enqueue", "job", "--after", "0.5s", "--args", '{"n": 1}')
+    wait_until(lambda: worker.hit("tick", 25).runs, 10)
+    assert site.lines() == ['job {"n":1}'] and site.history()[0].started >= site.history()[0].slot
+
+
+def test_retries_then_failed_for_good_then_retried_by_hand_or_cancelled(waiting_site, web):
+    site = waiting_site
+    site.tasks(job(command="test -e fine", retries=1, retry_delay=0), notify=hook(web))
+    for key in "ab":
+        webcron.enqueue("job", key=key, tasks=site.path)
+    assert [len(site.outcomes()) for _ in range(3)] == [2, 2, 0]
+    assert queued(site) == [("a", "failed"), ("b", "failed")] and titles(web) == [
+        "webcron: job failed"
+    ]
+    assert 'queued run "b"' in site.status().problems()[0]
+    assert not webcron.cancel("b", tasks=site.path) and 'run "a"' in site.status().problems()[0]
+    site.cli("backup", "copy.json")
+    site.write("fine", "")
+    site.cli("retry", "a")
+    assert site.status().problems() and site.outcomes() == [("job", "ok")]
+    assert site.status().problems() == queued(site) == []
+    site.cli("restore", "copy.json")
+    assert queued(site) == [("a", "failed")]
+
+
+def test_reschedule_min_gap_max_late_and_followers(site):
+    site.set(WEBCRON_BACKGROUND="off")
+    site.write(
+        "jobs.py",
+        "import webcron\ndef job(run):\n  if run.slot.year == 2020: raise webcron.Reschedule()",
+    )
+    site.tasks(
+        job(call="jobs:job", max_late=1), job("spaced", min_gap="1h"), task("next", after="job")
+    )
+    for name in ("job", "spaced", "spaced"):
+        webcron.enqueue(name, at=datetime(2020, 1, 1), tasks=site.path)
+    assert site.outcomes() == [("job", "rescheduled"), ("spaced", "ok")]
+    assert site.outcomes() == [("job", "ok")] and len(queued(site)) == 1
+
+
+def test_a_long_queue_holds_up_a_scheduled_task_by_one_run_and_outlasts_the_budget(site):
+    site.set(WEBCRON_BACKGROUND="off")
+    site.tasks(job(command="echo queued >> ran"), task("scheduled"), budget=0.1)
+    for _ in range(30):
+        webcron.enqueue("job", tasks=site.path)
+    site.set(WEBCRON_BACKGROUND="on")
+    site.tick()
+    wait_until(lambda: len(site.lines()) == 31)
+    assert site.lines().index("scheduled") == 1
+
+
+def test_the_runs_of_a_paused_or_removed_task_wait_and_an_overdue_queue_is_unhealthy(site):
+    site.set(WEBCRON_BACKGROUND="off")
+    site.tasks(job("paused"), job("removed"), job("late"))
+    site.cli("pause", "paused")
+    for name in ("paused", "removed"):
+        webcron.enqueue(name, tasks=site.path)
+    site.tasks(job("paused"), job("late"))
+    assert site.outcomes() == [] and '"removed" is no longer' in site.status().warnings()[0]
+    webcron.enqueue("late", tasks=site.path)
+    with freeze_time(tz_offset=0) as clock:
+        clock.tick(3700)
+        removed, late = site.status().problems()
+    assert late.startswith('The queue of task "late" is overdue') and "has queued runs" in removed
+
+
+def test_a_running_task_queues_for_its_own_lane_and_another(any_site):
+    site = any_site
+    site.write(
+        "jobs.py",
+        """
+        import os, time, webcron
+
+        def job():
+            webcron.enqueue("other"), webcron.enqueue("own")
+            while not os.path.exists("ran"):
+                time.sleep(0.02)
+        """,
+    )
+    other = job("other", lane="b", command="echo other $OWN >> ran")
+    site.tasks(task("job", call="jobs:job", env={"OWN": "leaked"}), job("own"), other)
+    site.tick()
+    wait_until(lambda: site.lines() == ["other", "own {}"])
+
+
+def test_the_run_of_a_killed_runner_is_listed_as_failed(site):
+    site.tasks(blocking_task("job", on_demand=True))
+    key = site.cli("enqueue", "job").stdout.strip()
+    site.task_pid()
+    assert (
+        queued(site) == [(key, "running")]
+        and "No waiting" in site.cli("cancel", key, code=1).stdout
+    )
+    send(signal.SIGKILL, *site.processes())
+    site.wait_for_runners()
+    assert site.outcomes() == [("job", "interrupted")] and queued(site) == [(key, "failed")]
+
+
+ENQUEUER = """
+import os, sys, webcron
+for number in range(12):
+    key = f"{sys.argv[1]}-{number}"
+    webcron.enqueue("job", [key], key=key)
+    print(key, flush=True)
+"""
+
+
+def test_eight_processes_queue_under_random_kills(any_site, request):
+    site, rng = any_site, random.Random(1)
+    site.tasks(job(command='echo "$WEBCRON_ARGS" >> ran'))
+    commands = ([sys.executable, "-c", ENQUEUER, str(number)] for number in range(8))
+    enqueuers = [
+        subprocess.Popen(one, cwd=site.folder, stdout=subprocess.PIPE, text=True)
+        for one in commands
+    ]
+
+    def expire_dead_leases():
+        if site.settings.in_database and not site.processes():
+            request.getfixturevalue("postgres").query(
+                site.settings.store, "UPDATE webcron_lease SET expires = now()"
+            )
+
+    wait_until(site.lines, 60)
+    for enqueuer in enqueuers[:3]:
+        send(signal.SIGKILL, enqueuer.pid, *rng.sample(pids := site.processes(), min(len(pids), 2)))
+        time.sleep(rng.uniform(0, 0.2))
+    returned = {key for enqueuer in enqueuers for key in enqueuer.communicate()[0].split()}
+    wait_until(lambda: expire_dead_leases() or site.tick().status == "idle", 60)
+    started = Counter(json.loads(line)[0] for line in site.lines())
+    assert set(started.values()) == {1} and {state for _, state in queued(site)} <= {"failed"}
+    assert len(returned) >= 60 and returned <= {*started, *(key for key, _ in queued(site))}
+
+
+@pytest.mark.parametrize("background", ["on", "off"])
+def test_a_chain_needs_one_hit_also_across_lanes(site, background):
+    site.set(WEBCRON_BACKGROUND=background)
+    note = "echo $WEBCRON_TASK $WEBCRON_SLOT >> ran"
+    links = {
+        "dump": {"once": "2020-01-01"},
+        "zip": {"after": "dump"},
+        "send": {"after": "zip", "lane": "b"},
+    }
+    site.tasks(
+        *(task(name, command=note, timeout=5, **keys) for name, keys in reversed(links.items()))
+    )
+    assert [run.task for run in site.tick(25).runs] == list(links)
+    assert site.lines() == [f"{name} 2020-01-01T00:00:00+00:00" for name in links]
+    site.tasks(*(task(name, **keys) for name, keys in links.items()), task("unrelated"))
+    site.cli("run", "dump")
+    assert site.lines()[3:] == list(links)
+
+
+@pytest.mark.parametrize("framework", ["flask", "django"])
+def test_the_manuals_shops_send_their_mail(site, framework):
+    site.write("mails.py", snippet("queue.md", "mails.py"))
+    site.tasks(json.loads(snippet("queue.md", "task")))
+    if framework == "flask":
+        site.write("shop.py", snippet("queue.md", "flask"))
+    else:
+        subprocess.run(
+            [sys.executable, "-m", "django", "startproject", "mysite", site.folder], check=True
+        )
+        site.write("mysite/urls.py", snippet("queue.md", "django"))
+    server = site.gunicorn(app="shop:app" if framework == "flask" else "mysite.wsgi:application")
+    assert server.get("/orders/17/confirm").ok
+    assert wait_until(site.history)[0].output == "mail for order 17\n"
+
+
+def test_the_manuals_unit_test_and_recipes(site):
+    site.write("steps.py", snippet("writing-tasks.md", "steps.py"))
+    site.write("test_steps.py", snippet("writing-tasks.md", "test_steps.py"))
+    code = "import test_steps; test_steps.test_it_goes_on_where_it_stopped()"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=site.folder, text=True)
+    run = webcron.Run()
+    run.save()
+    assert run.seconds_left() > 0 and run.slot.tzinfo and run.state == {}
+    site.tasks(task("job", cron="0 17 LW * *"))
+    assert site.json("next", "job", "--after", "2027-07-01", "--count", 1) == [
+        "2027-07-30T17:00:00+00:00"
+    ]
