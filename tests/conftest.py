@@ -66,7 +66,7 @@ def web():
     server.server_close()
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def browser():
     chromium = program("chromium")
     with sync_playwright() as playwright:

@@ -22,7 +22,7 @@ from webcron.scheduler.status import Status
 from webcron.settings import Settings
 from webcron.store import is_database, open_store
 from webcron.store.local import local_path
-from webcron.store.state import update_state
+from webcron.store.state import StateStore, update_state
 from webcron.store.userstate import UserState
 
 REPO = Path(__file__).parents[1]
@@ -201,7 +201,9 @@ class Site:
 
     def history(self, name=None):
         with self.store() as store:
-            return list(store.history(name and [name]))
+            state = StateStore(store).state
+            entries = [replace(e, task=state.name_for_id(e.task)) for e in store.history()]
+        return [entry for entry in entries if name in (None, entry.task)]
 
     def run_one(self, **keys):
         self.tasks(task("one", **keys))
@@ -219,7 +221,10 @@ class Site:
     def user_state(self, name):
         """A task's `run.state`, or `run.shared` for None."""
         with self.store() as store:
-            return json.loads(UserState(store, self.status().state.meta.store_id).read(name))
+            state = StateStore(store).state
+            return json.loads(
+                UserState(store, state.meta.store_id).read(name and state.tasks[name].id)
+            )
 
     def make_due(self, *names):
         def edit(state):

@@ -51,7 +51,8 @@ def test_tick_status_and_history(any_site):
     status = site.json("status", code=1)
     assert list(status) == ["healthy", "problems", "warnings", "last_hit", "tasks", "store_since"]
     assert (
-        " ".join(status["tasks"][0]) == "name schedule next_due last_run last_outcome paused lane"
+        " ".join(status["tasks"][0])
+        == "name schedule next_due last_run last_outcome paused lane running"
     )
     bad, good = site.json("history")
     assert " ".join(bad) == "task slot attempt started seconds outcome message output source missed"

@@ -1,17 +1,18 @@
+import html
+import io
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from freezegun import freeze_time
-from playwright.sync_api import expect
 from werkzeug.test import Client
 
 from tests.harness import PASSWORD, TOKEN, blocking_task, task, wait_until
 from tests.test_pages import host_app
 from webcron import create_app
 from webcron.tasksfile import jsonc
-from webcron.web.dashboard.form import fields_of
+from webcron.web.dashboard.form import fields_of, with_spelling_mended
 
 
 class DashboardClient:
@@ -36,13 +37,17 @@ class DashboardClient:
         assert self.post("/login", password=PASSWORD).status_code == 302
         return self
 
+    def open_form(self, **query):
+        """What a browser would send back unchanged."""
+        base = html.unescape(self.hidden("base", "/edit", **query))
+        mended = with_spelling_mended(entry := json.loads(base))
+        dropped = [key for key in entry if key not in mended]
+        version = self.hidden("version", "/edit", **query)
+        return fields_of(mended) | {"base": base, "version": version, "save": "", "drop": dropped}
+
     def edit(self, entry, **changes):
         query = {"name": entry["name"]} if entry else {}
-        fields = fields_of(entry) | {
-            "version": self.hidden("version", "/edit", **query),
-            "save": "",
-        }
-        return self.post("/edit", query, **fields | changes)
+        return self.post("/edit", query, **self.open_form(**query) | changes)
 
 
 @pytest.fixture
@@ -107,7 +112,7 @@ def test_changes_need_a_csrf_token_and_edits_need_the_switch(site):
     visitor, before = DashboardClient(site).log_in(), site.path.read_text()
     for path in ("/run", "/pause", "/resume", "/logout", "/edit", "/delete", "/undelete", "/purge"):
         assert visitor.post(path, name="job", csrf_token="forged").status_code == 400
-    for path in ("/edit", "/delete", "/undelete", "/purge"):
+    for path in ("/edit", "/delete", "/undelete", "/purge", "/file", "/import", "/restore"):
         assert visitor.post(path, name="job").status_code == 403
     assert site.path.read_text() == before and not site.lines()
 
@@ -133,8 +138,10 @@ def test_the_overview_leads_with_set_up_and_then_with_trouble(site, admin):
     site.tick()
     page = admin.get("/").text
     assert TOKEN not in page and "Page 1 of 20" in page
-    assert re.findall(r"/task\?name=(\w+)", page)[:3] == ["bad", "x", "t0"]
-    assert re.findall(r"/task\?name=(\w+)", admin.get("/", q="T997").text) == ["t997"]
+    assert re.findall(r"/task\?name=(\w+)", page.partition("<tbody>")[2])[:3] == ["bad", "x", "t0"]
+    assert re.findall(
+        r"/task\?name=(\w+)", admin.get("/", q="T997").text.partition("<tbody>")[2]
+    ) == ["t997"]
     assert "is needed" in admin.get("/task", name="x").text
     site.state_file.write_text("")
     assert "webcron restore" in admin.get("/").text
@@ -178,6 +185,9 @@ def test_an_edit_changes_only_what_was_touched(site, admin):
         ({"every": "1M"}, "every", "ambiguous"),
         ({"schedule": "cron"}, "cron", "It is needed"),
         ({"name": "b"}, "name", "Another task has this name"),
+        ({"action": "url", "url": "http://x", "body": '{"full": tru}'}, "body", "Line 1, column"),
+        ({"command": '["php", "job.php"'}, "command", "write it as JSON"),
+        ({"schedule": "after", "after": "c"}, "after", "There is no task"),
         ({"env": "A=1"}, "env", "Line 1, column 1"),
     ],
 )
@@ -188,13 +198,16 @@ def test_an_error_stands_beside_its_field(site, admin, changes, field, message):
     assert re.search(f'id="{field}-help" class="error">[^<]*{message}', reply.text)
 
 
-def test_a_save_over_someone_elses_change_is_refused(site, admin):
+def test_a_client_that_sends_only_the_files_version_cannot_overwrite_a_change(site, admin):
     site.tasks(task("a"))
-    version = admin.hidden("version", "/edit", name="a")
+    fields = fields_of(task("a")) | {
+        "version": admin.hidden("version", "/edit", name="a"),
+        "save": "",
+    }
     site.tasks(task("a", retries=1))
-    reply = admin.edit(task("a"), description="what I typed", version=version)
+    reply = admin.post("/edit", {"name": "a"}, **fields | {"description": "what I typed"})
     assert reply.status_code == 409 and "what I typed" in reply.text
-    assert admin.post("/delete", name="a", version=version).status_code == 409
+    assert admin.post("/delete", name="a", version=fields["version"]).status_code == 409
     assert json.loads(site.path.read_text())["tasks"] == [task("a", retries=1)]
 
 
@@ -206,43 +219,127 @@ def test_only_a_deleted_task_can_be_purged(site, admin):
     assert site.history() == [] and site.status().state.tasks == {}
 
 
-def test_in_a_browser(site, browser):
-    site.set(WEBCRON_EDIT="on")
-    site.tasks()
-    page, errors = browser.new_page(), []
-    page.on("console", lambda message: errors.append(message.text))
-    page.on("pageerror", errors.append)
-    expect.set_options(timeout=30_000)
-    page.goto(site.gunicorn().url)
-    page.keyboard.type(PASSWORD + "\n")
-    page.get_by_role("link", name="Add a task").click()
-    page.get_by_label("Name", exact=True).fill("greet")
-    page.get_by_role("radio", name="Cron").check()
-    page.get_by_role("textbox", name="Cron").fill("0 10 * * weekday")
-    expect(page.locator("#preview")).to_contain_text("At 10:00 on Monday through Friday")
-    page.get_by_role("textbox", name="Command").fill("sleep 2.5; echo '<b>hello</b>'")
-    for button in ("Save", "Run now"):
-        page.get_by_role("button", name=button).click()
-    expect(page.locator("pre")).to_have_text("<b>hello</b>")
-    for button, state in (
-        ("Pause", "Paused"),
-        ("Resume", "OK"),
-        ("Delete", "Deleted"),
-        ("Undelete", "OK"),
-    ):
-        page.get_by_role("button", name=button).click()
-        expect(page.locator("h1 .badge")).to_have_text(state)
-        assert ("greet" in site.path.read_text()) == (state != "Deleted")
-    expect(page.locator("pre")).to_have_text("<b>hello</b>")
-    page.set_viewport_size({"width": 360, "height": 700})
-    page.get_by_role("link", name="webcron").click()
-    assert page.evaluate("document.documentElement.scrollWidth") <= 360
-    assert [error for error in errors if "422" not in str(error)] == []
-
-
 def test_logging_out_ends_every_copy_of_the_cookie(site, admin):
     site.run_one()
     other_login, cookie = DashboardClient(site).log_in(), admin.client.get_cookie("webcron_session")
     admin.post("/logout")
     admin.client.set_cookie("webcron_session", cookie.value)
     assert admin.get("/backup").status_code == 302 and other_login.get("/backup").status_code == 200
+
+
+def tasks_in(site):
+    return jsonc.parse(site.path.read_text())["tasks"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "saved"),
+    [
+        ({"action": "url", "url": "http://x", "body": '{"full": true}'}, {"body": {"full": True}}),
+        ({"command": '[ "$A" = b ] && x'}, {"command": '[ "$A" = b ] && x'}),
+        ({"command": '["php", "a b"]'}, {"command": ["php", "a b"]}),
+        ({"schedule": "on_demand"}, {"on_demand": True, "every": None}),
+        (
+            {"schedule": "daily", "daily": "9:00, 17:30", "days": ["mon", "fri"]},
+            {"daily": ["9:00", "17:30"], "days": ["mon", "fri"]},
+        ),
+    ],
+)
+def test_what_typed_text_becomes(site, admin, changes, saved):
+    site.tasks(task("a"))
+    assert admin.edit(task("a"), **changes).status_code == 302
+    assert {key: tasks_in(site)[0].get(key) for key in saved} == saved
+
+
+@pytest.mark.parametrize(
+    ("broken", "shown", "changes"),
+    [
+        ({"nme": "b", "every": "1h", "command": "x"}, "nme: b", {}),
+        ({"name": "a", "every": "1h", "command": "x"}, "Another task has this name", {"name": "b"}),
+        ({"name": "b", "every": "1h", "comand": "x"}, "comand: x", {}),
+        (
+            {"name": "b", "every": "1h", "daily": "9:00", "command": "x"},
+            "every: 1h",
+            {"schedule": "every"},
+        ),
+    ],
+)
+def test_each_broken_entry_can_be_seen_and_mended(site, admin, broken, shown, changes):
+    site.tasks(task("a"), broken)
+    assert "/edit?number=2" in admin.get("/").text and shown in admin.get("/edit", number=2).text
+    fields = admin.open_form(number=2)
+    assert not changes or admin.post("/edit", {"number": 2}, **fields).status_code == 422
+    assert admin.post("/edit", {"number": 2}, **fields | changes).status_code == 302
+    assert tasks_in(site) == [task("a"), {"name": "b", "every": "1h", "command": "x"}]
+
+
+def test_comments_and_places_outlast_an_edit_inside_env_and_a_delete(site, admin):
+    typed = '{"tasks": [\n  // first\n  {"name": "a", "every": 9, /* why */ "command": "x",\n'
+    typed += '   "env": {"A": "1", // keep\n "B": "2"}},\n'
+    typed += '  {"name": "b", "every": 9, "command": "y"}\n]}'
+    site.path.write_text(typed)
+    admin.edit({"name": "a"}, env='{"A": "1", "B": "3"}')
+    typed = typed.replace('"2"', '"3"')
+    assert site.path.read_text() == typed
+    for other_change in (False, True):
+        base = html.unescape(admin.hidden("base", "/delete", name="a"))
+        assert [admin.post("/delete", name="a", base=base).status_code for _ in "12"] == [302] * 2
+        if other_change:
+            admin.edit({"name": "b"}, command="z")
+        assert [admin.post("/undelete", name="a").status_code for _ in "12"] == [302] * 2
+        assert site.path.read_text() == typed.replace('"y"', '"z"' if other_change else '"y"')
+
+
+def test_a_form_that_is_sent_twice_acts_once(site, admin):
+    site.tasks(task("a", daily="4:00"))
+    renaming = admin.open_form(name="a") | {"name": "b"}
+    adding = admin.open_form() | {"name": "new", "daily": "5:00", "command": "true"}
+    for _ in range(2):
+        assert admin.post("/edit", {"name": "a"}, **renaming).location == "/task?name=b"
+        assert admin.post("/edit", **adding).location == "/task?name=new"
+        assert admin.post("/run", name="b", token="same").status_code == 302
+    site.wait_for_runners()
+    assert [one["name"] for one in tasks_in(site)] == ["b", "new"] and site.lines() == ["b"]
+
+
+@pytest.mark.parametrize("event", ["deleted", "broken"])
+def test_what_was_typed_outlasts_a_change_under_the_form(site, admin, event):
+    site.tasks(task("a"))
+    fields = admin.open_form(name="a") | {"description": "what I typed"}
+    site.tasks() if event == "deleted" else site.path.write_text("{")
+    reply = admin.post("/edit", {"name": "a"}, **fields)
+    assert reply.status_code == 409 and "what I typed" in reply.text
+    if event == "broken":
+        site.tasks(task("a"))
+    assert admin.post("/edit", {"name": "a"}, **fields, confirmed="a").status_code == 302
+    assert tasks_in(site) == [task("a", description="what I typed")]
+
+
+def test_another_site_cannot_prefill_a_form(site, admin):
+    site.tasks()
+    stranger = DashboardClient(site, headers={"Sec-Fetch-Site": "cross-site"})
+    assert stranger.post("/edit", version="", command="evil").location == "/login"
+
+
+def test_an_older_tab_can_log_in_and_is_told_to_reload_otherwise(site, admin):
+    assert admin.post("/login", password=PASSWORD, csrf_token="old").status_code == 302
+    reply = admin.post("/logout", csrf_token="old")
+    assert reply.status_code == 400 and "Reload it" in reply.text and 'href="/"' in reply.text
+
+
+@pytest.mark.parametrize("header", ["/shop", "/shop/webcron"])
+def test_a_proxys_prefix_goes_before_the_middlewares(site, header):
+    site.set(WEBCRON_PROXIES=1)
+    reply = host_app(site, prefix="/webcron").get(
+        "/webcron/", headers={"X-Forwarded-Prefix": header}
+    )
+    assert reply.location == "/shop/webcron/login"
+
+
+def test_uploads_have_limits_and_stay_text(site, admin, monkeypatch):
+    site.tasks()
+    upload = (io.BytesIO("@daily echo '</textarea><script>é'".encode("cp1252")), "crontab")
+    page = admin.post("/import", file=upload).text
+    assert "&lt;script&gt;é" in page and "<script>" not in page
+    assert "not a whole backup" in admin.post("/restore", file=(io.BytesIO(b"{}"), "x")).text
+    monkeypatch.setattr("webcron.web.dashboard.tools.MAX_BACKUP_SIZE", 1000)
+    assert admin.post("/restore", file=(io.BytesIO(bytes(2000)), "x")).status_code == 413

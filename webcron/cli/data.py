@@ -1,9 +1,7 @@
 """The commands that move data: import, backup and restore."""
 
 import json
-import shutil
 import sys
-import tempfile
 from pathlib import Path
 from typing import IO, BinaryIO
 
@@ -11,9 +9,9 @@ import click
 
 from webcron.cli.common import LOCK_TIMEOUT, load_settings, validate_base_url
 from webcron.core.text import one_line, plural
-from webcron.scheduler.control import announce_change
+from webcron.scheduler import control
 from webcron.store import Store, files
-from webcron.store.backup import CONTENTS, COPY_PREFIX, make_backup, restore_backup
+from webcron.store.backup import CONTENTS, COPY_PREFIX, copy_to_file, make_backup
 from webcron.store.base import STATE
 from webcron.store.requeststate import REQUEST_STATE
 from webcron.store.state import JOURNAL
@@ -38,24 +36,15 @@ def import_jobs(file: BinaryIO, format: str | None, base: str | None, write: boo
         found = importers.read_jobs(file.read(MAX_FILE_SIZE + 1), format, base or "")
     except UnreadableFile as error:
         raise click.ClickException(f"{file.name}: {error}") from None
-    notes, zone = found.notes, "UTC, or the zone of the file that you add them to"
+    editor = TasksFileEditor(load_settings().tasks) if write and found.jobs else None
+    tasks, notes = importers.plan_import(found, editor)
     if not write:
-        tasks = importers.new_tasks(found.jobs, [])
         click.echo(json.dumps({"tasks": tasks}, indent=2, ensure_ascii=False).encode())
-    elif found.jobs:
-        editor = TasksFileEditor(load_settings().tasks)
-        zone = editor.zone
-        if tasks := importers.new_tasks(found.jobs, editor.parsed.raw_entries.values()):
+    elif editor:
+        if tasks:
             editor.add(tasks)
-            editor.save(editor.version)
-        known = len(found.jobs) - len(tasks)
-        notes.append(f"Added {plural(len(tasks), 'task')}; {known} were there already.")
-    if any("timezone" not in job for job in found.jobs):
-        notes.append(f'Times are taken as {zone}. If they were not, set "timezone".')
-    if found.jobs:
-        notes.append('Tasks run one at a time, so a long one delays the others: check "timeout".')
-    else:
-        notes.append(f"No jobs were found in {file.name}, read as {format}.")
+            editor.save()
+        notes.append(f"Added {plural(len(tasks), 'task')}.")
     click.echo("\n".join(map(one_line, notes)), err=True)
     sys.exit(bool(found.left_out or not found.jobs))
 
@@ -83,23 +72,17 @@ def restore(file: Path) -> None:
     """Replace all stored data with a backup."""
     settings = load_settings()
     with settings.open_store() as store, _open_backup(store, file) as source:
-        copies = restore_backup(store, source, LOCK_TIMEOUT)
-    announce_change(settings)
-    click.echo("Restored. A slot that has run since that backup can run again at the next hit.")
+        notes, copies = control.restore(settings, store, source, LOCK_TIMEOUT)
+    click.echo("\n".join(notes))
     click.echo(f"The store keeps what was replaced, as {' and '.join(copies)}.")
     if len(copies) == 1:
         click.echo(f"To go back: webcron restore {copies[0]}")
 
 
 def _open_backup(store: Store, file: Path) -> IO[bytes]:
-    """A restore reads the backup more than once, so a pipe or a stored copy goes into a file."""
-    is_copy = str(file) in store.list_documents(COPY_PREFIX)
-    if file.is_file() and not is_copy:
+    if str(file) in store.list_documents(COPY_PREFIX):
+        return copy_to_file(store.read_chunks(file.name))
+    if file.is_file():
         return file.open("rb")
-    temporary = tempfile.TemporaryFile()  # noqa: SIM115
-    if is_copy:
-        temporary.writelines(store.read_chunks(file.name))
-    else:
-        with file.open("rb") as pipe:
-            shutil.copyfileobj(pipe, temporary)
-    return temporary
+    with file.open("rb") as pipe:
+        return copy_to_file(pipe)

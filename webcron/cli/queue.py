@@ -33,7 +33,7 @@ def enqueue(
     except ValueError as error:
         raise click.BadParameter(f"it is not JSON: {error}", param_hint="--args") from None
     try:
-        zone = queue.queued_task(settings, name)[0].timezone
+        zone = queue.queued_task(settings, name)[0].task.timezone
         due = datetime.fromtimestamp(values.moment(at, zone), UTC) if at else None
         click.echo(queue.add_run(settings, name, arguments, after, due, key))
     except ValueError as error:
@@ -59,7 +59,14 @@ def list_queue(as_json: bool) -> None:
         runs, size = (table.page(0, MAX_ROWS), table.size()) if table else ([], 0)
     zone = state.options.timezone
     rows = (
-        [r.key, r.task, r.state, format_time(r.due, zone), shorten(r.args, 60), r.message]
+        [
+            r.key,
+            state.name_for_id(r.task),
+            r.state,
+            format_time(r.due, zone),
+            shorten(r.args, 60),
+            r.message,
+        ]
         for r in runs
     )
     print_table(["KEY", "TASK", "STATE", "DUE", "ARGUMENTS", "MESSAGE"], rows)

@@ -1,4 +1,4 @@
-"""The commands that run, pause and resume tasks."""
+"""The commands that run, stop, pause and resume tasks."""
 
 import sys
 
@@ -18,6 +18,7 @@ from webcron.scheduler import control
 from webcron.scheduler.dispatch import Dispatcher
 from webcron.scheduler.status import Status
 
+STOP_TIMEOUT = 10
 _STATUS_TEXT = {"idle": "Nothing was due.", "busy": "Another pass is under way."}
 
 
@@ -50,19 +51,33 @@ def run(name: str) -> None:
     """Run a task now, and show its output."""
     settings = load_settings()
     settings.background = True
-    reply = control.run_now(settings, name, lock_timeout=LOCK_TIMEOUT, wait=None)
+    reply = control.run_now(settings, name, LOCK_TIMEOUT)
     own = next((run for run in reply.runs if run.source == MANUAL), None)
     if reply.error or not own:
         raise click.ClickException(
             one_line(reply.error or "The task is running, or has changed meanwhile.")
         )
-    with settings.open_store() as store:
-        entry = next(e for e in store.history([own.task]) if e.source == MANUAL)
+    status = Status(settings)
+    entry = next(e for e in status.history([status.state.tasks[own.task]]) if e.source == MANUAL)
     print_output(entry.output)
     click.echo(one_line(f"{entry.task}: {entry.outcome} in {entry.seconds:.2f}s {entry.message}"))
     for other in reply.runs[reply.runs.index(own) + 1 :]:
         click.echo(one_line(f"{other.task}: {other.outcome} in {other.seconds:.2f}s"))
     sys.exit(entry.outcome in FAILURES)
+
+
+@click.command()
+@click.argument("name")
+def stop(name: str) -> None:
+    """End a task's running attempt."""
+    has_ended = control.stop(load_settings(), name, STOP_TIMEOUT)
+    if has_ended is None:
+        raise click.ClickException(f"{name} is not running.")
+    if not has_ended:
+        raise click.ClickException(
+            f"{name} was asked to stop, but its runner has not answered yet."
+        )
+    click.echo(f"Stopped {name}.")
 
 
 @click.command()
@@ -85,6 +100,6 @@ def resume(name: str) -> None:
 def notify_test() -> None:
     """Send a trial alert to each URL of "notify"."""
     answers = control.send_trial_alert(load_settings())
-    for label, error in answers:
-        click.echo(f"{label}: {error or 'delivered'}")
-    sys.exit(any(error for _, error in answers))
+    for label, _, answer in answers:
+        click.echo(f"{label}: {answer}")
+    sys.exit(not all(has_arrived for _, has_arrived, _ in answers))

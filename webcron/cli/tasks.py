@@ -23,6 +23,12 @@ from webcron.tasksfile import values
 from webcron.tasksfile.keys import json_schema
 
 
+def _running(status: Status, record: TaskState) -> dict[str, str] | None:
+    if (output := status.live_output(record)) is None or record.running is None:
+        return None
+    return {"started": iso(record.running.started, record.task.timezone), "output": output}
+
+
 def _next_in_words(status: Status, record: TaskState) -> str:
     due = status.next_run(record)
     if due is None:
@@ -95,6 +101,7 @@ def status_command(as_json: bool) -> None:
                 "last_outcome": record.last_run.outcome,
                 "paused": record.position.paused,
                 "lane": record.task.lane,
+                "running": _running(status, record),
             }
             for name, record in status.tasks.items()
         ]
@@ -138,9 +145,9 @@ def history(name: str | None, as_json: bool) -> None:
     status = Status(settings)
     # With damaged state the names are unknown, and the history matters all the more.
     if name and not status.store_error:
-        name = find_task(status.state, name, removed_too=True).task.name
-    with settings.open_store() as store:
-        entries = list(store.history([name] if name else None))
+        entries = status.history([find_task(status.state, name, removed_too=True)])
+    else:
+        entries = [entry for entry in status.history(None) if name in (None, entry.task)]
     if not name:
         entries.sort(key=lambda entry: entry.started, reverse=True)
     zones = {name: record.task.timezone for name, record in status.state.tasks.items()}

@@ -69,7 +69,8 @@ def after_attempt(
     if attempt.source == MANUAL and result.outcome == "ok" and told.alerted_at is not None:
         # The person takes it for mended, so its next failure is news.
         return record.with_failure(alert=replace(told, alerted_at=now - REPEAT_AFTER))
-    if attempt.source == MANUAL or not state.options.notify or task.notify_on == "never":
+    is_by_hand = attempt.source == MANUAL or result.outcome == "stopped"
+    if is_by_hand or not state.options.notify or task.notify_on == "never":
         return record
     name, when = task.name, format_time(attempt.started, task.timezone)
     output = result.output if task.notify_on != "failure" else result.output[-MAX_OUTPUT_SHOWN:]

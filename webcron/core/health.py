@@ -43,7 +43,7 @@ def assess(
     late_after = state.options.late_after
     if late_after is None:
         late_after = hits.LATE_AFTER + hits.usual_gap(requests)
-    running = {r.running.lane: r for r in state.tasks.values() if r.running and _is_running(r, now)}
+    running = {r.running.lane: r for r in state.tasks.values() if r.running and is_running(r, now)}
     for record in state.tasks.values():
         if record.is_active:
             problems += _run_problems(record)
@@ -151,12 +151,12 @@ def _queue_problems(
     requests: RequestState,
     now: float,
 ) -> Iterator[Problem]:
-    for name, run in state.queue.first_waiting.items():
-        record = state.tasks.get(name)
+    for run in state.queue.first_waiting.values():
+        record, name = state.by_id(run.task), state.name_for_id(run.task)
         if record is None or record.is_removed:
             message = (
                 f"Task {quoted(name)} is no longer in the tasks file, but has queued runs. Put it "
-                "back, or cancel them: `webcron queue` lists them."
+                "back, or cancel them: `webcron queue` and the dashboard list them."
             )
             since = max(run.due, run.queued_at) + late_after
             yield Problem("removed", message, name, since=since)
@@ -168,8 +168,8 @@ def _queue_problems(
             yield replace(
                 problem, message=f"The queue of task{problem.message.removeprefix('Task')}"
             )
-    for name, run in state.queue.last_failed.items():
-        record = state.tasks.get(name)
+    for run in state.queue.last_failed.values():
+        record, name = state.by_id(run.task), state.name_for_id(run.task)
         if record and record.is_active and (record.last_run.success or 0) < (run.failed_at or 0):
             message = (
                 f"Task {quoted(name)} failed in its queued run {quoted(run.key)}: {run.message}"
@@ -188,7 +188,7 @@ def _undelivered_alerts(state: State, now: float) -> list[Problem]:
     return [problem, Problem("alerts", message, level="warning")] if is_warning else [problem]
 
 
-def _is_running(record: TaskState, now: float) -> bool:
+def is_running(record: TaskState, now: float) -> bool:
     return record.running is not None and now < record.running.deadline + OVERRUN
 
 
@@ -203,7 +203,7 @@ def condition(record: TaskState, causes: set[str], now: float) -> str:
     for word, applies in {
         "deleted": record.is_removed,
         "broken": record.definition.broken,
-        "running": _is_running(record, now),
+        "running": is_running(record, now),
         "paused": record.position.paused,
         "disabled": not record.task.enabled,
         "failed": "failed" in causes,

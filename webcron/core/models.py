@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from webcron.core.schedules import Every, Once, Schedule, next_slots
 
-Outcome = Literal["ok", "failed", "timeout", "interrupted", "skipped", "rescheduled"]
+Outcome = Literal["ok", "failed", "timeout", "interrupted", "skipped", "rescheduled", "stopped"]
 Level = Literal["problem", "warning"]
 FAILURES = ("failed", "timeout", "interrupted")
 MANUAL, QUEUE = "manual", "queue"  # Two of the sources of an attempt.
@@ -83,7 +83,7 @@ class AttemptResult(Struct, frozen=True, omit_defaults=True):
 
 
 class HistoryEntry(Struct, frozen=True):
-    task: str
+    task: str  # In the store, the task's id. Everywhere else, its name.
     slot: float
     attempt: int
     started: float
@@ -102,6 +102,9 @@ class Definition(Struct, frozen=True, omit_defaults=True):
     raw_entry: dict[str, Any]  # As written in the file, for undelete.
     broken: bool = False
     removed_at: float | None = None
+    id: str = ""  # Empty if it is the name. See `TaskState.id`.
+    former_name: str = ""
+    deleted_text: tuple[int, str] | None = None  # Its place and text in the file, for undelete.
 
 
 class PreviousSchedule(Struct, frozen=True):
@@ -147,6 +150,8 @@ class LastRun(Struct, frozen=True, omit_defaults=True):
     outcome: Outcome | None = None
     seconds: float = 0
     queued_end: float = 0  # When its last run from the queue ended.
+    requested_at: float | None = None  # Run now was pressed while its lane was busy.
+    request_token: str = ""  # Of the last press, so that a double click counts once.
     skips: int = 0  # Skipped slots in a row.
     # For each of the last runs: the slots that it missed, and the task that held it up, if any.
     # Runs before the first that had either are left out.
@@ -177,6 +182,11 @@ class TaskState(Struct, frozen=True, omit_defaults=True):
     @property
     def task(self) -> Task:
         return self.definition.task
+
+    @property
+    def id(self) -> str:
+        """The key of its history, saved state and queued runs. A rename doesn't change it."""
+        return self.definition.id or self.definition.task.name
 
     @property
     def running(self) -> RunningAttempt | None:
@@ -229,6 +239,7 @@ class Problem(Struct, frozen=True, omit_defaults=True):
     key: str | None = None
     level: Level = "problem"
     since: float = 0  # When it begins to apply. In the future for a task that is not late yet.
+    entry: int | None = None  # Its place in the file's list of tasks, from 1.
 
 
 class Alert(Struct, frozen=True, omit_defaults=True):
@@ -268,7 +279,7 @@ class QueuedRun(Struct, frozen=True):
 
     id: int
     key: str
-    task: str
+    task: str  # Its id.
     args: str  # JSON.
     slot: float  # The due time that it was queued with.
     due: float  # Later than `slot` if it waits for a retry.
@@ -281,7 +292,7 @@ class QueuedRun(Struct, frozen=True):
 
 
 class QueueSummary(Struct, frozen=True):
-    """All that the rules need to know of the queue, by task."""
+    """All that the rules need to know of the queue, by task id."""
 
     first_waiting: dict[str, QueuedRun] = field(default_factory=dict)
     last_failed: dict[str, QueuedRun] = field(default_factory=dict)
@@ -303,6 +314,16 @@ class State(Struct):
         if self.meta.file_missing or self.meta.options is None:
             return next((problem.message for problem in self.meta.file_problems), None)
         return None
+
+    def by_id(self, task_id: str) -> TaskState | None:
+        record = self.tasks.get(task_id)
+        if record and record.id == task_id:
+            return record
+        return next((one for one in self.tasks.values() if one.definition.id == task_id), None)
+
+    def name_for_id(self, task_id: str) -> str:
+        record = self.by_id(task_id)
+        return record.task.name if record else task_id.partition("\n")[0]
 
     def copy(self) -> "State":
         """A shallow copy is enough, because task states and alerts are immutable."""

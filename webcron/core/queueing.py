@@ -17,8 +17,8 @@ from webcron.core.scheduling import PassRules, is_final_failure, next_due, queue
 def due_runs(state: State, lane: str, now: float) -> list[QueuedRun]:
     """The first run of each of the lane's tasks, if it may start now. The earliest first."""
     runs = []
-    for name, run in state.queue.first_waiting.items():
-        record = state.tasks.get(name)
+    for run in state.queue.first_waiting.values():
+        record = state.by_id(run.task)
         if record and record.task.lane == lane and not record.running:
             due = queue_due(state, record)
             runs += [run] if due is not None and due <= now else []
@@ -29,22 +29,23 @@ def goes_first(state: State, run: QueuedRun, scheduled: list[str]) -> bool:
     """The longest overdue goes first, but a scheduled task waits for one queued run at most."""
     if not scheduled:
         return True
-    lane, oldest = state.tasks[run.task].task.lane, next_due(state.tasks[scheduled[0]]) or 0
+    first = state.tasks[scheduled[0]]
+    lane, oldest = first.task.lane, next_due(first) or 0
     ends = (one.last_run.queued_end for one in state.tasks.values() if one.task.lane == lane)
     return run.due < oldest and max(ends) < oldest
 
 
 def claim(state: State, run: QueuedRun, now: float, rules: PassRules) -> RunningAttempt | None:
     """Mark the task as running. Its own schedule stays as it is."""
-    if run not in due_runs(state, rules.lane, now):
+    record = state.by_id(run.task)
+    if record is None or run not in due_runs(state, rules.lane, now):
         return None
-    record = state.tasks[run.task]
     deadline = now + min(record.task.timeout, rules.max_timeout)
     since = record.position.schedule_since
     attempt = RunningAttempt(
         run.slot, run.attempt, now, deadline, QUEUE, since, rules.lane, queue_id=run.id
     )
-    state.tasks[run.task] = record.with_last_run(running=attempt, started=now)
+    state.tasks[record.task.name] = record.with_last_run(running=attempt, started=now)
     return attempt
 
 

@@ -1,9 +1,12 @@
 """What an edit of the tasks file, or a pause, does to a task's state."""
 
+from collections.abc import Container
+from itertools import chain, count
 from typing import Any
 from zoneinfo import ZoneInfo
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from webcron.core.models import (
     Definition,
@@ -17,6 +20,7 @@ from webcron.core.models import (
     TaskState,
 )
 from webcron.core.schedules import (
+    After,
     Every,
     Once,
     first_instant,
@@ -39,6 +43,7 @@ class ParsedFile(Struct):
     options: Options | None = None
     raw_entries: dict[str, dict[str, Any]] = field(default_factory=dict)  # Valid or not, by name.
     tasks: dict[str, Task] = field(default_factory=dict)  # The valid ones.
+    renamed_from: dict[str, str] = field(default_factory=dict)
     has_nameless: bool = False
     missing: bool = False
     problems: list[Problem] = field(default_factory=list)
@@ -49,9 +54,10 @@ def apply_file(state: State, parsed: ParsedFile, now: float) -> None:
     if parsed.options is None:
         return
     state.meta.options = parsed.options
-    before, state.tasks = state.tasks, {}
+    before, state.tasks = _apply_renames(state.tasks, parsed), {}
+    ids = {record.id for record in before.values()}
     for name, raw_entry in parsed.raw_entries.items():
-        record = _bring_back(before.pop(name) if name in before else new_task(name, now), now)
+        record = _bring_back(before.pop(name) if name in before else new_task(name, now, ids), now)
         task = parsed.tasks.get(name)
         record = redefine(record, task, raw_entry, now) if task else record
         state.tasks[name] = record.with_definition(raw_entry=raw_entry, broken=task is None)
@@ -74,13 +80,43 @@ def note_file_read(meta: Meta, path: str, digest: str, now: float) -> None:
     meta.file_digest, meta.file_path = digest, path
 
 
-def new_task(name: str, now: float) -> TaskState:
-    return TaskState(Definition(Task(name), {}), Position(now))
+def _apply_renames(tasks: dict[str, TaskState], parsed: ParsedFile) -> dict[str, TaskState]:
+    # The former name counts too, so that an older file in a rolling deploy finds its task.
+    former = {r.definition.former_name: name for name, r in tasks.items() if not r.is_removed}
+    tasks, renames = dict(tasks), {}
+    for new in parsed.raw_entries:
+        old, present = parsed.renamed_from.get(new, ""), tasks.get(new)
+        if old not in tasks and present is None:
+            old = former.get(new, "")
+        if old not in tasks or old in parsed.raw_entries:
+            continue
+        has_own_past = present and (
+            present.last_run.outcome or present.definition.former_name == old
+        )
+        if present and (present.running or (has_own_past and not present.is_removed)):
+            continue
+        record, renames[old] = tasks.pop(old), new
+        task = replace(record.task, name=new)
+        tasks[new] = record.with_definition(task=task, id=record.id, former_name=old)
+    for name, record in tasks.items() if renames else ():
+        if isinstance(leader := record.task.schedule, After) and leader.task in renames:
+            task = replace(record.task, schedule=After(renames[leader.task]))
+            tasks[name] = record.with_definition(task=task)
+    return tasks
+
+
+def new_task(name: str, now: float, ids_in_use: Container[str] = ()) -> TaskState:
+    # A renamed task keeps its first name as its id. No name has a line break, so these are free.
+    candidates = chain([name], (f"{name}\n{number}" for number in count(2)))
+    task_id = next(one for one in candidates if one not in ids_in_use)
+    return TaskState(
+        Definition(Task(name), {}, id="" if task_id == name else task_id), Position(now)
+    )
 
 
 def _bring_back(record: TaskState, now: float) -> TaskState:
     removed_at = record.definition.removed_at
-    record = record.with_definition(removed_at=None)
+    record = record.with_definition(removed_at=None, deleted_text=None)
     if removed_at is None or now - removed_at <= UNDO_WITHIN:
         return record
     return _reactivate(_drop_overdue(record, removed_at), now)
@@ -160,9 +196,9 @@ def _leave_out_repeat(record: TaskState, old: TaskState, now: float) -> TaskStat
 
 def _drop_overdue(record: TaskState, until: float) -> TaskState:
     """Overdue slots that will never run are counted, for the next run to report."""
-    count = count_unrun(record, until + 0.001) if record.is_active else 0
+    overdue = count_unrun(record, until + 0.001) if record.is_active else 0
     position = record.position
-    dropped = position.dropped_slots + count + len(position.triggers)
+    dropped = position.dropped_slots + overdue + len(position.triggers)
     next_slot = None if position.triggers else position.next_slot
     return record.with_position(dropped_slots=dropped, triggers=[], next_slot=next_slot)
 

@@ -71,9 +71,15 @@ def _after_min_gap(record: TaskState, due: float) -> float:
     return max(due, started + gap) if gap and started is not None else due
 
 
+def requested_at(record: TaskState) -> float | None:
+    """When Run now was pressed, if that run is still to start."""
+    can_run = not (record.definition.broken or record.is_removed or record.running)
+    return record.last_run.requested_at if can_run else None
+
+
 def queue_due(state: State, record: TaskState) -> float | None:
     """When the task's first run in the queue may start."""
-    run = state.queue.first_waiting.get(record.task.name)
+    run = state.queue.first_waiting.get(record.id)
     if run is None or record.definition.broken or not record.is_active:
         return None
     return _after_min_gap(record, run.due)
@@ -126,6 +132,7 @@ def next_work(state: State, problems: list[Problem], now: float, exact: bool) ->
         elif has_file:
             work.append((record.task.lane, ready_at(record, exact)))
             work.append((record.task.lane, queue_due(state, record)))
+            work.append((record.task.lane, requested_at(record)))
     work.append((UPKEEP_LANE, alerts.next_work(state, problems, now)))
     earliest: dict[str, float] = {}
     for lane, time in work:
@@ -258,6 +265,8 @@ def claim(
             reason = f"{format_duration(round(now - slot), 2)} late, which is more than max_late"
             return HistoryEntry(name, slot, 1, now, 0, "skipped", reason, "", source, missed)
         record = record.with_last_run(scheduled_start=now, skips=0)
+    else:
+        record = record.with_last_run(requested_at=None)
     deadline = now + min(record.task.timeout, rules.max_timeout)
     attempt = RunningAttempt(
         slot,
@@ -315,7 +324,7 @@ def _held_up_by(state: State, record: TaskState, has_missed: bool, now: float) -
 
 def release(state: State, before: TaskState, attempt: RunningAttempt) -> None:
     """Undo the claim of an attempt that never began, so that the task keeps its slot."""
-    record = state.tasks.get(before.task.name)
+    record = state.by_id(before.id)
     if record and record.running == attempt:
         record = replace(record, last_run=before.last_run)
         is_unchanged = record.is_active and record.position.schedule_since == attempt.schedule_since
@@ -381,6 +390,8 @@ def _after_outcome(
         return cancel_retries(record).with_failure(message=None)
     if attempt.source == MANUAL:
         return record
+    if result.outcome == "stopped":
+        return cancel_retries(record)
     # A pause or a schedule edit during the attempt overrides its retry or its Reschedule.
     overridden = not record.is_active or record.position.schedule_since != attempt.schedule_since
     if result.outcome == "rescheduled":
@@ -399,10 +410,10 @@ def retry_time(task: Task, attempt: RunningAttempt, result: AttemptResult, now: 
     return ended + min(delay, MAX_RETRY_DELAY)
 
 
-def finish_abandoned(state: State, lane: str, now: float) -> list[HistoryEntry]:
+def finish_abandoned(state: State, lane: str, now: float, output: str = "") -> list[HistoryEntry]:
     """The caller holds the lane's lock, so whoever made a claim in this lane is gone."""
     return [
-        finish(state, name, record.running, INTERRUPTED, now)
+        finish(state, name, record.running, replace(INTERRUPTED, output=output), now)
         for name, record in list(state.tasks.items())
         if record.running and record.running.lane == lane
     ]

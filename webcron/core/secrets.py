@@ -85,6 +85,15 @@ class Masker:
                 keep_from = found.end()
         return "".join([*pieces, text[keep_from:]])
 
+    def without_partial_end(self, text: str) -> str:
+        """Cut off the first part of a secret, if `text` ends with one."""
+        if not any(map(text.endswith, self._secrets)):
+            for secret in self._secrets:
+                for length in range(len(secret) - 1, 3, -1):
+                    if text.endswith(secret[:length]):
+                        return text[:-length]
+        return text
+
     def _pattern(self) -> re.Pattern[str]:
         if self._compiled is None:
             forms = {form for secret in self._secrets for form in _encodings(secret)}

@@ -57,6 +57,12 @@ def one_line(text: str) -> str:
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+def plain_output(text: str) -> str:
+    """A task's output as a terminal would leave it: no colour codes, and no overwritten lines."""
+    text = re.sub(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\a\x1b]*(\a|\x1b\\)|[()][0-B]|[=>78M])", "", text)
+    return "\n".join(one_line(line.rstrip("\r").rpartition("\r")[2]) for line in text.split("\n"))
+
+
 def utf8(text: str) -> bytes:
     """Encode text from the environment. Under mod_wsgi, os.fsencode often knows only ASCII."""
     return text.encode(errors="surrogateescape")

@@ -10,12 +10,12 @@ MAX_LEFT_OUT = 31 * 86400  # Repeating slots is better than running none for lon
 
 
 def run_upkeep(state: State, now: float) -> list[str]:
-    """Returns the tasks that were dropped, because they left the file long ago."""
+    """Returns the ids of the tasks that were dropped, because they left the file long ago."""
     expired = []
     for name, record in list(state.tasks.items()):
         removed_at = record.definition.removed_at
         if removed_at is not None and now - removed_at > KEEP_REMOVED_FOR and not record.running:
-            expired.append(name)
+            expired.append(record.id)
             del state.tasks[name]
         elif clock_was_corrected(record, now):
             state.tasks[name] = _reset_future_times(record, now)

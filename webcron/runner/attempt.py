@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -18,7 +19,7 @@ from webcron.runner import call
 from webcron.runner.processgroup import TAIL_SIZE, ProcessGroup
 from webcron.runner.protocol import ChildMessage, RunnerArgs, TaskError, failed, never_began
 from webcron.runner.supervisor import Supervisor
-from webcron.store import StoreError, is_database
+from webcron.store import Store, StoreError, is_database, live
 from webcron.store.userstate import UserState
 
 MAX_OUTPUT = 8 * 1024
@@ -65,8 +66,9 @@ class Attempt:
         self._timeout = round(self._running.deadline - self._running.started, 3)
         self._saved = ("{}", "{}")
         if self._task.call:
-            self._saved = user_state.read(self._task.name), user_state.read(None)
+            self._saved = user_state.read(record.id), user_state.read(None)
         self._result: AttemptResult | None = None
+        self._published_size = 0
 
     def run(self, supervisor: Supervisor) -> AttemptResult:
         mask, began = self._environment.mask, time.monotonic()
@@ -87,17 +89,30 @@ class Attempt:
             seconds=round(time.monotonic() - began, 3),
         )
 
+    def exchange_with_store(self, group: ProcessGroup, store: Store) -> None:
+        """While it runs: publish its output so far, and see whether it is to be stopped."""
+        with suppress(StoreError):
+            if group.output_size != self._published_size:
+                self._published_size = group.output_size
+                live.write_output(
+                    store, self._running, masked_output(group, self._environment.mask)
+                )
+            if live.is_stop_requested(store, self._running):
+                group.stop_reason = group.stop_reason or "request"
+
     def _on_message(self, group: ProcessGroup, line: bytes) -> bytes:
         try:
             message = msgspec.json.decode(line, type=ChildMessage)
             if message.shared_changed is not None:
                 self._user_state.merge_shared(message.shared_changed, message.shared_removed)
             if message.user_state is not None:
-                self._user_state.write(self._task.name, message.user_state)
+                self._user_state.write(self._record.id, message.user_state)
         except (ValueError, StoreError) as error:
             return " ".join(str(error).split()).encode(errors="replace")
         # A function that handles a shutdown's SIGTERM may still report how it ended.
-        may_report = not group.stop_reason or (group.stop_reason != "timeout" and self._task.call)
+        may_report = not group.stop_reason or (
+            group.stop_reason in _INTERRUPTIONS and self._task.call
+        )
         if message.result and may_report:
             self._result = message.result
             group.deadline = min(group.deadline, time.monotonic() + ATEXIT_TIMEOUT)
@@ -110,6 +125,8 @@ class Attempt:
             limit = format_duration(self._timeout)
             hint = _SELF_REQUEST_HINT if self._task.url and not self._environment.background else ""
             return AttemptResult("timeout", f'stopped at its "timeout" of {limit}{hint}')
+        if group.stop_reason == "request":
+            return AttemptResult("stopped", "it was stopped by hand")
         if group.stop_reason or (shutting_down and code):
             return AttemptResult("interrupted", _INTERRUPTIONS[group.stop_reason or "signal"])
         if code < 0:
@@ -169,6 +186,8 @@ class Attempt:
 def masked_output(group: ProcessGroup, mask: Masker) -> str:
     """At most MAX_OUTPUT bytes. If the beginning is missing, the first line says so."""
     text = group.tail.decode(errors="replace")
+    if group.exit_code != 0:  # It may be in the middle of printing a secret.
+        text = mask.without_partial_end(text)
     raw = mask(text, keep_from=max(0, len(text) - MAX_OUTPUT)).encode()
     if max(len(raw), group.output_size) <= MAX_OUTPUT:
         return raw.decode()

@@ -10,15 +10,23 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from webcron.core import scheduling
-from webcron.core.models import AttemptResult, HistoryEntry, RunningAttempt, State, TaskState
+from webcron.core.models import (
+    MANUAL,
+    AttemptResult,
+    HistoryEntry,
+    RunningAttempt,
+    State,
+    TaskState,
+)
 from webcron.core.schedules import truncate_to_ms
 from webcron.core.scheduling import PassRules
 from webcron.core.text import iso, one_line, quoted
 from webcron.runner.attempt import Attempt, RunEnvironment
+from webcron.runner.processgroup import ProcessGroup
 from webcron.runner.protocol import Progress, RunnerArgs
 from webcron.runner.sender import Sender
 from webcron.runner.supervisor import Supervisor
-from webcron.store import StoreError
+from webcron.store import StoreError, live
 from webcron.store.local import task_signal
 from webcron.store.requeststate import end_launch
 from webcron.store.state import StateStore
@@ -45,23 +53,28 @@ class Pass:
         self._pending = 0
         self.error: str | None = None
         self.has_followers_left = self.has_queued_runs_left = False
-        supervisor.on_heartbeat = lambda _: self._start_lanes_for_queued_runs()
 
     def take_queue_turn(self, scheduled: list[str]) -> bool:
         """`QueuePass` overrides this, for a store that has a queue."""
         return False
 
     def run(self) -> None:
-        for entry in self.state_store.update(
-            lambda state: scheduling.finish_abandoned(state, self.lane, current_time())
-        ):
-            self._publish(entry)
+        self._finish_abandoned()
         gc.freeze()  # Or a collection in a task would copy every page that it shares with us.
         gc.enable()
         if self._args.manual:
-            self._run_task(self._args.manual)
+            self._run_task(self._args.manual, MANUAL)
         else:
             self._run_due_tasks()
+
+    def _finish_abandoned(self) -> None:
+        claims = (record.running for record in self.state_store.state.tasks.values())
+        if claim := next((one for one in claims if one and one.lane == self.lane), None):
+            output, update = live.read_output(self._store, claim), self.state_store.update
+            for entry in update(
+                lambda s: scheduling.finish_abandoned(s, self.lane, current_time(), output)
+            ):
+                self._publish(entry)
 
     def _is_first(self) -> bool:
         """With background off, a follower in another lane is not the first task of its hit."""
@@ -91,6 +104,7 @@ class Pass:
         done: set[str] = set()
         began = current_time()
         while True:
+            self._run_requested()
             state = self.state_store.state
             # Hits during the pass were answered "busy", so it also takes what has fallen due since.
             due = [
@@ -111,11 +125,19 @@ class Pass:
                     self._left_out.add(name)
                     continue
                 self.report_pending(len(due) - index - 1)
-                if not self._run_task(name):
+                if not self._run_task(name, self._args.source):
                     self._left_out.add(name)
             done.update(due)
             self.report_pending(0)
             self.state_store.refresh_queue()
+
+    def _run_requested(self) -> None:
+        """Manual runs that found this lane busy."""
+        for name, record in list(self.state_store.state.tasks.items()):
+            is_ours = record.task.lane == self.lane and name not in self._left_out
+            is_requested = is_ours and scheduling.requested_at(record) is not None
+            if is_requested and self.may_start(name) and not self._run_task(name, MANUAL):
+                self._left_out.add(name)
 
     def may_start(self, name: str) -> bool:
         state = self.state_store.state
@@ -127,18 +149,21 @@ class Pass:
         fits = scheduling.fits_budget(task, budget, self._budget_left(), args.background)
         return fits and not args.one_task
 
-    def _run_task(self, name: str) -> bool:
+    def _run_task(self, name: str, source: str) -> bool:
         """Returns whether the task has moved on in its schedule."""
         before, claimed = self.claim(
-            name, lambda s: scheduling.claim(s, name, current_time(), self.rules())
+            name,
+            lambda s: scheduling.claim(
+                s, name, current_time(), self.rules()._replace(source=source)
+            ),
         )
         if isinstance(claimed, HistoryEntry):
             self._publish(claimed)
         elif before and claimed:
-            result = self.run_attempt(name)
+            result = self.run_attempt(before)
             self.finish(before, claimed, result)
             if result.outcome == "ok":
-                self._start_followers(name)
+                self._start_followers(self.state_store.state.name_for_id(before.id))
             return not result.never_began
         return claimed is not None
 
@@ -151,7 +176,11 @@ class Pass:
             )
         else:
             self._publish(
-                update(lambda s: scheduling.finish(s, name, attempt, result, current_time()))
+                update(
+                    lambda s: scheduling.finish(
+                        s, s.name_for_id(before.id), attempt, result, current_time()
+                    )
+                )
             )
 
     def _start_followers(self, name: str) -> None:
@@ -191,7 +220,7 @@ class Pass:
         self.state_store.update(edit)
         return before, claimed
 
-    def run_attempt(self, name: str, queued_args: str | None = None) -> AttemptResult:
+    def run_attempt(self, record: TaskState, queued_args: str | None = None) -> AttemptResult:
         if not self._attempts:
             end_launch(self._store, self.lane)
         self._attempts += 1
@@ -200,14 +229,24 @@ class Pass:
         if self._environment.options != state.options:
             self._environment = RunEnvironment(self._args, state.options)
         user_state = UserState(self._store, state.meta.store_id)
-        attempt = Attempt(state.tasks[name], self._environment, user_state, queued_args)
+        attempt = Attempt(
+            state.by_id(record.id) or record, self._environment, user_state, queued_args
+        )
+
+        def on_heartbeat(group: ProcessGroup) -> None:
+            attempt.exchange_with_store(group, self._store)
+            self._start_lanes_for_queued_runs()
+
+        self._supervisor.on_heartbeat = on_heartbeat
         result = attempt.run(self._supervisor)
+        self._supervisor.on_heartbeat = lambda _: None
         self._start_lanes_for_queued_runs()
         return result
 
     def _publish(self, entry: HistoryEntry) -> None:
+        record = self.state_store.state.tasks.get(entry.task)
         try:
-            self._store.add_history(entry)
+            self._store.add_history(replace(entry, task=record.id) if record else entry)
         except StoreError as error:
             self.error, self._can_record = str(error), False  # Alerts still go out.
         missed = f", {entry.missed} missed" if entry.missed else ""

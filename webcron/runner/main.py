@@ -97,8 +97,11 @@ class Runner:
                 state.meta.host_problems = args.host_problems
             return expired
 
-        for name in self._state_store.update(edit):
-            delete_task_data(self._store, self._state_store.state.meta.store_id, name)
+        was_synced = file.is_synced(self._state_store.state)
+        for task_id in self._state_store.update(edit):
+            delete_task_data(self._store, self._state_store.state.meta.store_id, task_id)
+        if not was_synced:
+            file.keep_if_good(self._store, self._state_store.state)
 
     def _fork_other_lanes(self, own: Lock, due: DueTimes) -> Lock:
         """Returns in this process and in each fork, with the one lock that it is to use."""

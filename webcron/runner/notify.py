@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import re
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -22,7 +23,8 @@ from webcron.runner.supervisor import Supervisor
 from webcron.store.state import StateStore
 
 # Apprise's log lines quote the URLs, which are secrets.
-logging.getLogger("apprise").disabled = True
+logging.getLogger("apprise").propagate = False
+TRIAL_TIMEOUT = 20
 # A redirect would turn the POST into an empty GET, and its 200 would count as a delivery.
 _NO_REDIRECTS = apprise.AppriseAsset(http_redirects=False)
 NO_ANSWER = "the service refused or redirected the alert, or did not answer"
@@ -61,14 +63,29 @@ def destinations(entries: list[str], variables: Mapping[str, str]) -> list[Desti
     return found
 
 
-def send(service: apprise.NotifyBase, title: str, body: str, good: bool, timeout: float) -> bool:
+def send(
+    service: apprise.NotifyBase, title: str, body: str, good: bool, timeout: float
+) -> apprise.AppriseResult:
     # With Apprise's own 4 seconds, a slow webhook would count as failed, and get the alert again.
     service.socket_read_timeout = max(service.socket_read_timeout, timeout)
     if service.overflow_mode == apprise.OverflowMode.UPSTREAM:
         service.overflow_mode = apprise.OverflowMode.TRUNCATE
     kind = apprise.NotifyType.SUCCESS if good else apprise.NotifyType.FAILURE
-    plain = apprise.NotifyFormat.TEXT
-    return bool(apprise.Apprise(service).notify(body, title, kind, plain, timeout=timeout))
+    return apprise.Apprise(service).notify(
+        body, title, kind, apprise.NotifyFormat.TEXT, timeout=timeout
+    )
+
+
+def send_trial(target: Destination) -> tuple[str, bool, str]:
+    if target.service is None:
+        return target.label, False, target.error
+    result = send(
+        target.service, "webcron: test", "Alerts from webcron reach you here.", True, TRIAL_TIMEOUT
+    )
+    # Only the status code is taken from Apprise's log lines, as they can quote the URL.
+    status = re.search(r"error=(\d{3})\b", " ".join(entry.message for entry in result.logs()))
+    refusal = f"the service answered HTTP {status[1]}" if status else NO_ANSWER
+    return target.label, bool(result), "delivered" if result else refusal
 
 
 def _max_body_length(service: apprise.NotifyBase) -> int:

@@ -15,7 +15,7 @@ class ProcessGroup:
         self.output_size = 0
         self.leftovers: list[str] = []  # The programs that were stopped after the leader ended.
         self.exit_code: int | None = None
-        self.stop_reason: Literal["timeout", "lease", "signal"] | None = None
+        self.stop_reason: Literal["timeout", "lease", "signal", "request"] | None = None
 
     def send_signal(self, number: int) -> bool:
         """Returns whether any process is left in the group."""

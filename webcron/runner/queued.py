@@ -25,7 +25,7 @@ class QueuePass(Pass):
         runs = [run for run in runs if run.id not in self._tried]
         if not runs or not queueing.goes_first(state, runs[0], scheduled):
             return False
-        run = next((run for run in runs if self.may_start(run.task)), None)
+        run = next((run for run in runs if self.may_start(state.name_for_id(run.task))), None)
         self.has_queued_runs_left = run is None
         if run is None:
             self.report_pending(len(runs))
@@ -36,8 +36,9 @@ class QueuePass(Pass):
 
     def _run_queued(self, run: QueuedRun) -> None:
         state_store = self.state_store
+        name = state_store.state.name_for_id(run.task)
         before, attempt = self.claim(
-            run.task, lambda state: queueing.claim(state, run, current_time(), self.rules())
+            name, lambda state: queueing.claim(state, run, current_time(), self.rules())
         )
         if not (before and isinstance(attempt, RunningAttempt)):
             return
@@ -47,7 +48,7 @@ class QueuePass(Pass):
             return
         self._tried.add(run.id)
         taken = replace(run, started=attempt.started)
-        result = self.run_attempt(run.task, run.args)
+        result = self.run_attempt(before, run.args)
         queue.finish(
             taken, queueing.after_outcome(taken, before.task, attempt, result, current_time())
         )
@@ -60,7 +61,7 @@ class QueuePass(Pass):
         queue.delete_expired(now)
         interrupted = set()
         for run in queue.running():
-            record = state_store.state.tasks.get(run.task)
+            record = state_store.state.by_id(run.task)
             if record and (record.running or record.task).lane == lane:
                 attempt = record.running or RunningAttempt(run.slot, run.attempt, 0, 0, QUEUE, 0)
                 queue.finish(

@@ -138,7 +138,7 @@ class Supervisor:
 
     def _wait_for_leader(self, group: ProcessGroup) -> None:
         lease, next_heartbeat = self._store.lease_expires_at, time.monotonic() + HEARTBEAT_EVERY
-        while not group.leader_ended():
+        while not group.leader_ended() and not group.stop_reason:
             now = time.monotonic()
             if now >= next_heartbeat:
                 self._start_heartbeat(group)

@@ -1,24 +1,26 @@
 """What a person can do to a task, from the command line or the dashboard."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from difflib import get_close_matches
+from typing import IO
 
 from webcron.core import reconcile
 from webcron.core.models import MANUAL, State, TaskState
-from webcron.core.text import quoted
+from webcron.core.scheduling import requested_at
+from webcron.core.text import plural, quoted
 from webcron.runner import awake
 from webcron.scheduler.launch import Reply, RunnerProcess, hand_over, runner_args
 from webcron.scheduler.status import Status
 from webcron.settings import Settings
-from webcron.store import StoreError
+from webcron.store import Lock, Store, StoreError, live
+from webcron.store.backup import restore_backup
 from webcron.store.local import local_path, signal_change
-from webcron.store.state import update_state
+from webcron.store.state import StateStore, update_state
 from webcron.store.userstate import delete_task_data
 from webcron.tasksfile import TasksFile
 from webcron.tasksfile.parse import name_of
-
-TRIAL_TIMEOUT = 20
 
 
 class NoSuchTask(Exception):
@@ -60,52 +62,133 @@ def announce_change(settings: Settings) -> None:
             RunnerProcess(settings, runner_args(settings, "timer")).close()
 
 
-def run_now(settings: Settings, name: str, *, lock_timeout: float, wait: float | None) -> Reply:
+def _runnable_task(settings: Settings, name: str) -> TaskState:
     status = Status(settings)
     record = find_task(status.state, name)
     if record.definition.broken or status.state.file_error or status.store_error:
         causes = " ".join(status.problems(setup_only=True)[:3])
         raise StoreError(f"{quoted(name)} can't run now. {causes}")
-    with settings.open_store() as store:
-        lock = store.wait_for_lock(record.task.lane, lock_timeout)
-        args = runner_args(settings, MANUAL, lock=lock, manual=record.task.name)
-        reply = hand_over(settings, store, args, wait if settings.background else None).reply
+    return record
+
+
+def _start_manual_run(
+    settings: Settings, store: Store, lock: Lock, name: str, wait: float | None
+) -> Reply:
+    args = runner_args(settings, MANUAL, lock=lock, manual=name)
+    reply = hand_over(settings, store, args, wait if settings.background else None).reply
     signal_change(settings.store)
     return reply
 
 
-def sync_tasks_file(settings: Settings) -> None:
-    """Store the tasks file's present definitions, so that a task can be undeleted later."""
-    file = TasksFile(settings.tasks)
+def run_now(settings: Settings, name: str, lock_timeout: float) -> Reply:
+    """Waits for the lane, and for the run's end."""
+    task = _runnable_task(settings, name).task
     with settings.open_store() as store:
-        update_state(store, lambda state: file.sync(state, time.time()))
+        lock = store.wait_for_lock(task.lane, lock_timeout)
+        return _start_manual_run(settings, store, lock, task.name, None)
+
+
+def request_run(settings: Settings, name: str, token: str, wait: float) -> Reply | None:
+    """None if the run has to wait its turn, or if `token` has asked for it already."""
+    task, file = _runnable_task(settings, name).task, TasksFile(settings.tasks)
+
+    def edit(state: State) -> None:
+        file.sync(state, now := time.time())
+        record = find_task(state, name)
+        if not token or token != record.last_run.request_token:
+            state.tasks[task.name] = record.with_last_run(requested_at=now, request_token=token)
+
+    with settings.open_store() as store:
+        update_state(store, edit)
+        lock = store.lock_or_note_busy(task.lane)
+        # The lane's last holder may have taken the request just now.
+        if lock and requested_at(find_task(StateStore(store).state, name)) is not None:
+            return _start_manual_run(settings, store, lock, task.name, wait)
+    signal_change(settings.store)
+    return None
+
+
+def stop(settings: Settings, name: str, timeout: float) -> bool | None:
+    """None if it isn't running. Otherwise, whether it has ended within `timeout`."""
+    record, deadline = (
+        find_task(Status(settings).state, name, removed_too=True),
+        time.monotonic() + timeout,
+    )
+    if record.running is None:
+        return None
+    with settings.open_store() as store:
+        live.request_stop(store, record.running)
+        state_store = StateStore(store)
+        while (present := state_store.state.by_id(record.id)) and present.running == record.running:
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.1)
+            state_store.refresh()
+    return True
+
+
+def sync_tasks_file(
+    settings: Settings, deleted_text: dict[str, tuple[int, str]] | None = None
+) -> None:
+    """Bring the state up to date at once, so that a rename or an undelete can build on it."""
+    file = TasksFile(settings.tasks)
+
+    def edit(state: State) -> State:
+        file.sync(state, time.time())
+        for name, text in (deleted_text or {}).items():
+            if name in state.tasks and state.tasks[name].is_removed:
+                state.tasks[name] = state.tasks[name].with_definition(deleted_text=text)
+        return state
+
+    with settings.open_store() as store:
+        file.keep_if_good(store, update_state(store, edit))
+    announce_change(settings)
 
 
 def purge(settings: Settings, name: str) -> None:
     file = TasksFile(settings.tasks)
 
-    def edit(state: State) -> str:
+    def edit(state: State) -> tuple[str, str]:
         file.sync(state, time.time())
         if name not in state.tasks or not state.tasks[name].is_removed:
             raise NoSuchTask(f"There is no deleted task {quoted(name)}.")
-        del state.tasks[name]
-        return state.meta.store_id
+        if state.tasks[name].running:
+            raise StoreError(f"The deleted task {quoted(name)} is still running: stop it first.")
+        return state.meta.store_id, state.tasks.pop(name).id
 
     with settings.open_store() as store:
-        delete_task_data(store, update_state(store, edit), name)
+        store_id, task_id = update_state(store, edit)
+        delete_task_data(store, store_id, task_id)
+        if store.has_queue():
+            store.open_queue().delete_task(task_id)
 
 
-def send_trial_alert(settings: Settings) -> list[tuple[str, str]]:
-    """For each URL: its label, and why the alert didn't arrive, if it didn't."""
-    from webcron.runner.notify import NO_ANSWER, Destination, destinations, send
+def restore(
+    settings: Settings, store: Store, file: IO[bytes], lock_timeout: float
+) -> tuple[list[str], list[str]]:
+    """Returns what to tell the person, and the copies of what was replaced."""
+    copies = restore_backup(store, file, lock_timeout)
+    restored = [name for name, one in StateStore(store).state.tasks.items() if not one.is_removed]
+    store.close()
+    announce_change(settings)
+    notes = ["Restored. A slot that has run since that backup can run again at the next hit."]
+    parsed = TasksFile(settings.tasks).parse()
+    if missing := {*restored} - {*parsed.raw_entries, *parsed.renamed_from.values()}:
+        notes.append(
+            f"{settings.tasks.name} is needed too: it lacks {plural(len(missing), 'task')} of the "
+            "backup. They count as deleted until your tasks file is in place, or you undelete them."
+        )
+    return notes, copies
 
-    def try_one(target: Destination) -> tuple[str, str]:
-        text = ("webcron: test", "Alerts from webcron reach you here.")
-        if target.service is not None and send(target.service, *text, True, TRIAL_TIMEOUT):
-            return target.label, ""
-        return target.label, target.error or NO_ANSWER
+
+def send_trial_alert(settings: Settings) -> list[tuple[str, bool, str]]:
+    """For each URL: its label, whether the alert arrived, and the answer."""
+    from webcron.runner.notify import destinations, send_trial
 
     state = Status(settings).state
     if not state.options.notify:
         raise StoreError(state.file_error or 'The tasks file has no "notify" URL: add one.')
-    return [*map(try_one, destinations(state.options.notify, settings.read_variables()))]
+    with ThreadPoolExecutor(8) as pool:
+        return [
+            *pool.map(send_trial, destinations(state.options.notify, settings.read_variables()))
+        ]

@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 from webcron.api import due_time
-from webcron.core.models import QueuedRun, State, Task
+from webcron.core.models import QueuedRun, State, Task, TaskState
 from webcron.core.text import iso, one_line, quoted
 from webcron.scheduler.control import NoSuchTask, announce_change, find_task
 from webcron.scheduler.dispatch import dispatcher_for
@@ -60,11 +60,12 @@ def add_run(
     key = os.urandom(12).hex() if key is None else str(key)
     if not 0 < len(key) <= MAX_KEY_LENGTH or one_line(key) != key:
         raise ValueError(f"The key needs 1 to {MAX_KEY_LENGTH} characters, on one line.")
-    task, stay_awake = queued_task(settings, name)
+    record, stay_awake = queued_task(settings, name)
+    task = record.task
     now, args_json = time.time(), _encode_args(args, task)
     due = due_time(after, at, task.timezone, now)
     with settings.open_store() as store:
-        if not store.open_queue().add(QueuedRun(0, key, task.name, args_json, due, due, now)):
+        if not store.open_queue().add(QueuedRun(0, key, record.id, args_json, due, due, now)):
             raise ValueError(f"The queue is full, with {MAX_RUNS:,} runs. Cancel some, or wait.")
         if due <= now:
             _start_now(settings, store, task.lane)
@@ -74,7 +75,7 @@ def add_run(
     return key
 
 
-def queued_task(settings: Settings, name: str) -> tuple[Task, float]:
+def queued_task(settings: Settings, name: str) -> tuple[TaskState, float]:
     """The task of this name, and the file's "stay_awake"."""
     signature = file_signature(str(settings.tasks))
     state = _known_tasks(settings, signature)
@@ -82,7 +83,7 @@ def queued_task(settings: Settings, name: str) -> tuple[Task, float]:
         _known_tasks.cache_clear()
         state = _known_tasks(settings, signature)
     try:
-        return find_task(state, str(name)).task, state.options.stay_awake
+        return find_task(state, str(name)), state.options.stay_awake
     except NoSuchTask as error:
         raise ValueError(str(error)) from None
 
@@ -122,13 +123,17 @@ def _start_now(settings: Settings, store: Store, lane: str) -> None:
             hand_over(settings, store, runner_args(settings, "python", lock=lock), 0)
 
 
-def cancel_runs(settings: Settings, key: str) -> list[str]:
+def cancel_runs(settings: Settings, key: str, only_state: str | None = None) -> list[str]:
     """Returns the states of the runs that were removed."""
     with settings.open_store() as store:
         if not store.has_queue() or one_line(str(key)) != str(key):
             return []
         queue = store.open_queue()
-        runs = [run for run in queue.find(str(key)) if run.state != "running"]
+        runs = [
+            run
+            for run in queue.find(str(key))
+            if run.state != "running" and only_state in (None, run.state)
+        ]
         removed: list[str] = [run.state for run in runs if queue.cancel(run)]
     if "failed" in removed:  # It changes the verdict.
         signal_change(settings.store)
@@ -145,17 +150,17 @@ def retry_run(settings: Settings, key: str) -> None:
             )
         if not store.open_queue().retry(failed[-1], time.time()):
             raise StoreError(f"Another run with the key {quoted(key)} is waiting already.")
-        record = StateStore(store).state.tasks.get(failed[-1].task)
+        record = StateStore(store).state.by_id(failed[-1].task)
         if record:
             _start_now(settings, store, record.task.lane)
 
 
 def describe(run: QueuedRun, state: State) -> dict[str, Any]:
-    record = state.tasks.get(run.task)
+    record = state.by_id(run.task)
     due = iso(run.due, record.task.timezone if record else state.options.timezone)
     return {
         "key": run.key,
-        "task": run.task,
+        "task": state.name_for_id(run.task),
         "due": due,
         "args": json.loads(run.args),
         "state": run.state,

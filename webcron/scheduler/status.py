@@ -3,11 +3,13 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from webcron.core import health, scheduling
-from webcron.core.models import Problem, RequestState, State, TaskState
+from webcron.core.models import HistoryEntry, Problem, RequestState, State, TaskState
 from webcron.core.secrets import variables
 from webcron.core.text import format_duration, quoted
 from webcron.core.upkeep import run_upkeep
@@ -16,7 +18,8 @@ from webcron.scheduler.dispatch import MAX_WAIT
 from webcron.settings import Settings
 from webcron.settings.environment import read_environment
 from webcron.settings.hosts import release_link_above
-from webcron.store import Store, StoreError
+from webcron.store import Store, StoreError, live
+from webcron.store.base import HISTORY_LENGTH
 from webcron.store.local import local_folder
 from webcron.store.requeststate import read_request_state
 from webcron.store.state import StateStore
@@ -34,11 +37,15 @@ class Status:
         self.state, self.requests = State(), RequestState()
         self._environment = read_environment(settings.env_file)
         self.store_error: str | None = None
+        self._live_output: dict[str, str] = {}
         errors = [self._environment.error]
         try:
             with settings.open_store() as store:
                 self.requests, self.state = read_request_state(store), StateStore(store).state
                 errors.append(_write_error(store))
+                for record in self.state.tasks.values():
+                    if record.running:
+                        self._live_output[record.id] = live.read_output(store, record.running)
         except StoreError as error:
             self.store_error = str(error)
         run_upkeep(self.state, self.now)
@@ -65,9 +72,27 @@ class Status:
     def condition(self, record: TaskState) -> str:
         return health.condition(record, self._causes[record.task.name], self.now)
 
+    def live_output(self, record: TaskState) -> str | None:
+        """None unless it is running."""
+        return self._live_output.get(record.id) if health.is_running(record, self.now) else None
+
+    def running_in(self, lane: str) -> TaskState | None:
+        running = (one for one in self.state.tasks.values() if health.is_running(one, self.now))
+        return next((one for one in running if one.running and one.running.lane == lane), None)
+
+    def history(
+        self, records: list[TaskState] | None, limit: int = HISTORY_LENGTH
+    ) -> list[HistoryEntry]:
+        """Of these tasks, or of all. Each task's newest first, and under its present name."""
+        with self._settings.open_store() as store:
+            entries = store.history(None if records is None else [one.id for one in records], limit)
+            name_for_id = cache(self.state.name_for_id)
+            return [replace(entry, task=name_for_id(entry.task)) for entry in entries]
+
     def next_run(self, record: TaskState) -> float | None:
-        """On its schedule, or from the queue."""
-        times = (scheduling.next_due(record), scheduling.queue_due(self.state, record))
+        """On its schedule, from the queue, or by request."""
+        times = [scheduling.next_due(record), scheduling.queue_due(self.state, record)]
+        times.append(scheduling.requested_at(record))
         return min((time for time in times if time is not None), default=None)
 
     def problems(self, *, setup_only: bool = False) -> list[str]:

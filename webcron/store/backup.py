@@ -1,10 +1,11 @@
 """All that a store holds as one JSON file, and back. Both directions stream."""
 
 import os
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import msgspec
 from msgspec import Struct, convert
@@ -47,7 +48,10 @@ def _lines(store: Store, format: int, raw_state: bytes, state: State) -> Iterato
     yield b'{"webcron_backup":%d,"about":"%s",' % (format, CONTENTS.encode())
     yield b'"last_hit":%s,\n"state":%s' % (last_hit, raw_state)
     user_state = UserState(store, state.meta.store_id)
-    saved = (_UserStateItem(task, user_state.read(task)) for task in (None, *state.tasks))
+    saved = (
+        _UserStateItem(task, user_state.read(task))
+        for task in (None, *(record.id for record in state.tasks.values()))
+    )
     lists: dict[str, Iterable[object]] = {
         "user_state": (item for item in saved if item.json != "{}"),
         "history": store.history(),
@@ -75,17 +79,12 @@ def _chunks(pieces: Iterator[bytes]) -> Iterator[bytes]:
 
 def restore_backup(store: Store, file: IO[bytes], lock_timeout: float) -> list[str]:
     """Returns the names of the documents that keep what was replaced."""
-    try:
-        state, old_user_state, last_hit = _validate(file)
-    except (*snapshot.DAMAGE_ERRORS, StoreError):
-        raise StoreError(
-            "This is not a whole backup, or it is from a newer webcron. Nothing was changed. "
-            "Give a file that `webcron backup` or the dashboard wrote."
-        ) from None
+    state, old_user_state, last_hit = read_backup(file)
     _lock_all_lanes(store, state, lock_timeout)
     store.restrict_access()
     copies = _copy_present_data(store)
-    state.meta.store_id = new_store_id()
+    # The next pass must read the tasks file, which may differ from the tasks in the backup.
+    state.meta.store_id, state.meta.file_digest = new_store_id(), "restored"
     # A task that ran during the backup, such as the backup's own, has not failed.
     state.tasks = {name: task.with_last_run(running=None) for name, task in state.tasks.items()}
     user_state = UserState(store, state.meta.store_id)
@@ -106,8 +105,24 @@ def restore_backup(store: Store, file: IO[bytes], lock_timeout: float) -> list[s
     return copies
 
 
-def _validate(file: IO[bytes]) -> tuple[State, dict[str | None, str], float | None]:
-    """Returns the state, the user state that format 1 holds inside it, and the last hit."""
+class Backup(NamedTuple):
+    state: State
+    old_user_state: dict[str | None, str]  # Format 1 holds it inside the state.
+    last_hit: float | None
+
+
+def read_backup(file: IO[bytes]) -> Backup:
+    """Checks all of the file."""
+    try:
+        return _validate(file)
+    except (*snapshot.DAMAGE_ERRORS, StoreError):
+        raise StoreError(
+            "This is not a whole backup, or it is from a newer webcron. Nothing was changed. "
+            "Give a file that `webcron backup` or the dashboard wrote."
+        ) from None
+
+
+def _validate(file: IO[bytes]) -> Backup:
     item_types: dict[str, Any] = {
         "history": HistoryEntry,
         "user_state": _UserStateItem,
@@ -124,7 +139,7 @@ def _validate(file: IO[bytes]) -> tuple[State, dict[str | None, str], float | No
     raw = msgspec.json.encode(head["state"])
     state, _, format = snapshot.decode(raw)
     user_state = convert_format_1(raw).user_state if format < snapshot.FORMAT else {}
-    return state, user_state, convert(head["last_hit"], float | None)
+    return Backup(state, user_state, convert(head["last_hit"], float | None))
 
 
 def _items(file: IO[bytes], wanted: str) -> Iterator[Any]:
@@ -179,3 +194,10 @@ def _prune_copies(store: Store) -> None:
     for name in names:
         if name.partition(".")[0] not in newest:
             store.delete(name)
+
+
+def copy_to_file(chunks: Iterable[bytes]) -> IO[bytes]:
+    """A restore reads its backup more than once, so a pipe or a stored copy goes into a file."""
+    temporary = tempfile.TemporaryFile()  # noqa: SIM115
+    temporary.writelines(chunks)
+    return temporary

@@ -44,7 +44,10 @@ def sync_folder(path: Path) -> None:
 
 def try_lock(path: str | Path) -> int | None:
     """Returns the descriptor that holds the lock, or None if the lock is taken."""
-    descriptor = open_private(path, os.O_RDWR | os.O_CREAT)
+    try:
+        descriptor = open_private(path, os.O_RDWR | os.O_CREAT)
+    except IsADirectoryError:
+        descriptor = os.open(path, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:

@@ -114,6 +114,11 @@ class Queue:
         sql = "DELETE FROM webcron_queue WHERE state = 'failed' AND failed_at < :oldest"
         self._change(sql, oldest=now - KEEP_FAILED_FOR)
 
+    def delete_task(self, task_id: str) -> None:
+        for state in ("waiting", "failed"):
+            sql = "DELETE FROM webcron_queue WHERE state = :state AND task = :task"
+            self._change(sql, state=state, task=task_id)
+
     def size(self) -> int:
         return int(self._database.query("SELECT size FROM webcron_queue_size", {})[0][0])
 

@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING
 
 import webcron
 from webcron.core.models import State
+from webcron.store import Store
 
 if TYPE_CHECKING:
     from webcron.core.reconcile import ParsedFile
 
 MAX_FILE_SIZE = 1024 * 1024
+LAST_GOOD_FILE = "last-good-tasks.json"
 
 
 class TasksFile:
@@ -52,6 +54,11 @@ class TasksFile:
             apply_file(state, self.parse(), now)
             note_file_read(state.meta, str(self.path), self.digest, now)
             state.meta.read_by = webcron.__version__
+
+    def keep_if_good(self, store: Store, synced: State) -> None:
+        """The dashboard offers this copy when the file is broken."""
+        if not any(problem.level == "problem" for problem in synced.meta.file_problems):
+            store.update(LAST_GOOD_FILE, lambda _: self.raw, durable=False)
 
 
 def _version(text: str) -> list[int]:

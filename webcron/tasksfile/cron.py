@@ -73,6 +73,12 @@ def parse_cron(text: str, zone: str, *, both_days: bool = False) -> tuple[Cron, 
     return schedule, words.replace(" and on ", " or on " if either else " if it's on "), warnings
 
 
+def weekdays_in(field: str) -> set[int]:
+    """The days that a valid weekday field names. Sunday is 0."""
+    days = CronSim(f"0 0 * * {_for_cronsim(field, _FIELDS[4])}", datetime.min).weekdays
+    return {day % 7 for day in days if isinstance(day, int)}
+
+
 def _split(text: str) -> list[str]:
     lower = text.strip().lower()
     if lower == "@reboot":

@@ -1,94 +1,158 @@
-"""Adding, changing and removing tasks in the text of a tasks file."""
+"""Changing the text of a tasks file. What isn't changed stays as it was typed."""
 
 import json
+import re
 import stat
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import jsonyx
-
-from webcron.core.text import quoted
+from webcron.core.models import Problem
 from webcron.store import files
 from webcron.tasksfile import MAX_FILE_SIZE, TasksFile, jsonc
-from webcron.tasksfile.jsonedit import Container, Item
+from webcron.tasksfile.jsonedit import Container
 from webcron.tasksfile.parse import name_of, parse_file
 
-_NO_TASKS = b'{\n  "tasks": []\n}\n'
+NO_TASKS = '{\n  "tasks": []\n}\n'
 
 
 class EditRefused(Exception):
     pass
 
 
-def _json(value: Any) -> str:
+class FileChanged(EditRefused):
+    def __init__(self) -> None:
+        super().__init__("Someone else has changed the tasks file meanwhile, so nothing was saved.")
+
+
+def to_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
+
+
+def decode(raw: bytes) -> tuple[str, str]:
+    """The text, and the encoding to save it in. A file in an old Windows encoding becomes UTF-8."""
+    with suppress(UnicodeError):
+        return raw.decode(encoding := jsonc.encoding_of(raw)), encoding
+    return raw.decode("cp1252", errors="replace"), "utf-8"
+
+
+def previous_path(path: Path) -> Path:
+    return path.resolve().with_name(f"{path.resolve().name}.bak")
+
+
+def save_file(file: TasksFile, raw: bytes) -> None:
+    """Refused unless the file on disk is still `file`."""
+    path = file.path.resolve()
+    if len(raw) > MAX_FILE_SIZE:
+        raise EditRefused("The tasks file was not saved, because it would be over 1 MB.")
+    try:
+        mode = 0o644 if file.missing else stat.S_IMODE(path.stat().st_mode)
+        # The folder, because saving replaces the file and with it any lock on the file.
+        with files.locked(path.parent):
+            if TasksFile(file.path).digest != file.digest:
+                raise FileChanged
+            if file.raw and raw != file.raw:
+                files.write_atomically(previous_path(path), [path.read_bytes()], mode=mode)
+            files.write_atomically(path, [raw], mode=mode)
+    except OSError as error:
+        raise EditRefused(f"{path} can't be written: {error.strerror or error}.") from None
+
+
+def line_of(problem: Problem, text: str) -> int | None:
+    """The line of `text` that a problem of that text is about."""
+    if problem.entry is None and (found := re.search(r": line (\d+), column", problem.message)):
+        return int(found[1])
+    with suppress(ValueError, LookupError, StopIteration):
+        jsonc.parse(text)
+        position, container = 0, Container(text)
+        if problem.entry and (tasks := container.member("tasks")):
+            position = Container(text, tasks.value).items[problem.entry - 1].start
+            container = Container(text, position) if text[position] == "{" else container
+        item = container.member(problem.key or "")
+        return text.count("\n", 0, item.start if item else position) + 1
+    return None
 
 
 class TasksFileEditor:
     def __init__(self, path: Path) -> None:
         self._file = file = TasksFile(path)
         self.version = file.digest
-        self.parsed = parse_file(_NO_TASKS, path.name) if file.missing else file.parse()
+        self.parsed = parse_file(NO_TASKS.encode(), path.name) if file.missing else file.parse()
         if self.parsed.options is None:
             raise EditRefused(f"Mend the tasks file first. {self.parsed.problems[0].message}")
         self.zone = self.parsed.options.timezone
-        self._encoding = jsonyx.detect_encoding(file.raw)
-        self._text = (file.raw or _NO_TASKS).decode(self._encoding)
+        self._text, self._encoding = decode(file.raw or NO_TASKS.encode())
+
+    @property
+    def entries(self) -> list[Any]:
+        return list(jsonc.parse(self._text)["tasks"])
+
+    def index_of(self, name: str | None, key: str = "name") -> int | None:
+        found = (index for index, entry in enumerate(self.entries) if name_of(entry, key) == name)
+        return None if name is None else next(found, None)
 
     def add(self, entries: list[dict[str, Any]]) -> None:
-        self._text = self._tasks().extended([*map(_json, entries)])
+        self._text = self._tasks().extended([*map(to_json, entries)])
 
-    def remove(self, name: str) -> None:
-        self._text = self._tasks().without(self._find(name))
+    def remove(self, index: int) -> str:
+        """Returns the entry's text."""
+        tasks = self._tasks()
+        item, old_text = tasks.items[index], self._text
+        self._text = tasks.without(item)
+        return old_text[item.start : item.end]
 
-    def change(self, name: str, entry: dict[str, Any]) -> None:
-        """Key by key, so that comments inside the task stay too."""
-        start, old = self._find(name).start, self.parsed.raw_entries[name]
-        for key, value in entry.items():
-            if key not in old or _json(old[key]) != _json(value):
-                task = Container(self._text, start)
-                if item := task.member(key):
-                    self._text = task.replaced(item, _json(value))
+    def put_back(self, index: int, text: str) -> None:
+        """If nothing has changed since it was removed, the file becomes exactly what it was."""
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            previous = decode(previous_path(self._file.path).read_bytes())[0]
+            if jsonc.parse(previous)["tasks"][index] == jsonc.parse(text):
+                tasks = _task_list(previous)
+                if tasks.without(tasks.items[index]) == self._text:
+                    self._text = previous
+                    return
+        self._text = self._tasks().inserted(index, text)
+
+    def change(self, index: int, entry: dict[str, Any]) -> None:
+        item = self._tasks().items[index]
+        self._change_value(item.value, item.end, self.entries[index], entry)
+
+    def _change_value(self, start: int, end: int, old: Any, new: Any) -> None:
+        """Member by member, so that the comments inside stay."""
+        if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+            for index in range(len(new)):
+                item = Container(self._text, start).items[index]
+                self._change_value(item.value, item.end, old[index], new[index])
+        elif isinstance(old, dict) and isinstance(new, dict):
+            for key, value in new.items():
+                container = Container(self._text, start)
+                if member := container.member(key):
+                    self._change_value(member.value, member.end, old[key], value)
                 else:
-                    self._text = task.extended([f"{_json(key)}: {_json(value)}"])
-        while True:
-            task = Container(self._text, start)
-            unwanted = (i for i in task.items if i.key not in entry or i != task.member(i.key))
-            if (item := next(unwanted, None)) is None:
-                return
-            self._text = task.without(item)
+                    self._text = container.extended([f"{to_json(key)}: {to_json(value)}"])
+            self._remove_other_members(start, new)
+        elif to_json(old) != to_json(new):
+            self._text = self._text[:start] + to_json(new) + self._text[end:]
 
-    def save(self, version: str) -> None:
-        """Refused unless the file is still the `version` that the person has seen."""
-        path, raw = self._file.path.resolve(), self._text.encode(self._encoding)
-        parsed = parse_file(raw, path.name)
-        if len(raw) > MAX_FILE_SIZE or parsed.options is None:
-            cause = (
-                parsed.problems[0].message if parsed.options is None else "It would be over 1 MB."
-            )
-            raise EditRefused(f"The tasks file was not saved. {cause}")
-        try:
-            mode = 0o644 if self._file.missing else stat.S_IMODE(path.stat().st_mode)
-            with files.locked(path):
-                if version != self.version or path.read_bytes() != self._file.raw:
-                    raise EditRefused(
-                        "Someone else has changed the tasks file meanwhile, so nothing was saved."
-                    )
-                if self._file.raw:
-                    files.write_atomically(
-                        path.with_name(f"{path.name}.bak"), [self._file.raw], mode=mode
-                    )
-                files.write_atomically(path, [raw], mode=mode)
-        except OSError as error:
-            raise EditRefused(f"{path} can't be written: {error.strerror or error}.") from None
+    def _remove_other_members(self, start: int, kept: dict[str, Any]) -> None:
+        """Also the earlier uses of a repeated key."""
+        while True:
+            members = Container(self._text, start)
+            others = (i for i in members.items if i.key not in kept or i != members.member(i.key))
+            if (item := next(others, None)) is None:
+                return
+            self._text = members.without(item)
+
+    def save(self) -> None:
+        raw = self._text.encode(self._encoding)
+        if (parsed := parse_file(raw, self._file.path.name)).options is None:
+            raise EditRefused(f"The tasks file was not saved. {parsed.problems[0].message}")
+        save_file(self._file, raw)
 
     def _tasks(self) -> Container:
-        tasks = Container(self._text).member("tasks")
-        assert tasks
-        return Container(self._text, tasks.value)
+        return _task_list(self._text)
 
-    def _find(self, name: str) -> Item:
-        for item, entry in zip(self._tasks().items, jsonc.parse(self._text)["tasks"], strict=True):
-            if name_of(entry) == name:
-                return item
-        raise EditRefused(f"The tasks file has no task {quoted(name)} any more.")
+
+def _task_list(text: str) -> Container:
+    tasks = Container(text).member("tasks")
+    assert tasks
+    return Container(text, tasks.value)

@@ -31,6 +31,10 @@ def _finite(text: str) -> float:
     return number
 
 
+def encoding_of(raw: bytes) -> str:
+    return jsonyx.detect_encoding(raw)
+
+
 def parse(raw: bytes | str) -> Any:
     too_deep = f"it is nested more than {MAX_DEPTH} levels deep"
     try:

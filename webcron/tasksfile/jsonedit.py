@@ -49,9 +49,6 @@ class Container:
     def member(self, key: str) -> Item | None:
         return next((item for item in reversed(self.items) if item.key == key), None)
 
-    def replaced(self, item: Item, value: str) -> str:
-        return self._text[: item.value] + value + self._text[item.end :]
-
     def extended(self, additions: list[str]) -> str:
         text, last = self._text, self.items[-1] if self.items else None
         inside = text[self._opening : self._closing]
@@ -66,6 +63,14 @@ class Container:
         if last.comma:
             return f"{text[:end]}{new},{text[end:]}"
         return f"{text[: last.end]},{text[last.end : end]}{new}{text[end:]}"
+
+    def inserted(self, index: int, addition: str) -> str:
+        if index >= len(self.items):
+            return self.extended([addition])
+        text, start = self._text, self.items[index].start
+        line_end = _LINE_END.search(text, self._opening, self._closing)
+        gap = line_end[0] + self._indent(start) if line_end else " "
+        return f"{text[:start]}{addition},{gap}{text[start:]}"
 
     def without(self, item: Item) -> str:
         text, start = self._text, item.start

@@ -186,7 +186,8 @@ TOP_KEYS = {
     "$schema": Key(str, _unchanged, "The file that `webcron schema` printed.", '"schema.json"'),
 }
 TASK_KEYS = {
-    "name": Key(str | int, _name, "The task's identity: a new name has a new history.", '"backup"'),
+    "name": Key(str | int, _name, "Unique, and in any alphabet.", '"backup"'),
+    "renamed_from": Key(str | int, _name, "Its former name: it keeps its past.", '"old name"'),
     "description": Key(str | int | float, _text, "What the task is for.", '"Copy the orders"'),
     "daily": Key(str | list[str], _times, "A time of day, or several.", '"02:40"'),
     "days": Key(str | list[str | int], _days, "Default: every day.", '["mon", "fri"]'),

@@ -33,12 +33,16 @@ class Diagnostics:
         self.problems: dict[str, str] = {}
         self.warnings: dict[str, str] = {}
 
-    def add_to(self, parsed: ParsedFile, place: str, task: str | None = None) -> None:
+    def add_to(
+        self, parsed: ParsedFile, place: str, task: str | None = None, entry: int | None = None
+    ) -> None:
         levels: dict[Level, dict[str, str]] = {"problem": self.problems, "warning": self.warnings}
         for level, found in levels.items():
             for key, text in found.items():
                 where = place if re.fullmatch(r"<\w+>", key) else f"{place}, key {quoted(key)}"
-                parsed.problems.append(Problem("file", f"{where}: {text}", task, key, level))
+                parsed.problems.append(
+                    Problem("file", f"{where}: {text}", task, key, level, entry=entry)
+                )
 
 
 def unusable_file(message: str, *, missing: bool = False) -> ParsedFile:
@@ -86,7 +90,7 @@ def _parse_tasks(entries: list[Any], options: Options, parsed: ParsedFile) -> No
             diagnostics.warnings["notify_on"] = (
                 'it changes nothing without "notify" at the top level'
             )
-        if task and (problem := _chain_problem(task.name, leaders)):
+        if task and (problem := chain_problem(task.name, leaders)):
             diagnostics.problems["after"], task = problem, None
         if task and len(lanes | {task.lane}) > MAX_LANES:
             diagnostics.problems["lane"] = (
@@ -100,10 +104,11 @@ def _parse_tasks(entries: list[Any], options: Options, parsed: ParsedFile) -> No
             diagnostics.problems["name"] = "it is repeated: give each task a name of its own"
         else:
             parsed.raw_entries[name] = dict(entry)
+            parsed.renamed_from[name] = name_of(entry, "renamed_from") or ""
             if task and uses[name] == 1:
                 parsed.tasks[name] = task
         diagnostics.add_to(
-            parsed, f"Task {quoted(name)}" if name else f"Task number {number}", name
+            parsed, f"Task {quoted(name)}" if name else f"Task number {number}", name, number
         )
 
 
@@ -159,7 +164,7 @@ def _check_combination(present: list[str], diagnostics: Diagnostics) -> None:
                 diagnostics.warnings[key] = f"it changes nothing without {parents}"
 
 
-def _chain_problem(name: str, leaders: dict[str, str | None]) -> str | None:
+def chain_problem(name: str, leaders: dict[str, str | None]) -> str | None:
     """`leaders` has the "after" of every task in the file."""
     chain = {name: None}
     leader = leaders[name]

@@ -33,6 +33,7 @@ class WebcronMiddleware:
         if prefix and path.startswith(prefix) and path[len(prefix) : len(prefix) + 1] in ("", "/"):
             mount = environ.get("SCRIPT_NAME", "") + prefix
             inside = environ | {"SCRIPT_NAME": mount, "PATH_INFO": path[len(prefix) :] or "/"}
+            inside["webcron.prefix"] = prefix
             return self._routes(inside, start_response)
         self._routes.page_hit("middleware", environ)
         return self._app(environ, start_response)

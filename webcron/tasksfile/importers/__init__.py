@@ -10,6 +10,7 @@ from typing import Any
 import charset_normalizer
 
 from webcron.tasksfile import MAX_FILE_SIZE
+from webcron.tasksfile.edit import TasksFileEditor
 from webcron.tasksfile.importers.crontab import read_crontab, read_winbatch
 from webcron.tasksfile.importers.ini import read_ini
 from webcron.tasksfile.importers.result import ImportResult, UnreadableFile
@@ -26,7 +27,7 @@ def format_of(filename: str) -> str:
     )
 
 
-def read_jobs(raw: bytes, format: str, base: str = "") -> ImportResult:
+def decode(raw: bytes) -> str:
     if len(raw) > MAX_FILE_SIZE:
         raise UnreadableFile("It is over the limit of 1 MB.")
     # These formats mark no encoding. The library ranks by how much a text looks like prose, which
@@ -35,9 +36,12 @@ def read_jobs(raw: bytes, format: str, base: str = "") -> ImportResult:
     found = max(fitting, key=lambda match: match.encoding == "utf_8", default=None)
     if found is None or "\0" in str(found):
         raise UnreadableFile("It is not text: save it as UTF-8.")
-    result = ImportResult()
     # No-break spaces come with lines that were pasted from a web page, and no shell splits at them.
-    text = re.sub(r"\r\n?", "\n", str(found)).replace("\xa0", " ")
+    return re.sub(r"\r\n?", "\n", str(found)).replace("\xa0", " ")
+
+
+def read_jobs(raw: bytes, format: str, base: str = "") -> ImportResult:
+    text, result = decode(raw), ImportResult()
     if format == "vercel":
         read_vercel(text, result, base=base)
     elif format == "ini":
@@ -47,6 +51,24 @@ def read_jobs(raw: bytes, format: str, base: str = "") -> ImportResult:
     else:
         read_crontab(text, result, has_user=format == "cron.d")
     return result
+
+
+def plan_import(
+    found: ImportResult, editor: TasksFileEditor | None
+) -> tuple[list[dict[str, Any]], list[str]]:
+    """The tasks to add to the editor's file, or to a new one, and the notes for the person."""
+    tasks = new_tasks(found.jobs, editor.parsed.raw_entries.values() if editor else [])
+    notes = list(found.notes)
+    if known := len(found.jobs) - len(tasks):
+        notes.append(f"{known} of the jobs are in the tasks file already.")
+    if any("timezone" not in job for job in found.jobs):
+        zone = editor.zone if editor else "UTC, or the zone of the file that you add them to"
+        notes.append(f'Times are taken as {zone}. If they were not, set "timezone".')
+    if found.jobs:
+        notes.append('Tasks run one at a time, so a long one delays the others: check "timeout".')
+    else:
+        notes.append("No jobs were found. Is it the right format?")
+    return tasks, notes
 
 
 def new_tasks(

@@ -1,7 +1,10 @@
 """The dashboard: pages for people, behind the password."""
 
-from flask import Flask, Response, g, render_template
-from werkzeug.exceptions import HTTPException
+from collections.abc import Iterable
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
+
+from flask import Flask, Request, Response, g, render_template
+from werkzeug.exceptions import HTTPException, RequestEntityTooLarge
 from werkzeug.middleware.proxy_fix import ProxyFix
 
 from webcron.core import text
@@ -10,7 +13,7 @@ from webcron.settings import Settings
 from webcron.store import StoreError
 from webcron.tasksfile import MAX_FILE_SIZE
 from webcron.tasksfile.edit import EditRefused
-from webcron.web.dashboard import auth, editor, views
+from webcron.web.dashboard import auth, editor, filetext, tools, views
 
 _HEADERS = {
     "Cache-Control": "no-store",
@@ -22,28 +25,32 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
 }
 _ERROR_CODES = {NoSuchTask: 404, EditRefused: 409, StoreError: 503}
+_FILTERS = (text.format_time, text.format_relative, text.format_duration, text.format_missed)
+_TOO_LARGE = (
+    f"The limit is {tools.MAX_BACKUP_SIZE // 2**20} MB for a backup, and 1 MB for other files. "
+    "Nothing was changed. `webcron restore` takes a backup of any size."
+)
+
+
+class _Request(Request):
+    @property  # type: ignore[misc]
+    def max_content_length(self) -> int:  # type: ignore[override]
+        # A form encodes a character in up to three times its size.
+        return tools.MAX_BACKUP_SIZE if self.endpoint == "tools.restore" else 4 * MAX_FILE_SIZE
+
+    max_form_memory_size = None
 
 
 def dashboard_app(settings: Settings) -> Flask:
     app = Flask(__name__)
-    app.config["MAX_CONTENT_LENGTH"] = MAX_FILE_SIZE
+    app.request_class = _Request
     app.jinja_env.trim_blocks = app.jinja_env.lstrip_blocks = True
-    app.jinja_env.filters.update(
-        {
-            f.__name__: f
-            for f in (
-                text.format_time,
-                text.format_relative,
-                text.iso,
-                text.plural,
-                text.format_missed,
-                text.format_duration,
-            )
-        }
-    )
+    for function in (*_FILTERS, text.iso, text.plural, text.plain_output):
+        app.add_template_filter(function)
     if settings.proxies:
         # Proxies append to X-Forwarded-For, but commonly replace the others.
-        fixed = ProxyFix(app.wsgi_app, x_for=settings.proxies, x_proto=1, x_host=1, x_prefix=1)
+        inner = _keep_own_prefix(app.wsgi_app)
+        fixed = ProxyFix(inner, x_for=settings.proxies, x_proto=1, x_host=1, x_prefix=1)
         app.wsgi_app = fixed  # type: ignore[method-assign]
 
     @app.before_request
@@ -55,17 +62,34 @@ def dashboard_app(settings: Settings) -> Flask:
         response.headers.update(_HEADERS)
         return response
 
-    def show_error(error: Exception) -> tuple[str, int]:
-        if isinstance(error, HTTPException):
-            return render_template(
-                "notice.html", title=error.name, text=error.description
-            ), error.code or 500
-        page = render_template("notice.html", title="That did not work", text=error)
-        return page, _ERROR_CODES[type(error)]
-
     for kind in (HTTPException, *_ERROR_CODES):
-        app.register_error_handler(kind, show_error)
+        app.register_error_handler(kind, _show_error)
     auth.install(app, settings)
-    app.register_blueprint(views.blueprint)
-    app.register_blueprint(editor.blueprint)
+    for module in (views, editor, filetext, tools):
+        app.register_blueprint(module.blueprint)
     return app
+
+
+def _show_error(error: Exception) -> tuple[str, int]:
+    if isinstance(error, HTTPException):
+        message = _TOO_LARGE if isinstance(error, RequestEntityTooLarge) else error.description
+        return render_template("notice.html", title=error.name, text=message), error.code or 500
+    code = next(code for kind, code in _ERROR_CODES.items() if isinstance(error, kind))
+    page = render_template(
+        "notice.html", title="That did not work", text=error, of_file=code == 409
+    )
+    return page, code
+
+
+def _keep_own_prefix(app: WSGIApplication) -> WSGIApplication:
+    """ProxyFix replaces the whole mount point, and with it the middleware's own `prefix`."""
+
+    def with_prefix(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        prefix, mount = (
+            environ.get("webcron.prefix", ""),
+            environ.get("SCRIPT_NAME", "").rstrip("/"),
+        )
+        environ["SCRIPT_NAME"] = mount.removesuffix(prefix) + prefix
+        return app(environ, start_response)
+
+    return with_prefix

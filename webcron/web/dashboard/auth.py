@@ -10,6 +10,7 @@ from flask import Flask, Request, g, redirect, render_template, request, session
 from flask.sessions import SecureCookieSession, SecureCookieSessionInterface
 from flask.typing import ResponseReturnValue
 from flask_wtf import CSRFProtect
+from flask_wtf.csrf import CSRFError
 
 from webcron.core.models import RequestState
 from webcron.core.text import format_duration, utf8
@@ -49,17 +50,20 @@ def install(app: Flask, settings: Settings) -> None:
         SESSION_COOKIE_NAME="webcron_session",
         SESSION_COOKIE_SAMESITE="Lax",
         PERMANENT_SESSION_LIFETIME=SESSION_SECONDS,
+        SESSION_REFRESH_EACH_REQUEST=False,  # Or a page that polls would overwrite newer cookies.
         WTF_CSRF_TIME_LIMIT=None,
         WTF_CSRF_SSL_STRICT=False,  # It compares host names, which proxies rewrite.
     )
     app.before_request(_require_login)
-    CSRFProtect(app)
+    app.add_template_global(is_refresh)
+    CSRFProtect(app).exempt(login)  # The password is proof enough, and an older tab must work.
+    app.register_error_handler(CSRFError, _show_stale_form)
     app.add_url_rule("/login", view_func=login, methods=["GET", "POST"])
     app.add_url_rule("/logout", view_func=logout, methods=["POST"])
 
 
 def _require_login() -> ResponseReturnValue | None:
-    if request.blueprint not in ("views", "editor") and request.endpoint != "login":
+    if request.blueprint is None and request.endpoint != "login":
         return None
     if not g.settings.password:
         how = g.settings.missing_secret_message("PASSWORD", MIN_PASSWORD_LENGTH)
@@ -69,8 +73,45 @@ def _require_login() -> ResponseReturnValue | None:
     try:
         g.logged_in = _is_logged_in()
     except StoreError:
-        return render_template("notice.html", title="No login is possible", text=_STORE_DOWN), 503
-    return None if g.logged_in else redirect(url_for("login"))
+        return _show_typed_form(_STORE_DOWN, 503) or (
+            render_template("notice.html", title="No login is possible", text=_STORE_DOWN),
+            503,
+        )
+    if g.logged_in:
+        return None
+    if _has_typed_text() and "password" in request.form:
+        refusal = _log_in()
+        return refusal and _show_typed_form(*refusal)
+    if request.method == "GET" and request.endpoint != "tools.backup" and not is_refresh():
+        session["next"] = request.full_path.removesuffix("?")[:1500]
+    return _show_typed_form("Your login has ended.", 401) or redirect(url_for("login"))
+
+
+def is_refresh() -> bool:
+    """Whether the page's script is asking, and not the person."""
+    return "X-Webcron-Refresh" in request.headers
+
+
+def _has_typed_text() -> bool:
+    # Another site must not be able to put a filled form in front of the owner.
+    is_own = request.headers.get("Sec-Fetch-Site", "same-origin") == "same-origin"
+    is_form = request.endpoint in ("editor.edit", "filetext.edit", "tools.import_jobs")
+    return is_own and is_form and "version" in request.form
+
+
+def _show_typed_form(message: str, code: int) -> tuple[str, int] | None:
+    """Shows only what the request has brought, so it needs no login."""
+    return (render_template("typed.html", message=message), code) if _has_typed_text() else None
+
+
+def _show_stale_form(_: CSRFError) -> tuple[str, int]:
+    message = "That page was opened before your last login, so nothing was done."
+    return _show_typed_form(message, 400) or (
+        render_template(
+            "notice.html", title="Reload the page", text=f"{message} Reload it, and try again."
+        ),
+        400,
+    )
 
 
 def _session_key() -> str:
@@ -91,36 +132,45 @@ def _is_logged_in() -> bool:
     with g.settings.open_store() as store:
         idle = now - read_request_state(store).sessions.get(key, 0)
         if RENEW_SESSION_AFTER < idle < SESSION_SECONDS:
+            session.modified = True
             with suppress(StoreError):
                 update_request_state(store, renew)
     return idle < SESSION_SECONDS
 
 
-def _start_session(requests: RequestState, address: str) -> None:
+def _start_session(requests: RequestState, address: str, old_key: str) -> None:
+    requests.sessions.pop(old_key, None)
     ratelimit.clear_guesses(requests, address)
     newest = sorted(requests.sessions.items(), key=lambda pair: pair[1])[1 - MAX_SESSIONS :]
     requests.sessions = dict(newest) | {_session_key(): time.time()}
 
 
-def login() -> ResponseReturnValue:
-    if request.method != "POST":
-        return render_template("login.html")
+def _log_in() -> tuple[str, int] | None:
+    """Returns why not, with its status code."""
     address, offer = request.remote_addr or "", request.form.get("password", "").strip()
     try:
         with g.settings.open_store() as store:
             if not update_request_state(
-                store, lambda n: ratelimit.may_guess(n, address, time.time())
+                store, lambda r: ratelimit.may_guess(r, address, time.time())
             ):
-                wait = format_duration(ratelimit.GUESS_WINDOW)
-                return render_template("login.html", error=f"Too many tries. Wait {wait}."), 429
+                return f"Too many tries. Wait {format_duration(ratelimit.GUESS_WINDOW)}.", 429
             if not hmac.compare_digest(utf8(offer), utf8(g.settings.password)):
-                return render_template("login.html", error="That is not the password."), 401
-            session.clear()
+                return "That is not the password.", 401
+            old_key = _session_key()
             session["id"], session.permanent = os.urandom(16).hex(), True
-            update_request_state(store, lambda requests: _start_session(requests, address))
+            update_request_state(store, lambda requests: _start_session(requests, address, old_key))
     except StoreError:
-        return render_template("login.html", error=_STORE_DOWN), 503
-    return redirect(url_for("views.overview"))
+        return _STORE_DOWN, 503
+    g.logged_in = True
+    return None
+
+
+def login() -> ResponseReturnValue:
+    if request.method != "POST":
+        return render_template("login.html")
+    if refusal := _log_in():
+        return render_template("login.html", error=refusal[0]), refusal[1]
+    return redirect(url_for("views.overview") + session.pop("next", "").lstrip("/\\"))
 
 
 def logout() -> ResponseReturnValue:

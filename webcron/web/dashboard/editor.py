@@ -1,19 +1,23 @@
 """Adding, editing and deleting tasks. It amounts to running commands, so it is off by default."""
 
 import time
-from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from flask import Blueprint, abort, flash, g, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
 from webcron.core import reconcile
+from webcron.core.schedules import Once
 from webcron.core.text import quoted
 from webcron.scheduler import control
 from webcron.scheduler.status import Status
-from webcron.tasksfile.edit import EditRefused, TasksFileEditor
+from webcron.store import StoreError
+from webcron.tasksfile import jsonc
+from webcron.tasksfile.edit import EditRefused, FileChanged, TasksFileEditor, to_json
 from webcron.tasksfile.keys import CHOICES, PARENT_KEYS, SCHEDULES, TASK_KEYS
-from webcron.tasksfile.parse import parse_task
+from webcron.tasksfile.parse import chain_problem, name_of, parse_task
 from webcron.web.dashboard import form
 from webcron.web.dashboard.views import SLOTS, back_to_task
 
@@ -23,58 +27,196 @@ blueprint = Blueprint("editor", __name__)
 @blueprint.before_request
 def require_editing() -> None:
     if not g.settings.edit:
-        abort(403, "Editing is off. Set WEBCRON_EDIT=on, and restart the server.")
+        abort(
+            403,
+            "Editing is off. To turn it on, add WEBCRON_EDIT=on to .env or the environment, and "
+            "restart the server. Or change the tasks file itself, by FTP or in git.",
+        )
+
+
+@dataclass
+class Page:
+    """What the form shows."""
+
+    fields: dict[str, str]
+    base: dict[str, Any]  # The task as the person last saw it in the file. Empty for a new one.
+    version: str = ""
+    zone: str = "UTC"
+    errors: dict[str, str] = field(default_factory=dict)
+    question: str = ""  # Save again to go ahead.
+    confirmed: str = ""  # What saving again confirms.
+    file_error: str = ""
+    dropped: list[str] = field(default_factory=list)
 
 
 @blueprint.route("/edit", methods=["GET", "POST"])
 def edit() -> ResponseReturnValue:
-    editor, name = TasksFileEditor(g.settings.tasks), request.args.get("name")
-    if name is not None and name not in editor.parsed.raw_entries:
-        raise EditRefused(f"The tasks file has no task {quoted(name)} any more.")
-    old = editor.parsed.raw_entries.get(name or "", {})
-    is_sent = request.method == "POST"
-    fields = (
-        request.form.to_dict() if is_sent else form.fields_of(old) | {"version": editor.version}
+    if request.method == "GET":
+        return _open_form()
+    fields = request.form.to_dict() | {"days": ",".join(request.form.getlist("days"))}
+    page = Page(
+        fields, _posted_base(), fields.get("version", ""), dropped=request.form.getlist("drop")
     )
-    entry, errors = form.entry_of(fields, old, request.form.getlist("drop"))
-    task, diagnostics = parse_task(entry, editor.zone)
-    if is_sent:
-        errors = _errors_by_field(diagnostics.problems, fields) | errors
-    elif old:
-        errors = _errors_by_field(parse_task(old, editor.zone)[1].problems, fields)
-    if task and task.name != name and task.name in editor.parsed.raw_entries:
-        errors["name"] = "another task has this name"
-    status = 422 if errors and is_sent else 200
-    if task and not errors and "save" in request.form:
+    page.confirmed = fields.get("confirmed", "")
+    for _ in range(3):  # A double click saves twice at once. The second then finds its own change.
         try:
-            editor.change(name, entry) if name else editor.add([entry])
-            return _save(editor, task.name, "Saved.")
-        except EditRefused as refusal:
-            errors[""], status = str(refusal), 409
-    page = render_template(
-        "edit.html",
-        name=name,
-        fields=fields,
-        errors=errors,
-        warnings=diagnostics.warnings,
-        keys=TASK_KEYS,
-        parent_keys=PARENT_KEYS,
-        choices=CHOICES,
-        unknown=[key for key in old if key not in TASK_KEYS],
-        **_preview(entry, editor.zone),
+            return _check_and_save(page) or (
+                _render(page),
+                409 if page.question else 422 if page.errors else 200,
+            )
+        except (EditRefused, StoreError) as refusal:
+            page.file_error = str(refusal)
+            if not isinstance(refusal, FileChanged):
+                break
+    return _render(page), 409
+
+
+def _open_form() -> ResponseReturnValue:
+    editor = TasksFileEditor(g.settings.tasks)
+    entries, number = editor.entries, request.args.get("number", 0, type=int)
+    index = number - 1 if 0 < number <= len(entries) else editor.index_of(request.args.get("name"))
+    if index is None and (number or "name" in request.args):
+        raise EditRefused("The tasks file doesn't have that task any more.")
+    base = {} if index is None else entries[index]
+    # The form can't show an entry that is not an object, or both values of a repeated key.
+    if not isinstance(base, dict) or jsonc.repeated_keys(base, deep=True):
+        return redirect(url_for("filetext.edit"))
+    mended = form.with_spelling_mended(base)
+    page = Page(form.fields_of(mended), base, editor.version, editor.zone)
+    page.dropped = [key for key in base if key not in mended]
+    if index is not None:
+        page.errors = _problems(editor, index, mended, page.fields)
+    return _render(page)
+
+
+def _posted_base() -> dict[str, Any]:
+    with suppress(ValueError, KeyError):
+        if isinstance(base := jsonc.parse(request.form["base"]), dict):
+            return base
+    return {}
+
+
+def _find(editor: TasksFileEditor, base: dict[str, Any]) -> int | None:
+    """Where the task that the form was opened for is now."""
+    entries, name = editor.entries, name_of(base) or request.args.get("name")
+    number = request.args.get("number", 0, type=int)
+    same = [index for index, entry in enumerate(entries) if entry == base and (base or number)]
+    if same:
+        return number - 1 if number - 1 in same else same[0]
+    if 0 < number <= len(entries) and name_of(entries[number - 1]) in (name, name_of(request.form)):
+        return number - 1
+    index = editor.index_of(name)
+    return editor.index_of(name, "renamed_from") if index is None else index
+
+
+def _check_and_save(page: Page) -> ResponseReturnValue | None:
+    editor = TasksFileEditor(g.settings.tasks)
+    page.zone, page.file_error, index = editor.zone, "", _find(editor, page.base)
+    found = {} if index is None else editor.entries[index]
+    present = found if isinstance(found, dict) else {}
+    if "base" not in request.form and index is not None:  # A client that sends only the version.
+        if page.version != editor.version:
+            raise EditRefused(str(FileChanged()))
+        page.base = present
+    entry, errors = form.entry_of(page.fields, page.base, page.dropped)
+    conflicts: list[str] = []
+    if index is not None:
+        entry, conflicts = form.merge(page.base, entry, present)
+    name = name_of(entry) or ""
+    if "save" in request.form and index is None and editor.parsed.raw_entries.get(name) == entry:
+        return back_to_task(name, "Saved.")
+    page.errors = _problems(editor, index, entry, page.fields) | errors
+    if page.errors or "save" not in request.form:
+        return None
+    if conflicts:
+        page.errors = {
+            key: f"the file now has: {form.shown(present.get(key)) or 'nothing'}"
+            for key in conflicts
+        }
+        page.base, page.fields, page.version = present, form.fields_of(entry), editor.version
+        page.question = "Someone else has changed the marked values too. Save again to keep yours."
+        return None
+    return _save(page, editor, index, entry)
+
+
+def _save(
+    page: Page, editor: TasksFileEditor, index: int | None, entry: dict[str, Any]
+) -> ResponseReturnValue | None:
+    name, old_name = str(name_of(entry)), None if index is None else name_of(editor.entries[index])
+    known = Status(g.settings).state.tasks.get(name)
+    was_deleted = index is None and bool(page.base)
+    replaces = known and known.is_removed and name != old_name and name != name_of(page.base)
+    if (was_deleted or replaces) and page.confirmed != name:
+        page.confirmed = name
+        page.question = (
+            f"A deleted task has the name {quoted(name)}. Save again to start afresh, and erase "
+            "its history, saved state and queued runs. To keep those, undelete it instead."
+            if replaces
+            else "This task was deleted from the file meanwhile. Save again to put it back."
+        )
+        return None
+    control.sync_tasks_file(g.settings)
+    if replaces:
+        control.purge(g.settings, name)
+    if index is None:
+        editor.add([entry])
+    else:
+        is_only_one = [name_of(one) for one in editor.entries].count(old_name) == 1
+        if old_name and old_name != name and is_only_one:
+            entry = entry | {"renamed_from": old_name}
+            for other_index, other in enumerate(editor.entries):
+                if name_of(other, "after") == old_name:
+                    editor.change(other_index, other | {"after": name})
+        editor.change(index, entry)
+    editor.save()
+    control.sync_tasks_file(g.settings)
+    record = Status(g.settings).state.tasks[name]
+    is_past = (
+        isinstance(record.schedule, Once) and (record.next_slot or time.time() + 1) <= time.time()
     )
-    return page, status
+    note = (
+        " Its date has passed, so it runs at once, at the next hit."
+        if is_past and record.is_active
+        else ""
+    )
+    return back_to_task(name, f"Saved.{note}")
 
 
-def _errors_by_field(problems: dict[str, str], fields: Mapping[str, str]) -> dict[str, str]:
-    errors = dict(problems)
+def _problems(
+    editor: TasksFileEditor, index: int | None, entry: dict[str, Any], fields: dict[str, str]
+) -> dict[str, str]:
+    """By field."""
+    errors, name = parse_task(entry, editor.zone)[1].problems, name_of(entry)
     for group in CHOICES:
         if (chosen := fields.get(group, "")) in TASK_KEYS and errors.pop(f"<{group}>", ""):
             errors[chosen] = "it is needed"
+    others = [one for place, one in enumerate(editor.entries) if place != index]
+    leaders = {str(name_of(one)): name_of(one, "after") for one in others if name_of(one)}
+    if name in leaders:
+        errors["name"] = "another task has this name"
+    elif name and (problem := chain_problem(name, leaders | {name: name_of(entry, "after")})):
+        errors["after"] = problem
     return errors
 
 
-def _preview(entry: dict[str, Any], zone: str) -> dict[str, Any]:
+def _render(page: Page) -> str:
+    entry = form.entry_of(page.fields, page.base, page.dropped)[0]
+    return render_template(
+        "edit.html",
+        page=page,
+        name=name_of(page.base),
+        base=to_json(page.base),
+        other_keys=form.other_keys(page.base),
+        warnings=parse_task(entry, page.zone)[1].warnings,
+        keys=TASK_KEYS,
+        days=form.DAYS,
+        parent_keys=PARENT_KEYS,
+        choices=CHOICES,
+        **_preview(entry, name_of(page.base), page.zone),
+    )
+
+
+def _preview(entry: dict[str, Any], name: str | None, zone: str) -> dict[str, Any]:
     """From the schedule alone, so that it shows while the rest of the form is still empty."""
     timing = {
         k: v for k, v in entry.items() if PARENT_KEYS.get(k, (k,))[0] in (*SCHEDULES, "timezone")
@@ -82,37 +224,65 @@ def _preview(entry: dict[str, Any], zone: str) -> dict[str, Any]:
     task, now = parse_task(timing | {"name": "-", "command": "-"}, zone)[0], time.time()
     if task is None:
         return {"timing": None}
-    known = Status(g.settings).state.tasks.get(request.args.get("name", ""))
+    known = Status(g.settings).state.tasks.get(name or "")
     record = reconcile.redefine(known or reconcile.new_task(task.name, now), task, entry, now)
-    at_once = (slot := record.next_slot) is not None and slot <= now
+    at_once = record.next_slot is not None and record.next_slot <= now
     return {"timing": task, "at_once": at_once, "slots": record.upcoming_slots(now, SLOTS)}
 
 
-def _save(editor: TasksFileEditor, name: str, message: str) -> ResponseReturnValue:
-    control.sync_tasks_file(g.settings)
-    editor.save(request.form.get("version", ""))
-    return back_to_task(name, message)
-
-
-@blueprint.post("/delete")
+@blueprint.route("/delete", methods=["GET", "POST"])
 def delete() -> ResponseReturnValue:
-    editor, name = TasksFileEditor(g.settings.tasks), request.form["name"]
-    editor.remove(name)
-    return _save(editor, name, "Deleted. Its definition and history are kept for 30 days.")
+    name, base = request.values.get("name"), _posted_base()
+    editor = TasksFileEditor(g.settings.tasks)
+    entries, number = editor.entries, request.args.get("number", 0, type=int)
+    index = number - 1 if 0 < number <= len(entries) else editor.index_of(name)
+    if request.method == "POST" and number and (index is None or entries[index] != base):
+        index = entries.index(base) if base in entries else None
+    if index is None:
+        return _after_delete(name)
+    is_as_seen = entries[index] == base or request.form.get("version") == editor.version
+    if request.method == "GET" or not is_as_seen:
+        followers = [name_of(one) for one in entries if name and name_of(one, "after") == name]
+        page = render_template(
+            "delete.html", name=name, base=to_json(entries[index]), followers=followers
+        )
+        return page, 200 if request.method == "GET" else 409
+    control.sync_tasks_file(g.settings)
+    text = editor.remove(index)
+    try:
+        editor.save()
+    except FileChanged:  # Perhaps by the other half of a double click.
+        return delete()
+    control.sync_tasks_file(g.settings, {name: (index, text)} if name else None)
+    return _after_delete(name)
+
+
+def _after_delete(name: str | None) -> ResponseReturnValue:
+    if name in Status(g.settings).state.tasks:
+        return back_to_task(name or "", "Deleted. Its definition and history are kept for 30 days.")
+    flash("Deleted.")
+    return redirect(url_for("views.overview"))
 
 
 @blueprint.post("/undelete")
 def undelete() -> ResponseReturnValue:
     editor, name = TasksFileEditor(g.settings.tasks), request.form["name"]
-    record = control.find_task(Status(g.settings).state, name, removed_too=True)
-    if not record.is_removed:
-        raise EditRefused(f"{quoted(name)} is in the tasks file already.")
-    editor.add([record.definition.raw_entry])
-    return _save(editor, name, "It is back in the tasks file.")
+    definition = control.find_task(Status(g.settings).state, name, removed_too=True).definition
+    if editor.index_of(name) is None:
+        editor.put_back(
+            *definition.deleted_text or (len(editor.entries), to_json(definition.raw_entry))
+        )
+        control.sync_tasks_file(g.settings)
+        try:
+            editor.save()
+        except FileChanged:
+            return undelete()
+    return back_to_task(name, "It is back in the tasks file.")
 
 
 @blueprint.post("/purge")
 def purge() -> ResponseReturnValue:
-    control.purge(g.settings, request.form["name"])
+    if request.form["name"] in Status(g.settings).state.tasks:
+        control.purge(g.settings, request.form["name"])
     flash(f"{quoted(request.form['name'])} and its history are gone for good.")
     return redirect(url_for("views.overview"))

@@ -1,37 +1,70 @@
-"""Between a task as the file spells it and the fields of the form."""
+"""Converting between a task as it is written in the file and the fields of the form."""
 
-import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from webcron.tasksfile import jsonc
+from webcron.tasksfile.cron import weekdays_in
+from webcron.tasksfile.edit import to_json
 from webcron.tasksfile.keys import ACTIONS, CHOICES, PARENT_KEYS, SCHEDULES, TASK_KEYS
+from webcron.tasksfile.suggest import similar_key
 
-CHECKBOXES = {
-    "enabled": True,
-    "day_and_weekday": False,
-    "wall_clock": False,
-}  # With their defaults.
-_JSON_FIELDS = ("headers", "args", "env")
+CHECKBOXES = {"enabled": True, "day_and_weekday": False, "wall_clock": False}  # With defaults.
+DAYS = ("mon", "tue", "wed", "thu", "fri", "sat", "sun")
+FIELDS = [key for key in TASK_KEYS if key not in ("renamed_from", "on_demand")]
+# `[ -e file ] && ...` and `{ a; b; }` are shell lines.
+_BEGINS_LIKE_JSON = {
+    "command": r"""[\[{]["'“]|\[\s+["'“][^"'”]*["'”]\s*(,|\]$)""",
+    "body": r"[\[{]",
+    "daily": r"\[",
+    **dict.fromkeys(("headers", "args", "env"), "."),
+}
 
 
 def fields_of(entry: Mapping[str, Any]) -> dict[str, str]:
-    fields = {key: _shown(entry.get(key)) for key in TASK_KEYS}
+    fields = {key: shown(entry.get(key)) for key in FIELDS}
     for key, default in CHECKBOXES.items():
         is_on = default
         with suppress(ValueError):
             is_on = TASK_KEYS[key].parse(entry.get(key))
         fields[key] = "on" if is_on else ""
-    for choice, kinds in CHOICES.items():
-        fields[choice] = next((kind for kind in kinds if fields[kind]), kinds[0])
+    with suppress(ValueError):
+        numbers = weekdays_in(TASK_KEYS["days"].parse(entry.get("days")))
+        fields["days"] = ",".join(day for n, day in enumerate(DAYS, 1) if n % 7 in numbers)
+    if isinstance(times := entry.get("daily"), list):
+        fields["daily"] = ", ".join(map(shown, times))
+    for group, kinds in CHOICES.items():
+        fields[group] = next((kind for kind in kinds if entry.get(kind)), kinds[0])
     return fields
 
 
-def _shown(value: Any) -> str:
-    if value is None or isinstance(value, str):
-        return value or ""
-    return json.dumps(value, ensure_ascii=False)
+def shown(value: Any) -> str:
+    return (value or "") if value is None or isinstance(value, str) else to_json(value)
+
+
+def _applies(key: str, fields: Mapping[str, str]) -> bool:
+    """Whether the form shows this key, given the kinds of schedule and action that are chosen."""
+    kinds = PARENT_KEYS.get(key, (key,))
+    return kinds[0] not in SCHEDULES + ACTIONS or any(fields.get(g) in kinds for g in CHOICES)
+
+
+def other_keys(entry: Mapping[str, Any]) -> dict[str, str]:
+    """The keys that no field shows, with their values. They go only if the person says so."""
+    fields = fields_of(entry)
+    hidden = (key for key in entry if key not in TASK_KEYS or not _applies(key, fields))
+    return {key: shown(entry[key]) for key in hidden if entry[key] is not None}
+
+
+def with_spelling_mended(entry: Mapping[str, Any]) -> dict[str, Any]:
+    """A misspelt key's value goes into the field that was meant, if that is empty."""
+    mended = dict(entry)
+    for key in entry:
+        meant = None if key in TASK_KEYS else similar_key(key)
+        if meant in TASK_KEYS and meant not in mended and meant not in CHECKBOXES:
+            mended[str(meant)] = mended.pop(key)
+    return mended
 
 
 def entry_of(
@@ -41,34 +74,56 @@ def entry_of(
     entry = {key: value for key, value in old.items() if key not in dropped}
     before, errors = fields_of(old), {}
     for key in TASK_KEYS:
-        kinds, text = (
-            PARENT_KEYS.get(key, (key,)),
-            fields.get(key, "").replace("\r\n", "\n").strip(),
-        )
-        if kinds[0] in SCHEDULES + ACTIONS and not set(kinds) & set(map(fields.get, CHOICES)):
-            entry.pop(key, None)
+        text = _normalized(fields.get(key, ""))
+        if not _applies(key, fields):
+            if _applies(key, before):  # The person has chosen another kind.
+                entry.pop(key, None)
         elif key == "on_demand":
-            entry[key] = True
-        elif text != before[key].replace("\r\n", "\n").strip():
+            entry[key] = entry.get(key) or True
+        elif key in FIELDS and (text != _normalized(before[key]) or key in dropped):
             try:
-                entry[key] = _value(key, text, old.get(key))
+                entry[key] = _value(key, text)
             except ValueError as error:
-                errors[key] = f"{error}; write it like {TASK_KEYS[key].example}"
+                errors[key] = f"{error}; write it as JSON, like {_example(key)}"
             if entry.get(key) is None:
                 entry.pop(key, None)
     return entry, errors
 
 
-def _value(key: str, text: str, old: Any) -> Any:
+def _example(key: str) -> str:
+    return {"body": '{"full": true}', "command": '["php", "job.php"]'}.get(
+        key, TASK_KEYS[key].example
+    )
+
+
+def _normalized(text: str) -> str:
+    return text.replace("\r\n", "\n").strip()
+
+
+def _value(key: str, text: str) -> Any:
     if key in CHECKBOXES:
         return None if bool(text) == CHECKBOXES[key] else bool(text)
-    if text and key in _JSON_FIELDS:
+    if key in _BEGINS_LIKE_JSON and re.match(_BEGINS_LIKE_JSON[key], text):
         return jsonc.parse(text)
-    # `[ -e file ] && ...` is a shell line, not a list.
-    if key in ("daily", "days") and text.startswith("["):
-        return jsonc.parse(text)
-    if key == "command" or (key == "body" and isinstance(old, dict | list)):
-        with suppress(ValueError):
-            if isinstance(value := jsonc.parse(text), list if key == "command" else dict | list):
-                return value
-    return int(text) if key == "retries" and text.isdecimal() else text or None
+    if text and (key == "days" or (key == "daily" and "," in text)):
+        return [part.strip() for part in text.split(",") if part.strip()]
+    return (
+        int(text)
+        if key in ("retries", "catch_up") and re.fullmatch("[0-9]{1,9}", text)
+        else text or None
+    )
+
+
+def merge(
+    base: Mapping[str, Any], mine: Mapping[str, Any], theirs: Mapping[str, Any]
+) -> tuple[dict[str, Any], list[str]]:
+    """Both changes to `base`, and the keys that they set differently. Those get my value."""
+    merged, conflicts = dict(theirs), []
+    for key in {**base, **mine}:
+        old, own, other = (to_json(one.get(key)) for one in (base, mine, theirs))
+        if own != old:
+            conflicts += [key] if other not in (old, own) else []
+            merged[key] = mine.get(key)
+            if key not in mine:
+                del merged[key]
+    return merged, conflicts

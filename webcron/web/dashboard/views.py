@@ -1,35 +1,34 @@
 """The overview, a task's page, and the buttons that need no editing."""
 
+import os
 import re
 import shlex
-import time
-from collections import defaultdict
+import unicodedata
+from collections import Counter, defaultdict
 from typing import Any
 
-from flask import Blueprint, Response, flash, g, redirect, render_template, request, url_for
+from flask import Blueprint, flash, g, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
 from webcron.core import health
-from webcron.core.models import HistoryEntry, Task, TaskState
+from webcron.core.models import FAILURES, MANUAL, HistoryEntry, Problem, Task, TaskState
 from webcron.core.secrets import MASK
+from webcron.core.text import plain_output, plural, shorten
 from webcron.scheduler import control
 from webcron.scheduler.dispatch import DEFAULT_WAIT
 from webcron.scheduler.status import Status
-from webcron.store import StoreError
-from webcron.store.backup import CONTENTS, make_backup
 from webcron.web import snippets
 
 ROWS, BARS, SLOTS = 50, 16, 5
-LOCK_TIMEOUT = 3
+STOP_TIMEOUT = 4
 _SORT_ORDER = {"broken": 0, "failed": 0, "late": 1, "interrupted": 1, "retrying": 2}
-_SORT_ORDER |= {"paused": 4, "disabled": 4, "deleted": 5}
+_SORT_ORDER |= {"paused": 4, "disabled": 4, "ended": 4, "deleted": 5}
 
 blueprint = Blueprint("views", __name__)
 
 
 def _row(status: Status, record: TaskState) -> dict[str, Any]:
-    condition = status.condition(record)
-    due = status.next_run(record)
+    condition, due = status.condition(record), status.next_run(record)
     return {"record": record, "task": record.task, "condition": condition, "due": due}
 
 
@@ -37,35 +36,106 @@ def _snippets() -> dict[str, str]:
     return snippets.labelled(snippets.public_urls(g.settings, request.url_root))
 
 
+def _searchable(text: str) -> str:
+    decomposed = unicodedata.normalize("NFKD", text.casefold())
+    return "".join(letter for letter in decomposed if not unicodedata.combining(letter))
+
+
+def page_of(count: int) -> tuple[int, int]:
+    """The page that was asked for, and the number of pages."""
+    pages = max(1, -(-count // ROWS))
+    return min(max(request.args.get("page", 1, type=int), 1), pages), pages
+
+
 @blueprint.get("/")
 def overview() -> str:
     status, search = Status(g.settings), request.args.get("q", "").strip()
-    rows = [
-        _row(status, record)
-        for name, record in status.state.tasks.items()
-        if search.casefold() in f"{name} {record.task.description}".casefold()
-    ]
+    rows = [_row(status, record) for record in status.state.tasks.values()]
+    problems = _linked(
+        [p for p in status.current if p.level == "problem" and p.message != health.NO_HIT]
+    )
+    headline = _headline(status, len(problems), Counter(row["condition"] for row in rows))
+    wanted = _searchable(search)
+    rows = [r for r in rows if wanted in _searchable(f"{r['task'].name} {r['task'].description}")]
     rows.sort(key=lambda row: _SORT_ORDER.get(row["condition"], 3))
-    pages = max(1, -(-len(rows) // ROWS))
-    page = min(max(request.args.get("page", 1, type=int), 1), pages)
+    page, pages = page_of(len(rows))
     rows = rows[(page - 1) * ROWS : page * ROWS]
     recent: dict[str, list[HistoryEntry]] = defaultdict(list)
-    if not status.store_error:
-        with g.settings.open_store() as store:
-            for entry in store.history([row["task"].name for row in rows], BARS):
-                recent[entry.task].append(entry)
+    for entry in (
+        [] if status.store_error else status.history([row["record"] for row in rows], BARS)
+    ):
+        recent[entry.task].append(entry)
     return render_template(
         "overview.html",
         status=status,
-        problems=[line for line in status.problems() if line != health.NO_HIT],
+        headline=headline,
+        problems=problems,
         rows=rows,
         recent=recent,
-        bars=BARS,
+        shows_lanes=len({record.task.lane for record in status.tasks.values()}) > 1,
         search=search,
         page=page,
         pages=pages,
         snippets=_snippets(),
     )
+
+
+def _headline(status: Status, problems: int, conditions: Counter[str]) -> tuple[str, str]:
+    """Its tone and its text. It is green only if no row shows trouble."""
+    if problems:
+        return "failed", plural(problems, "problem")
+    if not status.requests.last_hit:
+        return "late", "Waiting for the first hit"
+    for condition, text in {
+        "failed": "failed in the last run, without harm to the schedule",
+        "interrupted": "interrupted",
+        "retrying": "waiting for a retry",
+    }.items():
+        if conditions[condition]:
+            return "late", f"{plural(conditions[condition], 'task')} {text}"
+    return "ok", "It is working"
+
+
+def _linked(problems: list[Problem]) -> list[tuple[str, str | None, str]]:
+    """Each message once, with the link to its next step and that link's label."""
+    return [
+        (message, *_next_step(one)) for message, one in {p.message: p for p in problems}.items()
+    ]
+
+
+def _next_step(problem: Problem) -> tuple[str | None, str]:
+    if problem.cause == "file" and problem.entry and g.settings.edit:
+        return url_for("editor.edit", number=problem.entry), "Mend it"
+    if problem.cause == "file":
+        return url_for("filetext.edit"), "Mend it"
+    if problem.cause == "removed" or "queued run" in problem.message:
+        return url_for("tools.queue"), "See the queue"
+    if problem.task:
+        return url_for("views.task", name=problem.task), "See the task"
+    if problem.cause in ("notify", "alerts", "store"):
+        return url_for(
+            "tools.index"
+        ), "Restore a backup" if problem.cause == "store" else "Try the alerts"
+    return (
+        (url_for("views.connect"), "Connect a pinger") if problem.cause == "no hit" else (None, "")
+    )
+
+
+@blueprint.app_template_filter()
+def chart_bars(entries: list[HistoryEntry]) -> list[HistoryEntry | int | None]:
+    """Newest first: an attempt, a number of missed slots (three gaps at most), or None."""
+    bars: list[HistoryEntry | int | None] = []
+    for entry in entries:
+        bars += [entry, *[entry.missed] * min(entry.missed, 3)]
+    return [*bars, *[None] * BARS][:BARS]
+
+
+@blueprint.app_template_filter()
+def summary(entry: HistoryEntry) -> str:
+    """Its message and, for a failure, the last line that it printed."""
+    lines = plain_output(entry.output).strip().split("\n") if entry.outcome in FAILURES else [""]
+    last = "" if lines[-1].strip() in entry.message else shorten(lines[-1].strip(), 160)
+    return ": ".join(filter(None, [shorten(entry.message, 240), last]))
 
 
 @blueprint.get("/connect")
@@ -77,44 +147,52 @@ def connect() -> str:
 def task() -> str:
     status = Status(g.settings)
     record = control.find_task(status.state, request.args.get("name", ""), removed_too=True)
-    with g.settings.open_store() as store:
-        entries = list(store.history([record.task.name]))
+    own = [problem for problem in status.current if problem.task == record.task.name]
     return render_template(
         "task.html",
         status=status,
         **_row(status, record),
         action=_action(record.task),
         problems=[
-            p.message
-            for p in status.current
-            if (p.task, p.cause, p.level) == (record.task.name, "file", "problem")
+            (message, None if label == "See the task" else link, label)
+            for message, link, label in _linked([one for one in own if one.level == "problem"])
         ],
+        warnings=[one.message for one in own if one.level == "warning"],
         slots=record.upcoming_slots(status.now, SLOTS),
-        entries=entries,
+        entries=status.history([record]),
+        token=os.urandom(8).hex(),
     )
 
 
 def _action(task: Task) -> str:
     if task.url:
         return re.sub(r"(?<=://)[^/]*@", f"{MASK}@", task.url)
-    return (
-        shlex.join(task.command)
-        if isinstance(task.command, list)
-        else task.command or task.call or ""
-    )
+    if isinstance(task.command, list):
+        return shlex.join(task.command)
+    return task.command or task.call or ""
 
 
-def back_to_task(name: str, message: str) -> ResponseReturnValue:
-    flash(message)
+def back_to_task(name: str, message: str | None) -> ResponseReturnValue:
+    if message:
+        flash(message)
     return redirect(url_for("views.task", name=name))
 
 
 @blueprint.post("/run")
 def run() -> ResponseReturnValue:
-    name = request.form["name"]
-    reply = control.run_now(g.settings, name, lock_timeout=LOCK_TIMEOUT, wait=DEFAULT_WAIT)
-    ended = reply.runs and f"The run has ended: {reply.runs[0].outcome}."
-    return back_to_task(name, reply.error or ended or "Started. It goes on in the background.")
+    name, token = request.form["name"], request.form.get("token", "")[:32]
+    reply = control.request_run(g.settings, name, token, DEFAULT_WAIT)
+    # While the run waits or goes on, the task's page says so itself.
+    own = next((one for one in (reply.runs if reply else ()) if one.source == MANUAL), None)
+    ended = own and f"The run has ended: {own.outcome}."
+    return back_to_task(name, (reply and reply.error) or ended or None)
+
+
+@blueprint.post("/stop")
+def stop() -> ResponseReturnValue:
+    has_ended = control.stop(g.settings, request.form["name"], STOP_TIMEOUT)
+    messages = {None: "It is no longer running.", True: "Stopped.", False: "It was asked to stop."}
+    return back_to_task(request.form["name"], messages[has_ended])
 
 
 @blueprint.post("/pause")
@@ -127,23 +205,3 @@ def pause() -> ResponseReturnValue:
 def resume() -> ResponseReturnValue:
     control.set_paused(g.settings, request.form["name"], False)
     return back_to_task(request.form["name"], "Resumed, from its next slot.")
-
-
-@blueprint.get("/data")
-def backup_page() -> str:
-    return render_template("backup.html", contents=CONTENTS)
-
-
-@blueprint.get("/backup")
-def backup() -> Response:
-    store = g.settings.open_store()
-    try:
-        chunks = make_backup(store)
-    except StoreError:
-        store.close()
-        raise
-    name = time.strftime("webcron-backup-%Y%m%d-%H%M.json", time.gmtime())
-    headers = {"Content-Disposition": f"attachment; filename={name}"}
-    response = Response(chunks, mimetype="application/json", headers=headers)
-    response.call_on_close(store.close)
-    return response

@@ -1,0 +1,81 @@
+"""Editing the tasks file as text. It works however broken the file is."""
+
+import difflib
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+from flask import Blueprint, flash, g, redirect, render_template, request, url_for
+from flask.typing import ResponseReturnValue
+
+from webcron.scheduler import control
+from webcron.store import StoreError
+from webcron.tasksfile import LAST_GOOD_FILE, TasksFile
+from webcron.tasksfile.edit import NO_TASKS, EditRefused, decode, line_of, previous_path, save_file
+from webcron.tasksfile.parse import parse_file
+from webcron.web.dashboard.editor import require_editing
+
+MAX_PROBLEMS_SHOWN, MAX_DIFF_LINES = 20, 200
+
+blueprint = Blueprint("filetext", __name__)
+blueprint.before_request(require_editing)
+
+
+def _earlier_versions() -> dict[str, bytes]:
+    found: dict[str, bytes | None] = {}
+    with suppress(OSError):
+        found["previous"] = previous_path(g.settings.tasks).read_bytes()
+    with suppress(StoreError), g.settings.open_store() as store:
+        found["last good"] = store.read(LAST_GOOD_FILE)
+    return {label: raw for label, raw in found.items() if raw}
+
+
+def _with_plain_line_ends(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+@blueprint.route("/file", methods=["GET", "POST"])
+def edit() -> ResponseReturnValue:
+    file, earlier = TasksFile(g.settings.tasks), _earlier_versions()
+    on_disk, encoding = decode(file.raw)
+    loaded = decode(earlier.get(request.args.get("load", ""), file.raw))[0] or NO_TASKS
+    text = _with_plain_line_ends(request.form.get("text", loaded))
+    raw = text.replace("\n", "\r\n" if "\r\n" in on_disk else "\n").encode(encoding, "replace")
+    parsed = parse_file(raw, file.path.name)
+    has_problems = any(problem.level == "problem" for problem in parsed.problems)
+    page: dict[str, Any] = {"error": "" if file.missing else file.error}
+    is_saving = "save" in request.form or "force" in request.form
+    if is_saving and request.form.get("version") != file.digest and raw != file.raw:
+        diff = difflib.unified_diff(
+            _with_plain_line_ends(on_disk).split("\n"), text.split("\n"), n=1, lineterm=""
+        )
+        page["conflict"] = "\n".join(islice(diff, 2, MAX_DIFF_LINES))
+    elif is_saving and parsed.options and (not has_problems or "force" in request.form):
+        try:
+            _save(file, raw)
+            flash("The tasks file is saved.")
+            return redirect(url_for("views.overview"))
+        except EditRefused as refusal:
+            page["error"] = str(refusal)
+    lines, problems = text.split("\n"), sorted(parsed.problems, key=lambda one: one.level)
+    html = render_template(
+        "file.html",
+        **page,
+        text=text,
+        lines=lines,
+        version=file.digest if is_saving else request.form.get("version", file.digest),
+        problems=[(one, line_of(one, text)) for one in problems[:MAX_PROBLEMS_SHOWN]],
+        may_force=has_problems and parsed.options is not None,
+        earlier=[label for label, old in earlier.items() if old != file.raw],
+    )
+    return html, 409 if "conflict" in page else 422 if is_saving else 200
+
+
+def _save(file: TasksFile, raw: bytes) -> None:
+    # A damaged store must not stand in the way of mending the file.
+    with suppress(StoreError):
+        control.sync_tasks_file(g.settings)
+    if TasksFile(file.path).raw != raw:
+        save_file(file, raw)
+    with suppress(StoreError):
+        control.sync_tasks_file(g.settings)
