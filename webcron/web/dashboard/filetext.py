@@ -1,6 +1,7 @@
 """Editing the tasks file as text. It works however broken the file is."""
 
 import difflib
+from collections import defaultdict
 from contextlib import suppress
 from itertools import islice
 from typing import Any
@@ -15,7 +16,7 @@ from webcron.tasksfile.edit import NO_TASKS, EditRefused, decode, line_of, previ
 from webcron.tasksfile.parse import parse_file
 from webcron.web.dashboard.editor import require_editing
 
-MAX_PROBLEMS_SHOWN, MAX_DIFF_LINES = 20, 200
+MAX_PROBLEMS_SHOWN, MAX_DIFF_LINES = 10, 200
 
 blueprint = Blueprint("filetext", __name__)
 blueprint.before_request(require_editing)
@@ -57,14 +58,17 @@ def edit() -> ResponseReturnValue:
             return redirect(url_for("views.overview"))
         except EditRefused as refusal:
             page["error"] = str(refusal)
-    lines, problems = text.split("\n"), sorted(parsed.problems, key=lambda one: one.level)
+    by_line = defaultdict(list)
+    for problem in sorted(parsed.problems, key=lambda one: one.level)[:MAX_PROBLEMS_SHOWN]:
+        by_line[line_of(problem, text)].append(problem)
     html = render_template(
         "file.html",
         **page,
         text=text,
-        lines=lines,
+        lines=text.split("\n"),
         version=file.digest if is_saving else request.form.get("version", file.digest),
-        problems=[(one, line_of(one, text)) for one in problems[:MAX_PROBLEMS_SHOWN]],
+        problems=by_line,
+        has_problems=has_problems,
         may_force=has_problems and parsed.options is not None,
         earlier=[label for label, old in earlier.items() if old != file.raw],
     )
