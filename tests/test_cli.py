@@ -148,3 +148,20 @@ def test_any_alphabet_works_in_a_narrow_locale(site):
     narrow = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONIOENCODING": "latin-1"}
     assert "ok" in site.cli("tick", env=os.environ | narrow).stdout
     assert site.history()[0].output == "日本 日本語\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "warning"),
+    [
+        ("WEBCRON_STOR=x", "did you mean WEBCRON_STORE?"),
+        ("webcron_edit=on", "did you mean WEBCRON_EDIT?"),
+        ("WEBCORN_TOKEN=hidden", "did you mean WEBCRON_TOKEN?"),
+        ("WEBCRON_PASSWORD=hidden", "too short"),
+        ("WEBCRON_TASKS=other.json", "no effect there"),
+    ],
+)
+def test_a_setting_with_no_effect_is_named_with_its_line(site, line, warning):
+    site.tasks()
+    site.write(".env", f"WEB_CONCURRENCY=2\n{line}\n")
+    [found] = site.status().warnings()
+    assert found.startswith(".env, line 2: ") and warning in found and "hidden" not in found

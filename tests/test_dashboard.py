@@ -343,3 +343,8 @@ def test_uploads_have_limits_and_stay_text(site, admin, monkeypatch):
     assert "not a whole backup" in admin.post("/restore", file=(io.BytesIO(b"{}"), "x")).text
     monkeypatch.setattr("webcron.web.dashboard.tools.MAX_BACKUP_SIZE", 1000)
     assert admin.post("/restore", file=(io.BytesIO(bytes(2000)), "x")).status_code == 413
+
+
+def test_the_connect_page_counts_the_proxies(site):
+    visitor = DashboardClient(site, headers={"X-Forwarded-For": "203.0.113.1, 10.0.0.2"}).log_in()
+    assert "set it to 2" in visitor.get("/connect").text

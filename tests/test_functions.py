@@ -192,3 +192,20 @@ def test_shared_keys_can_be_removed_and_can_change_their_type(site):
     site.tasks(task("first", call="jobs:first"), task("second", call="jobs:second"))
     site.tick()
     assert repr(site.user_state(None)) == "{'b': 2.0, 'c': 3, 'd': None}"
+
+
+def test_an_error_trackers_hook_and_exit_handler_run(site):
+    site.write(
+        "shop.py",
+        """
+        import atexit, sys, time
+
+        events, app = [], object()
+        sys.excepthook = lambda kind, error, frames: events.append(frames.tb_frame.f_code.co_name)
+        atexit.register(lambda: (time.sleep(1.2), open("ran", "w").write(events[0])))
+
+        def job(): raise KeyError
+        """,
+    )
+    site.tasks(task("job", call="shop:job"), app="shop:app")
+    assert site.outcomes() == [("job", "failed")] and site.lines() == ["job"]

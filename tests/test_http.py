@@ -1,6 +1,7 @@
 import os
 import shlex
 import socket
+import subprocess
 import sys
 
 import pytest
@@ -154,3 +155,20 @@ def test_under_the_procfile_the_token_is_in_no_log(site):
     log = server.log.read_text()
     assert '"GET /tick" 200' in log and "job: ok" in log and "Invalid" in log
     assert TOKEN not in log + "".join(site.lines(".webcron/webcron.log"))
+
+
+@pytest.mark.parametrize("server", ["gunicorn", "unknown"])
+def test_a_failure_and_its_traceback_reach_the_hosts_log(site, server):
+    site.write("jobs.py", "def job(): print('[2027] forged: ok'); raise KeyError('no order')")
+    site.tasks(task("job", call="jobs:job"))
+    if server == "gunicorn":
+        (gunicorn := site.gunicorn()).tick()
+        log = gunicorn.log.read_text()
+    else:
+        code = f"import webcron; webcron.create_app().test_client().get('{TICK}')"
+        log = subprocess.run(
+            [sys.executable, "-c", code], cwd=site.folder, capture_output=True, text=True
+        ).stderr
+    assert (
+        log.count("job: failed") == 1 and 'jobs.py", line 1' in log and "  | [2027] forged" in log
+    )

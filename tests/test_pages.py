@@ -111,7 +111,7 @@ def parts():
 
 @pytest.mark.parametrize("framework", ["flask", "django"])
 def test_a_host_app_streams_while_a_task_runs(site, framework):
-    wrapping = snippet("deployment.md", framework)
+    wrapping = snippet("your-app.md", framework)
     if framework == "flask":
         app = "import flask\napp = application = flask.Flask('x')\napp.route('/')(parts)\n"
         site.write("mysite/wsgi.py", STREAM + app + wrapping)

@@ -222,3 +222,12 @@ def test_default_grants_give_no_other_role_our_tables(site, postgres, database, 
             postgres.query(stranger, f"TRUNCATE {table}")
         postgres.query(database, f"GRANT ALL ON {table} TO {role}")
         assert postgres.query(stranger, f"SELECT count(*) FROM {table}") == [(0,)]
+
+
+def test_parameters_for_other_clients_are_left_out_or_named(site, database):
+    site.set(
+        DATABASE_URL=f"{database}?pgbouncer=true&sslmode=disable&supa=base-pooler.x&schema=public"
+    )
+    assert site.run_one().outcome == "ok"
+    site.set(DATABASE_URL=f"{database}?schema=shop")
+    assert 'the parameter "schema"' in site.tick().error

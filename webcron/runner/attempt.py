@@ -24,7 +24,7 @@ from webcron.store.userstate import UserState
 
 MAX_OUTPUT = 8 * 1024
 MAX_MESSAGE = 500
-ATEXIT_TIMEOUT = 1
+ATEXIT_TIMEOUT = 4  # For a function's exit handlers. Sentry's takes up to 2 seconds.
 _SELF_REQUEST_HINT = (
     ". If the URL is on this same site, its only worker may be busy waiting for this task, "
     'because background is off: use "call", or add a worker'

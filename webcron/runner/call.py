@@ -117,12 +117,11 @@ def _result_of(work: Callable[[], None], zone: str) -> AttemptResult:
                 f"exit status {exit.code}" if isinstance(exit.code, int) else str(exit.code)
             )
     except BaseException as error:
-        import traceback
-
         frames = error.__traceback__
         while frames and frames.tb_frame.f_code.co_filename == __file__:
             frames = frames.tb_next
-        traceback.print_exception(type(error), error, frames)
+        with suppress(Exception):  # Error trackers such as Sentry put their own hook here.
+            sys.excepthook(type(error), error.with_traceback(frames), frames)
         return failed(f"{type(error).__name__}: {error}".removesuffix(": "))
     return AttemptResult("ok", _unfinished_threads())
 

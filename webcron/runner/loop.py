@@ -20,8 +20,9 @@ from webcron.core.models import (
 )
 from webcron.core.schedules import truncate_to_ms
 from webcron.core.scheduling import PassRules
-from webcron.core.text import iso, one_line, quoted
+from webcron.core.text import quoted
 from webcron.runner.attempt import Attempt, RunEnvironment
+from webcron.runner.log import log_line, log_text
 from webcron.runner.processgroup import ProcessGroup
 from webcron.runner.protocol import Progress, RunnerArgs
 from webcron.runner.sender import Sender
@@ -249,17 +250,14 @@ class Pass:
             self._store.add_history(replace(entry, task=record.id) if record else entry)
         except StoreError as error:
             self.error, self._can_record = str(error), False  # Alerts still go out.
-        missed = f", {entry.missed} missed" if entry.missed else ""
-        line = one_line(
-            f"[{iso(entry.started // 1)}] {entry.task}: {entry.outcome} in {entry.seconds:.2f}s "
-            f"(slot {iso(entry.slot)}, attempt {entry.attempt}{missed}) {entry.message}".rstrip()
-        )
         with suppress(StoreError):
-            self._store.log(line)
+            self._store.log(log_line(entry))
+        progress = Progress(run=replace(entry, message="", output=""), log=log_text(entry))
         if self._args.server_log:
             with suppress(OSError):
-                os.write(self._args.server_log, f"{line}\n".encode())
-        self._report(Progress(run=replace(entry, message="", output="")))
+                os.write(self._args.server_log, progress.log.encode())
+            progress.log = ""
+        self._report(progress)
 
     def report_pending(self, further: int) -> None:
         self._report(Progress(pending=self._pending + further))

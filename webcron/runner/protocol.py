@@ -42,6 +42,7 @@ class Progress(Struct, omit_defaults=True):
     pid: int | None = None  # Of the lane's runner, when it starts.
     more_runners: int = 0  # Each will report on this pipe too, up to its own `ended`.
     run: HistoryEntry | None = None  # Without its message and output.
+    log: str = ""  # For the worker to log, if the runner was given no log of its own.
     pending: int | None = None
     # The lock is free again, though alerts may still be on their way. Release 0.1.0 reads "over".
     ended: bool = field(default=False, name="over")

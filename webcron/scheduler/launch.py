@@ -1,11 +1,9 @@
 """Starting a runner, and turning its progress into the reply to a hit."""
 
-import logging
 import os
 import signal
 import time
 from contextlib import suppress
-from functools import cache
 from typing import Any, Literal
 
 import msgspec
@@ -17,6 +15,7 @@ from webcron.core.models import HistoryEntry
 from webcron.core.text import shorten_bytes
 from webcron.runner.protocol import Progress, RunnerArgs
 from webcron.runner.spawn import spawn_runner
+from webcron.scheduler import serverlog
 from webcron.settings import Settings
 from webcron.store import Store, StoreError
 
@@ -52,7 +51,7 @@ class RunnerProcess:
     """A runner, and those that it forks for other lanes. They all report on one pipe."""
 
     def __init__(self, settings: Settings, args: RunnerArgs) -> None:
-        self.reply = Reply("started")
+        self.reply, self._source = Reply("started"), args.source
         self.due: DueTimes | None = None
         self.pids: dict[str, int] = {}  # Of the lanes whose pass is under way.
         self._pending: dict[str, int] = {}
@@ -95,6 +94,8 @@ class RunnerProcess:
             self.pids[progress.lane] = progress.pid
         if progress.run:
             reply.runs.append(progress.run)
+        if progress.log and serverlog.is_wanted(self._source):
+            serverlog.write(progress.log)
         if progress.pending is not None:
             self._pending[progress.lane] = progress.pending
             reply.pending = sum(self._pending.values())
@@ -134,21 +135,6 @@ def runner_args(settings: Settings, source: str, **fields: Any) -> RunnerArgs:
         hit_at=time.time(),
         background=settings.background,
         allows_timer=settings.allows_timer,
-        server_log=_server_log(),
+        server_log=serverlog.descriptor(source),
         **fields,
     )
-
-
-def _server_log() -> int | None:
-    """No other server's log is passed on: under CGI, the reply would wait until it is closed."""
-    for handler in logging.getLogger("gunicorn.error").handlers:
-        with suppress(AttributeError, OSError, ValueError):
-            descriptor = handler.stream.fileno()  # type: ignore[attr-defined]
-            return _duplicate(descriptor, os.fstat(descriptor).st_ino)
-    return None
-
-
-@cache
-def _duplicate(descriptor: int, _inode: int) -> int:
-    """The runner's own standard streams go to a pipe, so the log needs another number."""
-    return os.dup(descriptor)

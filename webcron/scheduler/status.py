@@ -18,6 +18,7 @@ from webcron.scheduler.dispatch import MAX_WAIT
 from webcron.settings import Settings
 from webcron.settings.environment import read_environment
 from webcron.settings.hosts import release_link_above
+from webcron.settings.mistakes import setting_mistakes
 from webcron.store import Store, StoreError, live
 from webcron.store.base import HISTORY_LENGTH
 from webcron.store.local import local_folder
@@ -107,6 +108,7 @@ class Status:
     def _settings_warnings(self) -> Iterator[str]:
         settings, options = self._settings, self.state.options
         yield from self._environment.warnings
+        yield from setting_mistakes(self._environment)
         if settings.has_empty_store_setting and not settings.errors:
             yield "WEBCRON_STORE is empty, so .webcron/ is used: give it a value, or remove it."
         is_folder = settings.store and not settings.in_database

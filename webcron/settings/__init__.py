@@ -39,7 +39,7 @@ class Settings:
         self.errors: list[str] = []
         self.tasks = self._tasks_path(tasks)
         self.env_file = self.tasks.parent / ".env"
-        self.environment, _, self.env_error = read_environment(self.env_file)
+        self.environment, _, _, self.env_error = read_environment(self.env_file)
         self.errors += filter(None, [self.env_error])
         # In a task, the runner's store wins over .env, as the server's environment does.
         self.is_in_own_task = _is_same_path(self.tasks, _runner_tasks())
@@ -74,7 +74,7 @@ class Settings:
 
     def read_variables(self) -> dict[str, str]:
         """With .env as it is now, which is what a task gets."""
-        variables, _, error = read_environment(self.env_file)
+        variables, _, _, error = read_environment(self.env_file)
         if error:
             raise StoreError(error)
         return variables

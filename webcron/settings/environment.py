@@ -18,6 +18,7 @@ _CGI_REQUEST = ("HTTP_", "REDIRECT_", "REQUEST_", "REMOTE_", "QUERY_STRING", "GA
 class Environment(NamedTuple):
     variables: dict[str, str]
     warnings: list[str]
+    lines: dict[str, int]  # Where .env sets each name that the environment doesn't.
     error: str | None = None  # Going on without the file could mean using the wrong store.
 
 
@@ -39,10 +40,10 @@ def read_environment(env_file: Path) -> Environment:
     except (OSError, UnicodeError) as error:
         # Some people call their virtualenv .env.
         if isinstance(error, IsADirectoryError) or not os.path.lexists(env_file):
-            return Environment(environment, [])
+            return Environment(environment, [], {})
         cause = getattr(error, "strerror", "it is not text")
         message = f".env can't be read ({cause}), so nothing runs. Mend it, and restart the server."
-        return Environment(environment, [], message)
+        return Environment(environment, [], {}, message)
     lines = list(parse_stream(io.StringIO(text, newline=None)))
     bad = [line for line in lines if _is_malformed(line)]
     good = [line for line in lines if line.key and not _is_malformed(line)]
@@ -59,7 +60,10 @@ def read_environment(env_file: Path) -> Environment:
         w for w, line in zip(warnings, bad, strict=True) if "WEBCRON_STORE" in line.original.string
     )
     error_message = None if "WEBCRON_STORE" in found else next(store_errors, None)
-    return Environment(found, warnings + _unset_references(good, environment), error_message)
+    numbers = {str(line.key): _line_number(line) for line in good if line.key not in environment}
+    return Environment(
+        found, warnings + _unset_references(good, environment), numbers, error_message
+    )
 
 
 def _is_malformed(line: Binding) -> bool:

@@ -1,17 +1,24 @@
 """A connection to PostgreSQL that is opened on demand, with time limits and safe messages."""
 
 import os
+import re
 import time
 from contextlib import suppress
 from typing import Any
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
+from psycopg.pq import Conninfo
 
 from webcron.core.secrets import MASK, passwords_in
+from webcron.core.text import quoted
 from webcron.store.base import StoreError
 
 CONNECT_TIMEOUT, QUERY_TIMEOUT = 3, 5
+_HARMLESS = re.compile(
+    r"schema=public|(pgbouncer|supa|connection_limit|pool_timeout|socket_timeout|pool_mode"
+    r"|statement_cache_size|workaround|uselibpqcompat)=.*"
+)
 Rows = list[tuple[Any, ...]]
 
 
@@ -75,7 +82,7 @@ class Connection:
     def _options(self) -> dict[str, Any]:
         # libpq's errors quote pieces of a URL that it misreads, which may be part of the password.
         with suppress(psycopg.Error, UnicodeError):
-            options = conninfo_to_dict(self._url)
+            options = conninfo_to_dict(_without_foreign_parameters(self._url))
             if not any("@" in str(options.get(key)) for key in ("host", "port", "dbname")):
                 return options
         raise StoreError(
@@ -88,3 +95,20 @@ class Connection:
         for password in passwords_in(self._url):
             cause = cause.replace(password, MASK)
         return f"Can't use the database of WEBCRON_STORE: {cause}. Check the URL and the server."
+
+
+def _without_foreign_parameters(url: str) -> str:
+    """Hosts add parameters for other clients, such as Prisma, and libpq refuses them."""
+    address, _, query = url.rpartition("?")
+    if not address or "@" in query:
+        return url
+    known = {option.keyword.decode() for option in Conninfo.get_defaults()} | {"ssl", "requiressl"}
+    pairs = [pair for pair in query.split("&") if pair and not _HARMLESS.fullmatch(pair)]
+    for name in (pair.partition("=")[0] for pair in pairs):
+        if name not in known:
+            hint = " For a schema, set the role's search_path." if name == "schema" else ""
+            raise StoreError(
+                f"WEBCRON_STORE has the parameter {quoted(name)}, which PostgreSQL's client "
+                f"doesn't know: remove it.{hint}"
+            )
+    return f"{address}?{'&'.join(pairs)}"

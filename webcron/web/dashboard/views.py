@@ -140,7 +140,8 @@ def summary(entry: HistoryEntry) -> str:
 
 @blueprint.get("/connect")
 def connect() -> str:
-    return render_template("connect.html", snippets=_snippets())
+    proxies = len(re.findall(r"[^,\s]+", request.headers.get("X-Forwarded-For", "")))
+    return render_template("connect.html", snippets=_snippets(), proxies=proxies)
 
 
 @blueprint.get("/task")

@@ -1,0 +1,50 @@
+"""Getting each run into the host's log."""
+
+import os
+import stat
+import sys
+from contextlib import suppress
+from functools import cache
+
+_SERVERS = {"uvicorn", "hypercorn", "daphne", "granian", "waitress", "uwsgi", "mod_wsgi"}
+_SERVERS |= {"gunicorn.arbiter", "django.core.servers.basehttp"}
+_SERVER_VARIABLES = {"IN_PASSENGER", "WERKZEUG_SERVER_FD"}
+_HTTP_SOURCES = ("tick", "image", "include", "middleware")
+
+
+def _is_lasting_server() -> bool:
+    return any(name in sys.modules for name in _SERVERS) or any(map(os.getenv, _SERVER_VARIABLES))
+
+
+def is_wanted(source: str) -> bool:
+    """A command or a script reports its runs itself."""
+    return source in _HTTP_SOURCES or (source != "cli" and _is_lasting_server())
+
+
+def descriptor(source: str) -> int | None:
+    """The log that a runner may keep open. With None, the worker logs the runs that it sees."""
+    with suppress(OSError):
+        found = os.fstat(log := _gunicorn_log() or 2)
+        # Under CGI, the reply would wait until every copy of the pipe is closed.
+        if is_wanted(source) and (_is_lasting_server() or stat.S_ISREG(found.st_mode)):
+            return _duplicate(log, found.st_ino)
+    return None
+
+
+def write(text: str) -> None:
+    with suppress(OSError):
+        os.write(2, text.encode())
+
+
+def _gunicorn_log() -> int | None:
+    logging = sys.modules.get("logging")  # Not imported for this, because CGI pays for each import.
+    for handler in logging.getLogger("gunicorn.error").handlers if logging else ():
+        with suppress(AttributeError, OSError, ValueError):
+            return int(handler.stream.fileno())
+    return None
+
+
+@cache
+def _duplicate(log: int, _inode: int) -> int:
+    """The runner's own standard streams go to a pipe, so the log needs another number."""
+    return os.dup(log)
