@@ -47,7 +47,8 @@ def assess(
     for record in state.tasks.values():
         if record.is_active:
             problems += _run_problems(record)
-            if (due := _overdue_from(record)) is not None:
+            # A task that will be overdue needs no forecast: a hit finds it due before that.
+            if (due := _overdue_from(record)) is not None and due + late_after <= now:
                 blocker = running.get(record.task.lane)
                 problems.append(_overdue(record, due, late_after, blocker, requests, now))
     problems += _queue_problems(state, late_after, running, requests, now)

@@ -238,7 +238,7 @@ class Problem(Struct, frozen=True, omit_defaults=True):
     task: str | None = None
     key: str | None = None
     level: Level = "problem"
-    since: float = 0  # When it begins to apply. In the future for a task that is not late yet.
+    since: float = 0  # When it begins to apply. It can be in the future.
     entry: int | None = None  # Its place in the file's list of tasks, from 1.
 
 

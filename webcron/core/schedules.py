@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from datetime import datetime, timedelta
 from zoneinfo import ZoneInfo
 
-from cronsim import CronSim
 from msgspec import Struct
 
 YEARS = range(1971, 3000)
@@ -70,6 +69,8 @@ class Cron(Struct, frozen=True, tag="cron", omit_defaults=True):
 
     def slots_by_wall_time(self, moment: float) -> Iterator[list[float]]:
         """The slots of each matching wall time, from `moment` or a little before it."""
+        from cronsim import CronSim  # Here, so that a pass with no cron task doesn't wait for it.
+
         # Given a zone, cronsim can answer with a past time inside a repeated hour.
         # So it gets naive wall time, and the mapping to instants is done here.
         zone = ZoneInfo(self.zone)

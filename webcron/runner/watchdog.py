@@ -32,6 +32,7 @@ def fork_watchdog(store: Store) -> WatchdogLink:
     # The worker learns of the runner's death when this pipe closes, so only the runner keeps it.
     for descriptor in (1, 2):
         os.dup2(0, descriptor)
+    store.keep_queue_open()
     if orphan := _watch_runner(watchdog_end):
         store.renew_lease()
         Supervisor(store).supervise(orphan)

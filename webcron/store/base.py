@@ -121,6 +121,9 @@ class Store(ABC):
     def disconnect(self, *, after_fork: bool = False) -> None:  # noqa: B027
         """Close any connection. `after_fork` leaves it open for the other process."""
 
+    def keep_queue_open(self) -> None:  # noqa: B027
+        """For an idle process beside a runner, if that makes the runner's work cheaper."""
+
     def log(self, line: str) -> None:  # noqa: B027
         """Append to the store's own log, if it has one."""
 

@@ -151,6 +151,12 @@ class FolderStore(Store):
 
         return Queue(SQLiteDatabase(self, QUEUE_FILE))
 
+    def keep_queue_open(self) -> None:
+        # A runner closes SQLite before each fork, and the last one to close rewrites the file.
+        if self.has_queue():
+            with suppress(StoreError):
+                self.open_queue().size()
+
     def try_lock(self, lane: str) -> Lock | None:
         with self.writing(_lock_file(lane)) as path:
             if (descriptor := files.try_lock(path)) is None:

@@ -3,9 +3,9 @@
 import hashlib
 from typing import Any, NamedTuple
 
-from msgspec import convert
+from msgspec import convert, json
 
-from webcron.core.models import MAIN_LANE, Alert, Meta, State, TaskState
+from webcron.core.models import MAIN_LANE, Meta, State, TaskState
 from webcron.store import snapshot
 from webcron.store.base import STATE, Store, StoreError
 from webcron.store.userstate import UserState
@@ -39,7 +39,8 @@ class Converted(NamedTuple):
 
 
 def convert_format_1(raw: bytes) -> Converted:
-    meta, tasks, alerts = snapshot.read_tables(raw)
+    meta, raw_tasks, alerts = snapshot.read_tables(raw)
+    tasks = [*map(json.decode, raw_tasks)]
     user_state: dict[str | None, str] = {None: meta.get("shared", "{}")}
     user_state |= {old["task"]["name"]: old.get("kept", "{}") for old in tasks}
     problems = [{"cause": "file", "message": message} for message in meta.get("problems", [])]
@@ -52,7 +53,7 @@ def convert_format_1(raw: bytes) -> Converted:
     state = State(
         convert(meta | changes, Meta),
         {record.task.name: record for record in map(_convert_task, tasks)},
-        convert(alerts, list[Alert]),
+        alerts,
     )
     texts = {task: convert(text, str) for task, text in user_state.items() if text != "{}"}
     return Converted(state, texts)

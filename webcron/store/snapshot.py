@@ -3,9 +3,8 @@
 from typing import Any, NamedTuple
 
 import msgspec
-from msgspec import convert, to_builtins
-from tinydb import TinyDB
-from tinydb.storages import MemoryStorage
+from msgspec import Raw, Struct, convert, to_builtins
+from msgspec.structs import asdict
 
 from webcron.core.models import Alert, Meta, State, TaskState
 from webcron.store.base import STATE, StoreError
@@ -20,20 +19,28 @@ class Snapshot(NamedTuple):
     format: int = FORMAT
 
 
-def read_tables(raw: bytes) -> tuple[dict[str, Any], list[Any], list[Any]]:
-    """The meta document, the tasks and the alerts."""
-    # TinyDB's file storage overwrites in place, so it works in memory and the store does the I/O.
-    database = TinyDB(storage=MemoryStorage)
-    database.storage.write(msgspec.json.decode(raw, type=dict[str, Any]))
-    [meta] = database.table("meta").all()
+class _Tables(Struct):
+    """TinyDB's layout: each table is an object of documents, by their ids."""
+
+    meta: dict[int, dict[str, Any]]
+    tasks: dict[int, Raw]
+    alerts: dict[int, Alert]
+
+
+def read_tables(raw: bytes) -> tuple[dict[str, Any], list[Raw], list[Alert]]:
+    """Every pass waits for this, so it decodes the file directly and doesn't import TinyDB."""
+    tables = msgspec.json.decode(raw, type=_Tables)
+    [meta] = tables.meta.values()
     if meta["format"] > FORMAT:
         raise StoreError(
             f"The store's {STATE} is from a newer webcron (format {meta['format']}), so nothing "
             "runs. Upgrade webcron and restart the server, or `webcron restore` an older backup."
         )
-    if not {"tasks", "alerts"} <= database.tables():
-        raise LookupError
-    return meta, database.table("tasks").all(), database.table("alerts").all()
+    return meta, _in_order(tables.tasks), _in_order(tables.alerts)
+
+
+def _in_order(table: dict[int, Any]) -> list[Any]:
+    return [table[document_id] for document_id in sorted(table)]
 
 
 def decode(raw: bytes) -> Snapshot:
@@ -43,19 +50,26 @@ def decode(raw: bytes) -> Snapshot:
             from webcron.store.migrate import convert_format_1
 
             return Snapshot(convert_format_1(raw).state, format=meta["format"])
-        by_name = {record.task.name: record for record in convert(tasks, list[TaskState])}
-        state = State(convert(meta, Meta), by_name, convert(alerts, list[Alert]))
+        records = map(msgspec.json.Decoder(TaskState).decode, tasks)
+        state = State(
+            convert(meta, Meta), {one.definition.task.name: one for one in records}, alerts
+        )
         return Snapshot(state, convert(meta["revision"], int))
     except DAMAGE_ERRORS:
         raise damage_error(STATE, raw) from None
 
 
 def encode(state: State, revision: int) -> bytes:
+    from tinydb import TinyDB
+    from tinydb.storages import MemoryStorage
+
+    # TinyDB's file storage overwrites in place, so it works in memory and the store does the I/O.
     database = TinyDB(storage=MemoryStorage)
-    meta = {"format": FORMAT, "revision": revision, **to_builtins(state.meta)}
-    database.table("meta").insert(meta)
-    database.table("alerts").insert_multiple(to_builtins(state.alerts))
-    database.table("tasks").insert_multiple(to_builtins(list(state.tasks.values())))
+    database.table("meta").insert(
+        {"format": FORMAT, "revision": revision, **to_builtins(state.meta)}
+    )
+    database.table("alerts").insert_multiple(map(asdict, state.alerts))
+    database.table("tasks").insert_multiple(map(asdict, state.tasks.values()))
     return msgspec.json.encode(database.storage.read())
 
 
