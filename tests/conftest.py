@@ -1,4 +1,5 @@
 import os
+import tarfile
 import threading
 from http.server import ThreadingHTTPServer
 
@@ -6,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from playwright.sync_api import sync_playwright
 
-from tests.harness import Site, program
+from tests.harness import DATA, Site, program
 from tests.servers import Handler, Postgres
 
 settings.register_profile(
@@ -73,3 +74,12 @@ def browser():
         browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])
         yield browser
         browser.close()
+
+
+@pytest.fixture
+def old_release(tmp_path):
+    """The environment in which `webcron` is release 0.1.0."""
+    with tarfile.open(DATA / "release-0.1.0.tar.gz") as archive:
+        archive.extraction_filter = lambda member, _: member
+        archive.extractall(tmp_path / "old")
+    return os.environ | {"PYTHONPATH": str(tmp_path / "old")}

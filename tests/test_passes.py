@@ -19,6 +19,7 @@ from tests.harness import (
     task,
     wait_until,
 )
+from webcron.core.models import RunningAttempt
 from webcron.tasksfile import TasksFile
 
 EXCLUSIVE_COMMAND = """mkdir busy || echo overlap >> ran
@@ -221,3 +222,17 @@ def test_a_task_ends_at_once_when_its_runner_and_watchdog_are_both_killed(site):
     send(signal.SIGKILL, parent_of(runner), runner)
     site.wait_for_runners()
     assert site.outcomes() == [("long", "interrupted")]
+
+
+def test_an_outcome_that_reached_the_history_outlasts_a_kill(site):
+    site.tasks(task("job", retries=1, retry_delay=0))
+    site.tick()
+    [entry] = site.history()
+
+    def as_if_killed_before_the_finish(state):
+        attempt = RunningAttempt(entry.slot, 1, entry.started, entry.started + 15, "cli", 0)
+        state.tasks["job"] = state.tasks["job"].with_last_run(running=attempt, outcome=None)
+
+    site.update_state(as_if_killed_before_the_finish)
+    assert site.outcomes() == [] and site.history() == [entry]
+    assert site.status().tasks["job"].last_run.outcome == "ok"

@@ -13,18 +13,29 @@ from contextlib import ExitStack, suppress
 import pytest
 import requests
 
+import webcron
 from tests.harness import TOKEN, children_of, process_table, program, send, task, wait_until
 from tests.servers import Postgres
+from webcron.scheduler import control
+from webcron.store import StoreError
+from webcron.store.state import update_state
+from webcron.tasksfile import TasksFile
 
-KILLS = int(os.environ.get("SOAK_KILLS", 20))
-NOTE = "echo $WEBCRON_TASK $WEBCRON_SLOT $WEBCRON_ATTEMPT >> ran"
+KILLS = int(os.environ.get("SOAK_KILLS", 40))
 TOP = {"stay_awake": 2}
+
+
+def note(label):
+    """With a fixed label, so that a rename can't hide a second start."""
+    return f'echo {label} $WEBCRON_SLOT "$WEBCRON_ARGS" $WEBCRON_ATTEMPT >> ran'
 
 
 def in_lane(name, lane, command="true", **keys):
     """Its processes hold a file lock of the lane, so the next task can tell if any is left."""
     alone = f"exec 9> {lane}.lock; flock -n 9 || echo {name} >> overlaps"
-    return task(name, lane=lane, command=f"{alone}; {NOTE}; {command}", **{"every": "1s"} | keys)
+    return task(
+        name, lane=lane, command=f"{alone}; {note(name)}; {command}", **{"every": "1s"} | keys
+    )
 
 
 TASKS = [
@@ -34,13 +45,17 @@ TASKS = [
     in_lane("fails", "b", "false", every="2s", retries=2, retry_delay=0),
     in_lane("backlog", "c", catch_up=3),
     task("counts", every="1s", call="jobs:count", timeout=2),
+    in_lane("follows", "b", every=None, after="backlog"),
+    in_lane(
+        "queued", "c", 'echo "$WEBCRON_ARGS $WEBCRON_ATTEMPT" >> queued', every=None, on_demand=True
+    ),
     *(in_lane(f"more-{n}", lane, "sleep 0.03") for n, lane in enumerate(["main", "b", "c"] * 2)),
 ]
 JOBS = f"""
     import os
 
     def count(run):
-        os.system("{NOTE}")
+        os.system({note("counts")!r})
         run.state["n"] = run.state.get("n", 0) + 1
         run.save()
 """
@@ -50,19 +65,51 @@ class Faults:
     def __init__(self, site, server, postgres):
         self.site, self.server, self.postgres = site, server, postgres
         self.random, self.done = random.Random(int(os.environ.get("SOAK_SEED", 1))), Counter()
-        self.kills = 0
+        self.kills, self.tasks = 0, TASKS
+        self.queued, self.accounted = set(), {}
 
     def inject(self):
         weights = {self.kill_one: 60, self.kill_worker: 4, self.kill_all: 15, self.rewrite_file: 6}
+        weights |= {self.enqueue: 25, self.stop: 4, self.rename: 4, self.deploy: 4}
         of_database = {self.restart_database: 3, self.refuse_writes: 3}
         weights |= of_database if self.postgres else {self.fail_writes: 4}
         [fault] = self.random.choices(list(weights), list(weights.values()))
         # Most faults wait for a task to begin. The others meet starting runners and idle times.
-        begun, timeout = len(self.site.lines()), time.monotonic() + self.random.choice([0, 3, 3])
+        begun, timeout = len(self.site.lines()), time.monotonic() + self.random.choice([0, 1, 1])
         wait_until(lambda: len(self.site.lines()) > begun or time.monotonic() > timeout)
-        time.sleep(self.random.uniform(0, 0.1))
-        fault()
+        time.sleep(self.random.uniform(0, 0.05))
+        with suppress(StoreError):  # A database that is read-only, or has just restarted.
+            fault()
         self.done[fault.__name__] += 1
+
+    def read_history(self):
+        """Often, because it keeps only the last 50 attempts."""
+        with self.site.store() as store:
+            self.accounted |= {entry.slot: 1 + entry.missed for entry in store.history(["quick"])}
+
+    def enqueue(self):
+        for _ in range(self.random.randint(1, 3)):
+            key, after = str(self.random.random()), self.random.choice([None, None, 0.5])
+            self.queued.add(
+                webcron.enqueue("queued", [key], key=key, after=after, tasks=self.site.path)
+            )
+
+    def stop(self):
+        control.stop(self.site.settings, "hangs", 0)
+
+    def rename(self):
+        *others, last = self.tasks
+        new = "renamed" if last["name"] != "renamed" else TASKS[-1]["name"]
+        self.tasks = [*others, last | {"name": new, "renamed_from": last["name"]}]
+        self.site.tasks(*self.tasks, **TOP)
+
+    def deploy(self):
+        """An old machine gets a last hit. Its file lacks a task, and has another schedule."""
+        old = [one | {"every": "2s"} if one["name"] == "slow" else one for one in self.tasks[1:]]
+        path = self.site.write("old/tasks.json", json.dumps(TOP | {"tasks": old}))
+        settings = self.site.settings
+        with settings.open_store() as store:
+            update_state(store, lambda state: TasksFile(path).sync(state, time.time()))
 
     def kill(self, pids):
         send(signal.SIGKILL, *pids)
@@ -79,10 +126,10 @@ class Faults:
         self.kill(self.site.processes())
 
     def rewrite_file(self):
-        text = json.dumps(TOP | {"tasks": self.random.sample(TASKS, len(TASKS) - 1)})
+        text = json.dumps(TOP | {"tasks": self.random.sample(self.tasks, len(TASKS) - 1)})
         self.site.path.write_text(text[: self.random.choice([0, 40, len(text)])])
         time.sleep(self.random.uniform(0, 0.2))
-        self.site.tasks(*TASKS, **TOP)
+        self.site.tasks(*self.tasks, **TOP)
 
     def fail_writes(self):
         def limit(size, pids):
@@ -124,28 +171,39 @@ def keep_hitting(server, stop):
 
 
 @pytest.mark.parametrize("store", ["folder", "postgres"])
-def test_soak(site, store):
+def test_soak(site, store, old_release):
     process_table()
     program("flock")
     with ExitStack() as stack:
         postgres = stack.enter_context(Postgres()) if store == "postgres" else None
         site.set(WEBCRON_STORE=postgres and postgres.new_database())
         site.write("jobs.py", JOBS)
+        site.tasks(TASKS[0], TASKS[5])
+        site.cli("tick", env=old_release)
         site.tasks(*TASKS, **TOP)
         faults = Faults(site, server := site.gunicorn(workers=2), postgres)
         hitter = threading.Thread(target=keep_hitting, args=(server, stop := threading.Event()))
         hitter.start()
         stack.callback(stop.set)
-        wait_until(site.lines)
         while faults.kills < KILLS:
             faults.inject()
+            faults.read_history()
             faults.expire_dead_lease()
         calm = time.time()
+        faults.enqueue()
 
         def all_run_again():
             faults.expire_dead_lease()
-            starts = [record.last_run.started or 0 for record in site.status().tasks.values()]
-            return len(starts) == len(TASKS) and min(starts) > calm
+            faults.read_history()
+            state = site.status().state
+            starts = [
+                r.last_run.started or 0 for name, r in state.tasks.items() if name != "queued"
+            ]
+            return (
+                len(starts) == len(TASKS) - 1
+                and min(starts) > calm
+                and not state.queue.first_waiting
+            )
 
         wait_until(all_run_again, 60)
         stop.set()
@@ -157,5 +215,11 @@ def test_soak(site, store):
         )
         assert [attempt for attempt, count in attempts.items() if count > 1] == []
         assert site.lines("overlaps") == []
+        failed = {run["key"] for run in site.json("queue") if run["state"] == "failed"}
+        assert {line.split('"')[1] for line in site.lines("queued")} | failed == faults.queued
+        faults.read_history()
+        slots = faults.accounted
+        assert sum(slots.values()) == round(max(slots) - min(slots)) + 1
         assert {line.split()[0] for line in attempts if not line.endswith(" 1")} <= {"fails"}
         print(f"\n{store}: {faults.kills} kills, {len(attempts)} attempts, {dict(faults.done)}")
+        print(f"{len(faults.queued)} queued, {len(failed)} failed; {sum(slots.values())} slots")

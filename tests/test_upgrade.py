@@ -1,12 +1,10 @@
 """Stores, backups and running processes of release 0.1.0, which these tests really run."""
 
 import json
-import os
 import shutil
 import signal
 import subprocess
 import sys
-import tarfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -19,15 +17,6 @@ from webcron.store.migrate import COPY
 
 FIXTURE = DATA / "format-1"
 COUNTER = "def count(run): run.state['n'] = run.shared['n'] = run.state.get('n', 0) + 1"
-
-
-@pytest.fixture
-def old_release(tmp_path):
-    """The environment in which `webcron` is release 0.1.0."""
-    with tarfile.open(DATA / "release-0.1.0.tar.gz") as archive:
-        archive.extraction_filter = lambda member, _: member
-        archive.extractall(tmp_path / "old")
-    return os.environ | {"PYTHONPATH": str(tmp_path / "old")}
 
 
 def stored_format(site):

@@ -75,8 +75,8 @@ def chain(**follower):
 
     def run(name, now, outcome="ok", source="tick"):
         if attempt := scheduling.claim(state, name, at(now), PassRules(source)):
-            return scheduling.finish(state, name, attempt, AttemptResult(outcome), at(now))
-        return None
+            scheduling.finish(state, name, attempt, AttemptResult(outcome), at(now))
+        return attempt
 
     return run
 

@@ -307,7 +307,9 @@ class TaskLifecycle(RuleBasedStateMachine):
         if isinstance(attempt, RunningAttempt):
             self.started.add(attempt.slot)
             self.worker_and_runner_agree()
-            scheduling.finish_abandoned(self.simulator.state, "main", self.now)
+            scheduling.finish(
+                self.simulator.state, "job", attempt, scheduling.INTERRUPTED, self.now
+            )
 
     @invariant()
     def worker_and_runner_agree(self):
@@ -315,7 +317,8 @@ class TaskLifecycle(RuleBasedStateMachine):
         before, requests = self.simulator.state, RequestState(last_hit=self.now)
         state = before.copy()
         run_upkeep(state, self.now)
-        scheduling.finish_abandoned(state, "main", self.now)
+        if attempt := state.tasks["job"].running:
+            scheduling.finish(state, "job", attempt, scheduling.INTERRUPTED, self.now)
         for name in scheduling.due_tasks(state, self.now, PassRules()):
             assert scheduling.claim(state, name, self.now, PassRules())
         alerts.queue_due(state, health.assess(state, requests, [], self.now), self.now)

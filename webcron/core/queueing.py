@@ -65,11 +65,3 @@ def after_outcome(
         return replace(run, state="failed", failed_at=now, message=message)
     due = retry_time(task, attempt, result, now)
     return replace(run, state="waiting", due=due, attempt=run.attempt + 1, message=message)
-
-
-def drop_claims(state: State, lane: str, interrupted: set[int]) -> None:
-    """Drop a dead runner's claims on runs that it never took, or had finished."""
-    for name, record in state.tasks.items():
-        attempt = record.running
-        if attempt and attempt.lane == lane and attempt.queue_id not in (None, *interrupted):
-            state.tasks[name] = record.with_last_run(running=None)

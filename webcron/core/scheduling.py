@@ -335,7 +335,7 @@ def release(state: State, before: TaskState, attempt: RunningAttempt) -> None:
 
 def finish(
     state: State, name: str, attempt: RunningAttempt, result: AttemptResult, now: float
-) -> HistoryEntry:
+) -> None:
     """Apply an attempt's outcome, and queue the alert that it calls for."""
     record = state.tasks.get(name)
     if record and record.running == attempt:
@@ -352,9 +352,13 @@ def finish(
         state.tasks[name] = alerts.after_attempt(state, record, attempt, result, is_final, now)
         if result.outcome == "ok" and attempt.source != QUEUE:
             _trigger_followers(state, name, attempt.slot, now)
+
+
+def history_entry(name: str, attempt: RunningAttempt, result: AttemptResult) -> HistoryEntry:
     start = (name, attempt.slot, attempt.attempt, attempt.started, result.seconds)
-    end = (result.outcome, result.message, result.output)
-    return HistoryEntry(*start, *end, attempt.source, attempt.missed)
+    return HistoryEntry(
+        *start, result.outcome, result.message, result.output, attempt.source, attempt.missed
+    )
 
 
 def is_final_failure(task: Task, attempt: RunningAttempt, result: AttemptResult) -> bool:
@@ -408,12 +412,3 @@ def retry_time(task: Task, attempt: RunningAttempt, result: AttemptResult, now: 
     ended = min(now, attempt.deadline) if result.outcome == "interrupted" else now
     delay = task.retry_delay * task.retry_backoff ** (attempt.attempt - 1)
     return ended + min(delay, MAX_RETRY_DELAY)
-
-
-def finish_abandoned(state: State, lane: str, now: float, output: str = "") -> list[HistoryEntry]:
-    """The caller holds the lane's lock, so whoever made a claim in this lane is gone."""
-    return [
-        finish(state, name, record.running, replace(INTERRUPTED, output=output), now)
-        for name, record in list(state.tasks.items())
-        if record.running and record.running.lane == lane
-    ]

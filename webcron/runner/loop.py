@@ -60,7 +60,9 @@ class Pass:
         return False
 
     def run(self) -> None:
-        self._finish_abandoned()
+        for record in list(self.state_store.state.tasks.values()):
+            if record.running and record.running.lane == self.lane:
+                self.recover(record, record.running)
         gc.freeze()  # Or a collection in a task would copy every page that it shares with us.
         gc.enable()
         if self._args.manual:
@@ -68,14 +70,20 @@ class Pass:
         else:
             self._run_due_tasks()
 
-    def _finish_abandoned(self) -> None:
-        claims = (record.running for record in self.state_store.state.tasks.values())
-        if claim := next((one for one in claims if one and one.lane == self.lane), None):
-            output, update = live.read_output(self._store, claim), self.state_store.update
-            for entry in update(
-                lambda s: scheduling.finish_abandoned(s, self.lane, current_time(), output)
-            ):
-                self._publish(entry)
+    def recorded_result(self, record: TaskState, attempt: RunningAttempt) -> AttemptResult | None:
+        """The history is written before the state, so it can hold what a dead runner saw."""
+        for entry in self._store.history([record.id], 1):
+            if entry.started == attempt.started:
+                return AttemptResult(entry.outcome, entry.message, entry.output, entry.seconds)
+        return None
+
+    def recover(self, record: TaskState, attempt: RunningAttempt) -> None:
+        """We hold the lane's lock, so whoever made this claim is gone."""
+        result = self.recorded_result(record, attempt)
+        if result is None:
+            result = replace(scheduling.INTERRUPTED, output=live.read_output(self._store, attempt))
+            self._publish(record, scheduling.history_entry(record.task.name, attempt, result))
+        self.finish(record, attempt, result)
 
     def _is_first(self) -> bool:
         """With background off, a follower in another lane is not the first task of its hit."""
@@ -158,10 +166,10 @@ class Pass:
                 s, name, current_time(), self.rules()._replace(source=source)
             ),
         )
-        if isinstance(claimed, HistoryEntry):
-            self._publish(claimed)
-        elif before and claimed:
-            result = self.run_attempt(before)
+        if before and isinstance(claimed, HistoryEntry):
+            self._publish(before, claimed)
+        elif before and isinstance(claimed, RunningAttempt):
+            result = self.run_attempt(before, claimed)
             self.finish(before, claimed, result)
             if result.outcome == "ok":
                 self._start_followers(self.state_store.state.name_for_id(before.id))
@@ -169,20 +177,15 @@ class Pass:
         return claimed is not None
 
     def finish(self, before: TaskState, attempt: RunningAttempt, result: AttemptResult) -> None:
-        name, update = before.task.name, self.state_store.update
-        if result.never_began:
-            update(lambda state: scheduling.release(state, before, attempt))
-            self.error = (
-                f"Task {quoted(name)} could not start, and keeps its slot: {result.message}."
-            )
-        else:
-            self._publish(
-                update(
-                    lambda s: scheduling.finish(
-                        s, s.name_for_id(before.id), attempt, result, current_time()
-                    )
+        def edit(state: State) -> None:
+            if result.never_began:
+                scheduling.release(state, before, attempt)
+            else:
+                scheduling.finish(
+                    state, state.name_for_id(before.id), attempt, result, current_time()
                 )
-            )
+
+        self.state_store.update(edit)
 
     def _start_followers(self, name: str) -> None:
         """Those of this lane get their turn in this pass, unless it is for a manual run."""
@@ -221,7 +224,9 @@ class Pass:
         self.state_store.update(edit)
         return before, claimed
 
-    def run_attempt(self, record: TaskState, queued_args: str | None = None) -> AttemptResult:
+    def run_attempt(
+        self, record: TaskState, claim: RunningAttempt, queued_args: str | None = None
+    ) -> AttemptResult:
         if not self._attempts:
             end_launch(self._store, self.lane)
         self._attempts += 1
@@ -241,13 +246,17 @@ class Pass:
         self._supervisor.on_heartbeat = on_heartbeat
         result = attempt.run(self._supervisor)
         self._supervisor.on_heartbeat = lambda _: None
+        if result.never_began:
+            name = quoted(record.task.name)
+            self.error = f"Task {name} could not start, and keeps its slot: {result.message}."
+        else:
+            self._publish(record, scheduling.history_entry(record.task.name, claim, result))
         self._start_lanes_for_queued_runs()
         return result
 
-    def _publish(self, entry: HistoryEntry) -> None:
-        record = self.state_store.state.tasks.get(entry.task)
+    def _publish(self, record: TaskState, entry: HistoryEntry) -> None:
         try:
-            self._store.add_history(replace(entry, task=record.id) if record else entry)
+            self._store.add_history(replace(entry, task=record.id))
         except StoreError as error:
             self.error, self._can_record = str(error), False  # Alerts still go out.
         with suppress(StoreError):

@@ -1,20 +1,27 @@
 """A pass's runs from the queue.
 
 The claim is in the state, and the run is in the queue's table, so one transaction can't cover
-both. The claim is saved first and cleared last, and `_recover` completes what a crash leaves.
+both. The claim is saved first and cleared last, and `recover` completes what a crash leaves.
 """
 
 from msgspec.structs import replace
 
 from webcron.core import queueing, scheduling
-from webcron.core.models import QUEUE, QueuedRun, RunningAttempt
+from webcron.core.models import QUEUE, AttemptResult, QueuedRun, RunningAttempt, TaskState
 from webcron.runner.loop import Pass, current_time
 
 
 class QueuePass(Pass):
     def run(self) -> None:
-        self._tried: set[int] = set()
-        self._recover()
+        self._queue, self._tried = self.state_store.store.open_queue(), set[int]()
+        self._queue.delete_expired(current_time())
+        self._taken = {run.id: run for run in self._queue.running()}
+        for run in list(self._taken.values()):
+            record = self.state_store.state.by_id(run.task)
+            # Its claim is gone if state.json was replaced while it ran.
+            if record and record.task.lane == self.lane and not record.running:
+                attempt = RunningAttempt(run.slot, run.attempt, 0, 0, QUEUE, 0, queue_id=run.id)
+                self.finish(record, attempt, scheduling.INTERRUPTED)
         super().run()
 
     def take_queue_turn(self, scheduled: list[str]) -> bool:
@@ -31,7 +38,6 @@ class QueuePass(Pass):
             self.report_pending(len(runs))
             return False
         self._run_queued(run)
-        self.state_store.refresh_queue()
         return True
 
     def _run_queued(self, run: QueuedRun) -> None:
@@ -41,33 +47,28 @@ class QueuePass(Pass):
             name, lambda state: queueing.claim(state, run, current_time(), self.rules())
         )
         if not (before and isinstance(attempt, RunningAttempt)):
-            return
-        queue = state_store.store.open_queue()
-        if not queue.take(run, attempt.started):
+            state_store.refresh_queue()
+        elif self._queue.take(run, attempt.started):
+            self._tried.add(run.id)
+            self._taken[run.id] = replace(run, started=attempt.started)
+            self.finish(before, attempt, self.run_attempt(before, attempt, run.args))
+        else:
             state_store.update(lambda state: scheduling.release(state, before, attempt))
-            return
-        self._tried.add(run.id)
-        taken = replace(run, started=attempt.started)
-        result = self.run_attempt(before, run.args)
-        queue.finish(
-            taken, queueing.after_outcome(taken, before.task, attempt, result, current_time())
-        )
-        self.finish(before, attempt, result)
+            state_store.refresh_queue()
 
-    def _recover(self) -> None:
-        """We hold the lane's lock, so whoever was running one of its runs is gone."""
-        state_store, lane = self.state_store, self.lane
-        queue, now = state_store.store.open_queue(), current_time()
-        queue.delete_expired(now)
-        interrupted = set()
-        for run in queue.running():
-            record = state_store.state.by_id(run.task)
-            if record and (record.running or record.task).lane == lane:
-                attempt = record.running or RunningAttempt(run.slot, run.attempt, 0, 0, QUEUE, 0)
-                queue.finish(
-                    run,
-                    queueing.after_outcome(run, record.task, attempt, scheduling.INTERRUPTED, now),
-                )
-                interrupted.add(run.id)
-        state_store.update(lambda state: queueing.drop_claims(state, lane, interrupted))
-        state_store.refresh_queue()
+    def recover(self, record: TaskState, attempt: RunningAttempt) -> None:
+        was_not_taken = attempt.queue_id is not None and attempt.queue_id not in self._taken
+        if was_not_taken and self.recorded_result(record, attempt) is None:
+            self.state_store.update(
+                lambda s: scheduling.release(s, record.with_last_run(running=None), attempt)
+            )
+        else:
+            super().recover(record, attempt)
+
+    def finish(self, before: TaskState, attempt: RunningAttempt, result: AttemptResult) -> None:
+        if run := self._taken.pop(attempt.queue_id or 0, None):
+            self._queue.finish(
+                run, queueing.after_outcome(run, before.task, attempt, result, current_time())
+            )
+            self.state_store.refresh_queue()
+        super().finish(before, attempt, result)
