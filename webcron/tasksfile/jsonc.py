@@ -1,20 +1,37 @@
 """JSON as people write it: with comments, trailing commas and any byte-order mark."""
 
+import json
 import math
+import re
 from collections import Counter
 from typing import Any
 
-import jsonyx
-from jsonyx.allow import COMMENTS, TRAILING_COMMA
-
 MAX_DEPTH = 32
-_HINTS = {
-    "(unicode error)": "this is not UTF-8: save the file as UTF-8",
-    "Invalid backslash": "a backslash in text must be doubled (\\\\)",
-    "Missing commas": "a comma is missing",
-    "Expecting key": 'a key in plain double quotes (") should come here; comments begin with //',
+# An unclosed text or comment matches as far as it goes, so that nothing is scanned twice.
+_TEXT = r'"(?:[^"\\\r\n]++|\\.)*+"?'
+_COMMENT = re.compile(rf"{_TEXT}|(//[^\r\n]*|/\*.*?\*/)|/\*.*", re.DOTALL)
+_TRAILING_COMMA = re.compile(rf"{_TEXT}|[\[{{,:]\s*+,|(,)(?=\s*+[\]}}])")
+_TEXT_OR_CONSTANT = re.compile(rf"({_TEXT})|NaN|Infinity")
+_CURLY_QUOTES = "\u201c\u201d\u201e\u2018\u2019"
+_CURLY_CAUSE = 'this is a curly quote: JSON needs plain double quotes (")'
+_CAUSES_BY_NEXT_TEXT = {
+    "#": "comments begin with //, not #",
+    r"/\*": "this comment is never closed: end it with */",
+    f"[{_CURLY_QUOTES}]": _CURLY_CAUSE,
+    "['`]": 'text goes in plain double quotes (")',
+    r"[^\S \t\r\n]|[\u200b\ufeff]": "this is an invisible or unusual space: type it again",
+    r"(True|False|None|TRUE|FALSE|NULL)\b": "write true, false or null, in lower case",
+    r"\Z": "the file ends too early: a closing } or ] is missing",
+}
+_CAUSES_BY_ERROR = {
+    "Invalid \\": "a backslash in text must be doubled (\\\\)",
+    "Invalid control": 'a closing quote (") is missing, or a tab or line break needs \\t or \\n',
+    "Unterminated": 'a closing quote (") is missing',
+    "Expecting ','": "a comma is missing, or a closing } or ]",
+    "Expecting ':'": "a colon should come here",
+    "Expecting property": 'a key in plain double quotes (") should come here',
     "Expecting value": 'a value should come here; text goes in plain double quotes (")',
-    "Unquoted keys": 'a key goes in plain double quotes (")',
+    "Extra data": "the file should end here: check the brackets before it",
 }
 
 
@@ -32,28 +49,71 @@ def _finite(text: str) -> float:
 
 
 def encoding_of(raw: bytes) -> str:
-    return jsonyx.detect_encoding(raw)
+    return json.detect_encoding(raw)
 
 
 def parse(raw: bytes | str) -> Any:
     too_deep = f"it is nested more than {MAX_DEPTH} levels deep"
+    text = raw if isinstance(raw, str) else _decode(raw)
+    plain = _TRAILING_COMMA.sub(_blank, _COMMENT.sub(_blank, text))
     try:
-        hooks: dict[str, Any] = {"object": _Object, "float": _finite}
-        value = jsonyx.loads(raw, allow=COMMENTS | TRAILING_COMMA, hooks=hooks)
-    except jsonyx.TruncatedSyntaxError as error:
-        hint = next((text for start, text in _HINTS.items() if error.msg.startswith(start)), None)
-        cause = (hint or error.msg.lower()) if raw.strip() else "the file is empty"
-        raise ValueError(f"line {error.lineno}, column {error.colno}: {cause}") from None
+        value = json.loads(plain, object_pairs_hook=_Object, parse_float=_finite)
+    except json.JSONDecodeError as error:
+        raise _error_at(text, *_cause(error)) from None
     except RecursionError:
         raise ValueError(too_deep) from None
     except ValueError:
         raise ValueError("a number in it is too large: put it in quotes") from None
+    # The json module lets these through, but they can't be stored.
+    for token in _TEXT_OR_CONSTANT.finditer(plain):
+        if not token[1]:
+            raise _error_at(text, token.start(), f"{token[0]} is not a number: put it in quotes")
+        if re.search(r"[\ud800-\udfff]", json.loads(token[1]) if "\\u" in token[1] else token[1]):
+            raise _error_at(text, token.start(), "this text has half a character: type it again")
     level = [value]
     for _ in range(MAX_DEPTH + 1):
         level = [child for parent in level for child in _children(parent)]
     if level:
         raise ValueError(too_deep)
     return value
+
+
+def _decode(raw: bytes) -> str:
+    try:
+        return raw.decode(encoding_of(raw))
+    except UnicodeDecodeError as error:
+        before = error.object[: error.start].decode(error.encoding, "replace")
+        raise _error_at(before, len(before), "this is not UTF-8: save the file as UTF-8") from None
+
+
+def _blank(match: re.Match[str]) -> str:
+    """Spaces of the same length, so that an error's position holds for the original text."""
+    return " " * len(match[1]) if match[1] else match[0]
+
+
+def _cause(error: json.JSONDecodeError) -> tuple[int, str]:
+    text, position = error.doc, error.pos
+    if not text.strip():
+        return 0, "the file is empty"
+    # A curly quote that should close a text shows as an error further on in its line.
+    closing = re.compile(rf"[{_CURLY_QUOTES}] *+(?:[,:}}\]]|$)")
+    is_in_text = error.msg.startswith(("Invalid control", "Unterminated"))
+    if is_in_text or text[position - 1 : position] == '"':
+        end = len(text) if error.msg.startswith("Unterminated") else position
+        if curly := closing.search(text, text.rfind('"', 0, max(end - 1, 0)) + 1, end):
+            return curly.start(), _CURLY_CAUSE
+    for pattern, cause in _CAUSES_BY_NEXT_TEXT.items():
+        if not is_in_text and re.match(pattern, text[position:]):
+            return position, cause
+    if error.msg.startswith("Expecting ','"):
+        position = len(text[:position].rstrip())
+    causes = (cause for start, cause in _CAUSES_BY_ERROR.items() if error.msg.startswith(start))
+    return position, next(causes, error.msg.lower())
+
+
+def _error_at(text: str, position: int, cause: str) -> ValueError:
+    lines = re.split(r"\r\n?|\n", text[:position])
+    return ValueError(f"line {len(lines)}, column {len(lines[-1]) + 1}: {cause}")
 
 
 def repeated_keys(value: Any, *, deep: bool) -> list[str]:
