@@ -26,6 +26,8 @@ def test_known_answers():
     ("one", "other"),
     [
         ("0 9 * * MON", "00 09 ? * 1"),
+        ("0 9 * sept tues,weds,thurs", "0 9 * 9 2-4"),
+        ("5/15 * * * *", "5,20,35,50 * * * *"),
         ("0 9 * * sunday", "0 9 * * 7"),
         ("0 9 * * Fri-Mon", "0 9 * * 0,1,5,6"),
         ("0 9 * * Mon-Sun", "0 9 * * *"),
@@ -52,6 +54,7 @@ def test_spellings_of_one_schedule_are_equal(one, other):
         ("61 * * * *", '"61" is not a valid minute'),
         ("*/0 * * * *", '"*/0" is not a valid minute'),
         ("0 0 15W * *", '"15w" is not a valid day'),
+        ("0 0 L-2 * *", "write L for the last day"),
         ("0 0 * * 9-1", "not a valid weekday"),
     ],
 )
@@ -66,6 +69,23 @@ def test_words_and_warnings():
     assert parse_cron("0 9 13 * fri", "UTC", both_days=True)[1].endswith("if it's on Friday")
     assert '"every"' in parse_cron("*/90 * * * *", "UTC")[2][0]
     assert parse_cron("*/15 */24 * * *", "UTC")[2] == []
+
+
+@pytest.mark.parametrize(
+    ("text", "words", "warning"),
+    [
+        ("0 12 31 * *", "31st day", "no day 31"),
+        ("0 12 15,30 * *", "30th day", "no day 30"),
+        ("0 12 31 1,3 *", "31st day", None),
+        ("0 12 11,12,22,23 * *", "12th, the 22nd, and the 23rd", None),
+        ("0 0 1-31 * 1", "At 00:00 every day", "runs every day"),
+        ("0 0 31 * 1-7", "At 00:00 every day", "runs every day"),
+        ("0 0 1-31 * 1-7", "At 00:00 every day", None),
+    ],
+)
+def test_days_in_words(text, words, warning):
+    _, said, warnings = parse_cron(text, "UTC")
+    assert words in said and [warning in one for one in warnings] == ([True] if warning else [])
 
 
 # The reference: fields are drawn with the values they stand for, and a clock is walked a minute

@@ -108,6 +108,18 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(raw):
         (CLEAN.encode("cp1252"), "line 6, column 24: this is not UTF-8"),
         (rb'{"tasks": [{"cwd": "C:\shop"}]}', "backslash"),
         ("{“tasks”: []}".encode(), "plain double quotes"),
+        (b'# mine\n{"tasks": []}', "line 1, column 1: comments begin with //"),
+        ('{"a": "b”, "tasks": []}'.encode(), "column 9: this is a curly quote"),
+        ('{"a": "b”\n}'.encode(), "column 9: this is a curly quote"),
+        ('{"tasks”: []}'.encode(), "column 8: this is a curly quote"),
+        ('{"tasks":\xa0[]}'.encode(), "unusual space"),
+        (b'/* a\r\nb */ {"tasks": [,]}', "line 2, column 17: a value"),
+        (b'{"tasks": [True]}', "lower case"),
+        (b'{"tasks": [NaN]}', "column 12: NaN is not a number"),
+        (rb'{"tasks": ["\ud800"]}', "half a character"),
+        (b'{"tasks": [', "ends too early"),
+        pytest.param(b"/* " * 300_000, "never closed", id="open comments"),
+        pytest.param(b'"' + b'\\"' * 400_000, "closing quote", id="open text"),
         (b"[]", '{"tasks"'),
         (b"{}", '"tasks": it is missing'),
         (b'{"tasks": [], "tasks": []}', "repeated"),
@@ -132,6 +144,9 @@ def test_a_bad_file_is_one_problem(raw, message):
         ({"enabeld": False}, "did you mean `enabled`?"),
         ({"disabled": True}, "did you mean `enabled`?"),
         ({"interval": 5}, "did you mean `every`?"),
+        ({"weekly": "Fri 5:30 pm"}, 'write "daily": "17:30", "days": "fri"'),
+        ({"every": "Tuesday"}, 'write "daily": "09:00", "days": "tuesday"'),
+        ({"monthly": 1}, '"cron": "0 9 1 * *"'),
         ({"retryDelay": 5}, "did you mean `retry_delay`?"),
         ({"notify": "x"}, "belongs at the top level"),
         (
@@ -198,8 +213,17 @@ def test_the_schema_takes_what_the_reader_takes():
         assert not messages(parse(entry, GOOD | {"name": "dump"})) and validator.is_valid(
             {"tasks": [entry]}
         )
-    for bad in ({"every": None}, {"cron": "@daily"}, {"name": None}, {"env": []}, {"timeout": {}}):
+    wrong = [{"every": None}, {"cron": "@daily"}, {"name": None}, {"env": []}, {"timeout": {}}]
+    wrong += [{"timout": 5}, {"method": "FETCH"}, {"enabled": "maybe"}, {"retries": 101}]
+    for bad in wrong:
         assert parse(GOOD | bad).problems and not validator.is_valid({"tasks": [GOOD | bad]})
+
+
+@pytest.mark.parametrize(
+    ("typed", "seconds"), [("day", 86400), ("Hour", 3600), ("every 5 min", 300), ("weekly", 604800)]
+)
+def test_periods(typed, seconds):
+    assert TASK_KEYS["every"].parse(typed) == seconds
 
 
 def test_variables():
@@ -284,6 +308,10 @@ def test_a_key_that_sounds_like_a_limit_stops_the_task(key):
         ({"every": "2w", "timezone": "Europe/Madrid", "wall_clock": v}, v is None)
         for v in (None, 0, 1)
     ]
+    + [({"timezone": zone}, zone != "UTC") for zone in ("EST", "Etc/GMT+5", "UTC")]
+    + [({"command": line}, True) for line in ("php tools\new\report.php", ["php", "a\test.php"])]
+    + [({"command": "cd shop\nmake\n./a.sh"}, False), ({"cwd": "C:\temp"}, True)]
+    + [({"notify_on": "never"}, False)]
     + [({"every": "2w", "timezone": "Asia/Tokyo"}, False)]
     + [({"command": ["sh", "-c", "job &"]}, True), ({"notify_on": "Output"}, True)],
 )

@@ -77,4 +77,4 @@ def _cron(kind: str, keys: dict[str, Any]) -> ParsedSchedule:
     if len(times) < len(minutes) * len(hours):
         schedule = replace(schedule, only_times=tuple(t.hour * 60 + t.minute for t in times))
     schedule = replace(schedule, start=keys.get("start"))
-    return ParsedSchedule(schedule, f"{text} ({zone})", next(iter(warnings), None))
+    return ParsedSchedule(schedule, f"{text} ({zone})", "; ".join(warnings) or None)

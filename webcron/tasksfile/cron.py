@@ -1,6 +1,7 @@
 """Cron expressions: Debian's, plus the spellings that cronsim lacks."""
 
 import re
+from calendar import monthrange
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -26,7 +27,7 @@ _SOME_DAY = 1_800_000_000  # Any start will do to check that a date ever comes.
 
 def _numbered(names: str, first: int) -> dict[str, str]:
     numbered = enumerate(names.split(), first)
-    return {spelling: str(n) for n, name in numbered for spelling in (name, name[:3])}
+    return {name[:length]: str(n) for n, name in numbered for length in range(3, len(name) + 1)}
 
 
 class _Field(NamedTuple):
@@ -36,7 +37,7 @@ class _Field(NamedTuple):
 
 
 _WEEKDAY_WORDS = {"weekday": "1-5", "weekdays": "1-5", "weekend": "0,6", "weekends": "0,6"}
-WEEKDAY_NAMES = {**_WEEKDAY_WORDS, **_numbered(_DAYS, 0)}
+WEEKDAY_NAMES = {**_WEEKDAY_WORDS, **_numbered(_DAYS, 0), "weds": "3"}
 _FIELDS = (
     _Field("minute", range(60), {}),
     _Field("hour", range(24), {}),
@@ -69,8 +70,27 @@ def parse_cron(text: str, zone: str, *, both_days: bool = False) -> tuple[Cron, 
         for step in re.findall(r"/(\d+)", part)
         if int(step) > len(field.values)
     ]
-    words = (CronSim(schedule.fields, datetime.min) if warnings else parsed).explain()
+    if warnings:
+        parts = schedule.fields.split()
+    if either and not schedule.either_day:
+        parts[2] = parts[4] = "*"
+        if len(parsed.days) < 31 or not parsed.weekdays | {0} >= set(range(7)):
+            warnings.append(
+                "it runs every day, as either day field may match and one of them names all days: "
+                "write * in that one"
+            )
+    warnings += _short_month_warnings(parts[2], parsed.months)
+    words = CronSim(" ".join(parts), datetime.min).explain()
+    for wrong, right in (("1th", "1st"), ("2th", "2nd"), ("3th", "3rd")):
+        words = re.sub(rf"\b([2-9]){wrong}", rf"\g<1>{right}", words)
     return schedule, words.replace(" and on ", " or on " if either else " if it's on "), warnings
+
+
+def _short_month_warnings(days: str, months: set[int]) -> list[str]:
+    last = max((int(day) for day in days.split(",") if day.isdecimal()), default=0)
+    if all(last <= monthrange(2001, month)[1] for month in months):
+        return []
+    return [f"a month with no day {last} has no run for it: for the last day of a month, write L"]
 
 
 def weekdays_in(field: str) -> set[int]:
@@ -136,6 +156,12 @@ def _error_message(text: str, written: list[str], parts: list[str]) -> str:
         try:
             CronSim(" ".join(alone), datetime.min)
         except CronSimError:
+            if position == 2 and re.search(r"\dw|l-", written[2]):
+                return (
+                    f"{quoted(written[2])} is not a valid {field.label}: write L for the last day, "
+                    'LW for the last business day, or a range such as 15-17 with "day_and_weekday" '
+                    "and let the task pick its day"
+                )
             values = f"{field.values[0]} to {field.values[-1]}"
             return (
                 f"{quoted(written[position])} is not a valid {field.label}: "

@@ -2,7 +2,8 @@
 
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from datetime import time
 from typing import Annotated, Any, NamedTuple
 
@@ -118,7 +119,24 @@ def _days(value: str | list[str | int]) -> str:
 
 
 def _period(value: Duration) -> float:
-    return _duration(1)(NAMED_PERIODS.get(str(value).strip().lower(), value))
+    text = re.sub(r"(?i)^(every|each)\s+", "", str(value).strip())
+    if re.fullmatch(r"(?i)second|minute|hour|day|week", text):
+        text = f"1 {text}"
+    elif WEEKDAY_NAMES.keys() & re.findall(r"[a-z]+", text[:100].lower()):
+        raise ValueError(f"it takes a duration. For days of the week, {weekly_advice(text)}")
+    return _duration(1)(NAMED_PERIODS.get(text.lower(), text))
+
+
+def weekly_advice(value: object) -> str:
+    """The keys to write for a value such as "Mon 09:00"."""
+    found = re.fullmatch(r"(.*?)(?:,? (?:at )?(\d.*|noon|midnight))?", one_line(str(value))[:100])
+    days, at = "mon", "09:00"
+    if found:
+        with suppress(ValueError):
+            days = _days(found[1])
+        with suppress(ValueError):
+            at = f"{values.time_of_day(found[2] or found[1]):%H:%M}"
+    return f'write "daily": "{at}", "days": "{days}"'
 
 
 def _command(value: str | list[str | int | float]) -> str | list[str]:
@@ -243,10 +261,37 @@ PARENT_KEYS: dict[str, tuple[str, ...]] = {
 }
 
 
+def _schema_limits() -> dict[str, dict[str, Any]]:
+    """What an editor can check beyond a value's type."""
+
+    def words(choices: Iterable[str], *others: object) -> dict[str, Any]:
+        cases = (str, str.lower, str.upper, str.title)
+        spellings = dict.fromkeys(case(word) for case in cases for word in choices)
+        return {"enum": [*others, *spellings, None]}
+
+    flags = [name for name, key in TASK_KEYS.items() if key.read is _flag]
+    return {
+        **dict.fromkeys(flags, words(FLAG_WORDS, True, False, 1, 0)),
+        "method": words(METHODS),
+        "notify_on": words(NOTIFY_ON),
+        "url": {"pattern": r"^\s*([Hh][Tt][Tt][Pp][Ss]?://|\$\{)"},
+        "call": {"pattern": ":"},
+        "retries": {"minimum": 0, "maximum": 100},
+        "retry_backoff": {"minimum": 1, "maximum": 100},
+        "catch_up": {"minimum": 1, "maximum": 1000},
+        "timeout": {"exclusiveMinimum": 0, "maximum": MAX_TIMEOUT},
+    }
+
+
 def json_schema() -> dict[str, Any]:
+    limits = _schema_limits()
+    # An editor marks any other key, as `webcron check` does.
+    closed = {"type": "object", "additionalProperties": False}
+
     def properties(keys: dict[str, Key]) -> dict[str, Any]:
         return {
             name: msgspec.json.schema(Annotated[key.type | None, Meta(description=key.help)])
+            | limits.get(name, {})
             for name, key in keys.items()
         }
 
@@ -255,12 +300,12 @@ def json_schema() -> dict[str, Any]:
         return {"oneOf": [{"required": [name], "properties": {name: is_set}} for name in names]}
 
     needed = [one_of(("name",)), one_of(SCHEDULES), one_of(ACTIONS)]
-    task = {"type": "object", "properties": properties(TASK_KEYS), "allOf": needed}
+    task = {**closed, "properties": properties(TASK_KEYS), "allOf": needed}
     tasks = {"type": "array", "items": task}
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "webcron tasks file",
-        "type": "object",
+        **closed,
         "properties": properties(TOP_KEYS) | {"tasks": tasks},
         "required": ["tasks"],
     }

@@ -19,11 +19,18 @@ from webcron.tasksfile.keys import (
     TOP_KEYS,
     Key,
 )
-from webcron.tasksfile.suggest import limit_hint, similar_key
+from webcron.tasksfile.suggest import limit_hint, schedule_hint, similar_key
 
 MAX_TASKS = 1000
 MAX_LANES = 8
 MAX_UNKNOWN_KEYS = 20
+_ESCAPES = {
+    "\n": r"a line feed (\n)",
+    "\r": r"a carriage return (\r)",
+    "\t": r"a tab (\t)",
+    "\b": r"a backspace (\b)",
+    "\f": r"a form feed (\f)",
+}
 
 
 class Diagnostics:
@@ -86,7 +93,7 @@ def _parse_tasks(entries: list[Any], options: Options, parsed: ParsedFile) -> No
     for number, entry in enumerate(entries, 1):
         name = name_of(entry)
         task, diagnostics = parse_task(entry, options.timezone)
-        if task and entry.get("notify_on") is not None and not options.notify:
+        if task and task.notify_on in ("output", "always") and not options.notify:
             diagnostics.warnings["notify_on"] = (
                 'it changes nothing without "notify" at the top level'
             )
@@ -126,6 +133,12 @@ def parse_task(entry: object, file_zone: str) -> tuple[Task | None, Diagnostics]
         diagnostics.warnings["command"] = (
             'it ends in "&", so the task ends at once and its job is stopped: remove the "&"'
         )
+    for key in ("command", "cwd", "call"):
+        if lost := _lost_backslash(key, found.get(key, "")):
+            diagnostics.warnings[key] = (
+                f"it holds {lost}, which is what JSON makes of a single backslash before that "
+                "letter: in a path, write /"
+            )
     for key in ("start", "until", "once"):
         try:
             if key in found:
@@ -180,6 +193,17 @@ def chain_problem(name: str, leaders: dict[str, str | None]) -> str | None:
     return f"these tasks wait for each other in a circle, so none can start: {circle}"
 
 
+def _lost_backslash(key: str, value: str | list[str]) -> str:
+    # A command may have several lines, so there a line feed or tab must look like part of a path.
+    in_path = (
+        r"[\b\f]|\r(?!\n)|(?<=\b[A-Za-z]:)[\n\t](?=[a-z])"
+        r"|(?<=\w)[\n\t](?=[\w\r-]+\.(?:php|py|sh|js|rb|pl|bat|exe)\b)"
+    )
+    pattern = in_path if key == "command" else r"[\b\f\r\n\t]"
+    found = re.findall(pattern, value if isinstance(value, str) else " ".join(value))
+    return " and ".join(name for character, name in _ESCAPES.items() if character in found)
+
+
 def _ends_in_background(command: str | list[str] | None) -> bool:
     script = command[-1] if isinstance(command, list) and "-c" in command else command
     if not isinstance(script, str) or "setsid" in script:
@@ -199,7 +223,9 @@ def _parse_keys(
             f"it has {len(unknown)} unknown keys; {MAX_UNKNOWN_KEYS} at most"
         )
     for key in unknown[:MAX_UNKNOWN_KEYS]:
-        if (meant := similar_key(key)) in keys:
+        if keys is TASK_KEYS and (hint := schedule_hint(key, entry[key])):
+            diagnostics.problems[key] = f"it is unknown: {hint}"
+        elif (meant := similar_key(key)) in keys:
             how = ' To switch a task off, write "enabled": false.' if meant == "enabled" else ""
             diagnostics.problems[key] = f"it is unknown; did you mean `{meant}`?{how}"
         elif meant and meant not in ("name", "description"):
@@ -217,4 +243,6 @@ def _parse_keys(
                 found[key] = keys[key].parse(value)
             except ValueError as error:
                 diagnostics.problems[key] = str(error)
+    if warning := values.zone_warning(found.get("timezone", "")):
+        diagnostics.warnings["timezone"] = warning
     return found

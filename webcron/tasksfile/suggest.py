@@ -4,7 +4,7 @@ import re
 from difflib import get_close_matches
 from functools import lru_cache
 
-from webcron.tasksfile.keys import TASK_KEYS, TOP_KEYS
+from webcron.tasksfile.keys import TASK_KEYS, TOP_KEYS, weekly_advice
 
 _SYNONYMS_BY_KEY = {
     "tasks": "jobs crons",
@@ -69,6 +69,15 @@ def similar_key(key: str) -> str | None:
     # A looser match than 0.8 would take "tags" for "args". Swapped letters score below it.
     close = get_close_matches(word, _KNOWN, n=1, cutoff=0.8)
     return _SYNONYMS.get(word) or _BY_LETTERS.get("".join(sorted(word))) or next(iter(close), None)
+
+
+def schedule_hint(key: str, value: object) -> str | None:
+    """For keys that sound like a sibling of "daily"."""
+    return {
+        "hourly": 'write "every": "1h", or "cron": "15 * * * *" for a quarter past each hour',
+        "weekly": weekly_advice(value),
+        "monthly": 'write "cron": "0 9 1 * *" for 09:00 on the first of each month',
+    }.get(_snake_case(key))
 
 
 def limit_hint(key: str) -> str | None:

@@ -108,6 +108,19 @@ def _zones_by_lower_name() -> dict[str, str]:
     return {name.lower(): name for name in available_timezones()}
 
 
+def zone_warning(name: str) -> str | None:
+    if name in ("EST", "MST"):
+        place = "America/New_York" if name == "EST" else "America/Denver"
+        return f'{name} has no daylight saving: if your clocks change, write a place, as "{place}"'
+    if found := re.fullmatch(r"Etc/GMT([+-])([1-9]\d?)", name):
+        side = "behind" if found[1] == "+" else "ahead of"
+        return (
+            f"{name} is {found[2]}h {side} UTC, and has no daylight saving: "
+            'if you meant a place, write it as "Europe/Madrid"'
+        )
+    return None
+
+
 def zone(value: str) -> str:
     name = _normalize(value).replace(" ", "_")
     try:
