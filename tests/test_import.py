@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tests.harness import DATA
 from tests.rules.simulator import messages
 from webcron.tasksfile import jsonc
-from webcron.tasksfile.importers import FORMATS, new_tasks, read_jobs
+from webcron.tasksfile.importers import FORMATS, format_of, new_tasks, plan_import, read_jobs
 from webcron.tasksfile.importers.result import UnreadableFile, name_for
 from webcron.tasksfile.jsonedit import Container
 from webcron.tasksfile.parse import parse_file
@@ -52,7 +52,7 @@ def test_user_crontab():
     outputs = [
         subprocess.check_output(row[2].replace("date +", "cat # "), shell=True) for row in rows[3:5]
     ]
-    assert outputs == [b"Hello,\n\n50% done\n", b"F\n"] and (out, noted) == ([12, 17], [3])
+    assert outputs == [b"Hello,\n\n50% done\n", b"F\n"] and (out, noted) == ([12, 17], [3, 11])
 
 
 def test_cron_d():
@@ -125,10 +125,104 @@ def test_a_short_file_is_decoded_rightly(encoding, word):
         ("curl -u me:secret 'https://me:secret@example.org/jobs/sync?key=secret'", "sync"),
         ("wget -qO- https://ping.example/5f0c1a2b-77aa-4e21", "ping-example"),
         ("%", "job"),
+        ("cd shop && venv/bin/python manage.py clearsessions", "clearsessions"),
+        ("flock -n /tmp/x.lock timeout 60 php artisan queue:work --once", "queue-work"),
+        ("uv run flask --app shop send_digest secret", "send_digest"),
+        ("bundle exec rake db:backup", "db-backup"),
+        ("npm run --silent sync", "sync"),
     ],
 )
 def test_names(command, name):
     assert name_for(command) == name
+
+
+@pytest.mark.parametrize(
+    ("text", "note"),
+    [
+        ("0 */5 * * * * ./poll.sh", "left out: it has more than five"),
+        ("0 0 9 ? * MON-FRI ./poll.sh", "left out: it has more than five"),
+        ("0 0 12 * * ? ./poll.sh", "left out: it has more than five"),
+        ("0 9 * * * 2027 ./poll.sh", "left out: it has more than five"),
+        ("@daily tar cf $(date +%F).tar .", "left out: cron cuts the command at a bare %"),
+        ('@daily echo "100%"', "left out: cron cuts the command at a bare %"),
+        ("0 3 * * * shopuser /srv/clean.sh", 'not saved: "shopuser" looks like a user'),
+        ("0 3 * * * shopuser cd /srv && ./clean", 'not saved: "shopuser" looks like a user'),
+        ("0 3 * * * root clean", 'not saved: "root" looks like a user'),
+        ("@daily curl http://x/?a=1&b=2", "not saved: an &"),
+        ("@daily (./job &)", "not saved: an &"),
+        ("@daily ./job \\", "not saved: a quote or bracket"),
+        ("@daily echo “a b”", "not saved: it has curly quotes"),
+    ],
+)
+def test_lines_that_are_not_saved(text, note):
+    found = read_jobs(text.encode(), "crontab")
+    assert found.jobs == found.doubted and len(found.notes) == 1 and note in found.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "command", "note"),
+    [
+        (f"@daily {line}", line, None)
+        for line in ("7z a b", "php /a.php", "nginx -s reload", "a & b & wait", "curl 'x?a&b'")
+        + ("monitor all", "./a >&2 # it's R&D", "setsid ./a &", "php\tjob.php")
+    ]
+    + [
+        ("@daily ./a >log 2>&1 &", "./a >log 2>&1", "last & is dropped"),
+        ("@daily ./a & disown", "./a", "last & is dropped"),
+        ("@daily ./a &> 'my log'; ./b &>>log", "./a > 'my log' 2>&1; ./b >>log 2>&1", None),
+        ('SHELL="/usr/local/cpanel/bin/jailshell"\n@daily ./a', "./a", "commands run in sh"),
+        ("SHELL=/usr/bin/sh\n@daily ./a", "./a", None),
+        ("SHELL=/nowhere/bash\n@daily ./a", ["bash", "-c", "./a"], "not on this machine"),
+        ("TZ=Asia/Tokyo\n@daily ./a", "./a", '"timezone"'),
+        ("* * * * * php artisan schedule:run", "php artisan schedule:run", '"stay_awake"'),
+    ],
+)
+def test_lines_that_are_saved(text, command, note):
+    found = read_jobs(text.encode(), "crontab")
+    assert [job["command"] for job in found.jobs] == [command] and not found.doubted
+    assert [note in one for one in found.notes] == ([True] if note else [])
+
+
+def test_a_system_crontab_needs_its_user_column():
+    assert read_jobs(b"@daily php a.php\n@daily /bin/a b", "cron.d").left_out == 2
+    assert {format_of(name) for name in ("/etc/crontab", "/etc/cron.d/shop")} == {"cron.d"}
+
+
+def test_mailto():
+    rows = sample("crontab", "notify_on")[0]
+    assert rows == [(None,), *[("output",)] * 4, ("never",)]
+
+
+@pytest.mark.parametrize("setting", ["SITE=b", "CRON_TZ=Asia/Tokyo", "HOME=/srv"])
+def test_jobs_that_differ_in_a_setting_are_two_jobs(setting):
+    first, second = read_jobs(f"@daily ./a\n{setting}\n@daily ./a".encode(), "crontab").jobs
+    assert new_tasks([second], [first]) == [second | {"name": "a-2"}]
+    assert new_tasks([first, second], [second]) == [first | {"name": "a-2"}]
+
+
+@pytest.mark.parametrize(("minutes", "noted"), [("*", True), ("*/2", True), ("*/5", False)])
+def test_notes_point_to_stay_awake_and_lanes(minutes, noted):
+    notes = " ".join(plan_import(read_jobs(f"{minutes} * * * * a".encode(), "crontab"), None)[1])
+    assert ("stay_awake" in notes) == noted and '"lane"' in notes
+
+
+@pytest.mark.parametrize(
+    ("pattern", "seconds", "timeout"),
+    [(one, 10, "10s") for one in ("api/**", "api/**/*.js", "src/app/api/cron/sync/route.ts")]
+    + [(one, 10, "5m") for one in ("api/*.js", "api/cron/other.py")]
+    + [("api/cron/*", 9999, "3600s"), ("api/cron/*", "max", "5m")],
+)
+def test_max_duration_is_the_timeout(pattern, seconds, timeout):
+    crons = [{"path": "/api/cron/sync?a=1", "schedule": "0 1 * * *"}]
+    raw = json.dumps({"crons": crons, "functions": {pattern: {"maxDuration": seconds}}}).encode()
+    assert read_jobs(raw, "vercel", "http://x").jobs[0]["timeout"] == timeout
+
+
+def test_a_doubted_job_is_printed_but_not_saved(site):
+    crontab = site.write("jobs", "@daily shopuser /srv/clean.sh\n@daily ./a\n")
+    assert len(json.loads(site.cli("import", crontab, code=1).stdout)["tasks"]) == 2
+    assert "Line 1" in site.cli("import", crontab, "--write", code=1).stderr
+    assert [task["name"] for task in jsonc.parse(site.path.read_text())["tasks"]] == ["a"]
 
 
 def test_the_command(site):

@@ -46,7 +46,7 @@ def import_jobs(file: BinaryIO, format: str | None, base: str | None, write: boo
             editor.save()
         notes.append(f"Added {plural(len(tasks), 'task')}.")
     click.echo("\n".join(map(one_line, notes)), err=True)
-    sys.exit(bool(found.left_out or not found.jobs))
+    sys.exit(bool(found.left_out or found.doubted or not found.jobs))
 
 
 @click.command()

@@ -5,16 +5,19 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable
+from itertools import pairwise
 from typing import Any
 
 import charset_normalizer
 
 from webcron.tasksfile import MAX_FILE_SIZE
+from webcron.tasksfile.cron import parse_cron
 from webcron.tasksfile.edit import TasksFileEditor
 from webcron.tasksfile.importers.crontab import read_crontab, read_winbatch
 from webcron.tasksfile.importers.ini import read_ini
 from webcron.tasksfile.importers.result import ImportResult, UnreadableFile
 from webcron.tasksfile.importers.vercel import read_vercel
+from webcron.tasksfile.keys import TASK_KEYS
 
 FORMATS = ("crontab", "cron.d", "winbatch", "ini", "vercel")
 _ENCODINGS = ["utf_8", "cp1252", "utf_16"]
@@ -22,6 +25,8 @@ _ENCODINGS = ["utf_8", "cp1252", "utf_16"]
 
 def format_of(filename: str) -> str:
     name = filename.lower()
+    if name == "/etc/crontab" or re.search(r"cron\.d(/[^/]+)?$", name):
+        return "cron.d"
     return (
         "ini" if name.endswith(".ini") else "vercel" if name.endswith("vercel.json") else "crontab"
     )
@@ -56,19 +61,40 @@ def read_jobs(raw: bytes, format: str, base: str = "") -> ImportResult:
 def plan_import(
     found: ImportResult, editor: TasksFileEditor | None
 ) -> tuple[list[dict[str, Any]], list[str]]:
-    """The tasks to add to the editor's file, or to a new one, and the notes for the person."""
-    tasks = new_tasks(found.jobs, editor.parsed.raw_entries.values() if editor else [])
+    """The tasks to add to the editor's file, or to print, and the notes for the person."""
+    doubted = set(map(id, found.doubted)) if editor else set()
+    jobs = [job for job in found.jobs if id(job) not in doubted]
+    tasks = new_tasks(jobs, editor.parsed.raw_entries.values() if editor else [])
     notes = list(found.notes)
-    if known := len(found.jobs) - len(tasks):
+    if known := len(jobs) - len(tasks):
         notes.append(f"{known} of the jobs are in the tasks file already.")
     if any("timezone" not in job for job in found.jobs):
         zone = editor.zone if editor else "UTC, or the zone of the file that you add them to"
         notes.append(f'Times are taken as {zone}. If they were not, set "timezone".')
+    stays_awake = editor and editor.parsed.options and editor.parsed.options.stay_awake
+    if not stays_awake and any(map(_is_frequent, tasks)):
+        notes.append(
+            'Tasks start only at a hit. For those that run more often, set "stay_awake" to more '
+            "than the time between hits."
+        )
     if found.jobs:
-        notes.append('Tasks run one at a time, so a long one delays the others: check "timeout".')
+        notes.append(
+            'Tasks run one at a time, so a long one delays the others: give it a "lane" of its '
+            'own, and check "timeout".'
+        )
     else:
         notes.append("No jobs were found. Is it the right format?")
     return tasks, notes
+
+
+def _is_frequent(job: dict[str, Any]) -> bool:
+    """Whether two slots lie closer than the five minutes between a usual pinger's hits."""
+    if "cron" not in job:
+        return bool(TASK_KEYS["every"].parse(job["every"]) < 300)
+    minutes = parse_cron(job["cron"], "UTC")[0].fields.split()[0]
+    return minutes == "*" or any(
+        later - earlier < 5 for earlier, later in pairwise(sorted(map(int, minutes.split(","))))
+    )
 
 
 def new_tasks(
@@ -91,4 +117,5 @@ def new_tasks(
 
 def _job_identity(task: dict[str, Any]) -> str:
     """The keys that stay the same when someone renames an imported task, or changes its limits."""
-    return json.dumps([task.get(key) for key in ("cron", "every", "start", "command", "url")])
+    keys = ("cron", "every", "start", "command", "url", "env", "timezone")
+    return json.dumps([task.get(key) for key in keys], sort_keys=True)

@@ -2,15 +2,30 @@
 
 import re
 import shlex
+import shutil
 from collections.abc import Iterator
 
 from webcron.core.secrets import literal
 from webcron.core.text import quoted, shorten
+from webcron.tasksfile.cron import WEEKDAY_NAMES
 from webcron.tasksfile.importers.result import ImportResult, name_for
 
+MAX_COMMAND_LENGTH = 10_000
 _SETTING = re.compile(r"([A-Za-z_]\w*)\s*=\s*(.*)")
 _JOB = re.compile(r"(@\S+|[\d*]\S*(?:\s+\S+){4})(?:\s+(.*))?")
-_USUAL_USERS = re.compile(r"(root|www-data|nobody|apache|nginx|postgres|ubuntu|deploy|www)\s+\S")
+_SIXTH_FIELD = re.compile(
+    rf"(?i)(?:[\d*?]|{'|'.join(WEEKDAY_NAMES)})(?:[,/#-](?:\d+|[a-z]+)|[\dL])*+"
+)
+_USER = re.compile(r"[A-Za-z_][\w.-]*")
+_USUAL_USERS = re.compile(r"root|www-data|nobody|apache|nginx|postgres|ubuntu|deploy|www")
+_USUAL_PROGRAMS = re.compile(
+    r"cd|test|source|export|exec|command|eval|set|umask|ulimit|time|if|for|while|env|nice|flock"
+    r"|(ba|z)?sh|(ea-)?php[\d.]*|python[\d.]*|node|ruby|perl|java|curl|wget|rsync|rclone|find"
+    r"|run-parts|logrotate|chronic|cronic|npm|bundle|wp|.*\.(sh|py|php|pl|rb|js)"
+)
+_SHELLS = ("bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish")
+_QUOTED_OR_COMMENT = re.compile(r"""\\.|'[^']*'|"(?:[^"\\]|\\.)*+"|(?<!\S)(#.*)""")
+_BACKGROUND = re.compile(r"(?<![&<>|])&(?![&>])")
 
 
 def _lines(text: str) -> Iterator[tuple[int, str, str]]:
@@ -28,55 +43,148 @@ def _job(number: int, line: str, result: ImportResult) -> tuple[str, str] | None
     if not (found := _JOB.fullmatch(line)):
         result.leave_out(number, "it is not a schedule of five fields followed by a command")
         return None
-    return " ".join(found[1].split()), found[2] or ""
+    schedule, command = " ".join(found[1].split()), found[2] or ""
+    if command and _SIXTH_FIELD.fullmatch(command.split()[0]):
+        result.leave_out(number, "it has more than five time fields: remove the seconds or year")
+        return None
+    return schedule, command
 
 
 def read_crontab(text: str, result: ImportResult, *, has_user: bool) -> None:
     env: dict[str, str] = {}
-    shell, zone = "/bin/sh", None
+    shell = zone = notify_on = None
     for number, line, comment in _lines(text):
         if setting := _SETTING.fullmatch(line):
             name, value = setting[1], re.sub(r"""^(["'])(.*)\1$""", r"\2", setting[2])
-            if name.upper() in ("MAILTO", "MAILFROM"):
+            if name.upper() == "MAILTO":
+                notify_on = "output" if value else "never"
                 if value:
-                    result.note(number, f'{name} is dropped: for alerts on failure, set "notify"')
+                    result.note(number, 'MAILTO became "notify_on": set "notify" to get the mail')
+            elif name.upper() == "MAILFROM":
+                result.note(number, 'MAILFROM is dropped: the sender is part of "notify"')
             elif name == "SHELL":
-                shell = value
+                shell = _shell(number, value, result)
             elif name == "CRON_TZ":
                 zone = value
             else:
                 env[name] = value
+                if name == "TZ":
+                    result.note(number, 'TZ only reaches the commands: for times, set "timezone"')
         elif job := _job(number, line, result):
             schedule, command = job
             user = ""
             if has_user:
                 user, command = [*command.split(maxsplit=1), "", ""][:2]
-            elif _USUAL_USERS.match(command):
-                result.note(number, "this looks like a user column; if so, use --format cron.d")
-            if not command:
-                result.leave_out(number, "it has no command")
+            if user and (not _USER.fullmatch(user) or _USUAL_PROGRAMS.fullmatch(user)):
+                result.leave_out(number, "it has no user column: use the format crontab")
                 continue
-            script = _with_input(command)
+            if not (script := _script(number, command, shell, result)):
+                continue
             added = result.add(
                 number,
+                doubt=(None if has_user else _user_doubt(command)) or _shell_doubt(script),
                 name=name_for(command.partition("%")[0]),
                 description=comment,
                 cron=schedule,
                 timezone=zone,
-                command=script if shell == "/bin/sh" else [shell, "-c", script],
+                command=[shell, "-c", script] if shell else script,
                 env={name: literal(value) for name, value in env.items()},
                 cwd=env.get("HOME", "~"),
                 timeout="1h",
+                notify_on=notify_on,
             )
             if added and user:
                 result.note(number, f"the user {quoted(user)} is dropped: tasks run as the server")
+            if added and re.search(r"\bschedule[:/]run\b", command):
+                result.note(
+                    number,
+                    "this starts only what is due in that minute, so it needs a start in every "
+                    'minute: set "stay_awake" to more than the time between hits, or have a hit '
+                    'each minute, and give it a "lane" of its own',
+                )
 
 
-def _with_input(command: str) -> str:
+def _shell(number: int, path: str, result: ImportResult) -> str | None:
+    """None stands for sh."""
+    name = path.rpartition("/")[2]
+    if name not in _SHELLS:
+        if name != "sh":
+            result.note(number, f"the shell {quoted(path)} is dropped: commands run in sh")
+        return None
+    if path == "/bin/bash" or shutil.which(path):
+        return path
+    result.note(number, f"{quoted(path)} is not on this machine: commands need {name} on the PATH")
+    return name
+
+
+def _is_program(word: str) -> bool:
+    return bool(_USUAL_PROGRAMS.fullmatch(word) or shutil.which(word))
+
+
+def _user_doubt(command: str) -> str | None:
+    first, second = [*command.split(maxsplit=2), ""][:2]
+    if not _USER.fullmatch(first) or not re.match(r"[\w/~$.(\[{]", second):
+        return None
+    starts_command = re.match(r"[/~$(\[{]|\.|\w+[=/]", second) or _is_program(second)
+    if _USUAL_USERS.fullmatch(first) or (starts_command and not _is_program(first)):
+        return (
+            f"{quoted(first)} looks like a user. If it is, use --format cron.d; "
+            "if it is a program, write its full path"
+        )
+    return None
+
+
+def _syntax(script: str) -> str:
+    """The script at the same length, with quoted text as _ and comments as spaces."""
+    return _QUOTED_OR_COMMENT.sub(lambda found: (" " if found[1] else "_") * len(found[0]), script)
+
+
+def _is_unfinished(script: str) -> bool:
+    syntax = _syntax(script)
+    is_open = syntax.count("`") % 2 or syntax.count("(") > syntax.count(")")
+    return bool(is_open or re.search(r"""['"\\]""", syntax))
+
+
+def _shell_doubt(script: str) -> str | None:
+    syntax = _syntax(script)
+    if _is_unfinished(script):
+        return "a quote or bracket is not closed, or the line ends in a backslash"
+    if re.search("[\u201c\u201d]", syntax):
+        return "it has curly quotes, which a shell doesn't take as quotes: type plain ones"
+    if _BACKGROUND.search(syntax) and not re.search(r"\b(wait|setsid)\b", syntax):
+        return (
+            "an & puts a job in the background, where it is stopped when the task ends: "
+            'put a URL in quotes, or end the line with "wait"'
+        )
+    return None
+
+
+def _script(number: int, command: str, shell: str | None, result: ImportResult) -> str | None:
     """In a crontab, % is a line break, and what follows the first is the command's input."""
     unescaped = re.sub(r"\\.|%", lambda m: {"\\%": "%", "%": "\n"}.get(m[0], m[0]), command)
     script, has_input, given = unescaped.partition("\n")
-    if not (has_input and given):
+    if not script.strip():
+        result.leave_out(number, "it has no command")
+        return None
+    if len(script) > MAX_COMMAND_LENGTH:
+        result.leave_out(number, "the command is too long: put it in a script")
+        return None
+    if has_input and _is_unfinished(script):
+        result.leave_out(number, "cron cuts the command at a bare %, so it never ran: write \\%")
+        return None
+    # A % after a space or a whole word is how input is given on purpose.
+    if has_input and re.search(r"[+=/?]", script.split(" ")[-1]):
+        result.note(number, "as in cron, a bare % ends the command; for a percent sign, write \\%")
+    last = re.search(r"(?<![&<>|])&(\s*disown)?(?=\s*$)", _syntax(script))
+    if last and "setsid" not in script:
+        script = (script[: last.start()] + script[last.end() :]).strip()
+        result.note(number, "the last & is dropped, so that the task waits for its job")
+    if not shell:
+        # Where sh is not bash, &> would put the job in the background.
+        for found in reversed([*re.finditer(r"&(>>?\s*[^\s;&|()]+)", _syntax(script))]):
+            target = script[found.start(1) : found.end()]
+            script = f"{script[: found.start()].rstrip()} {target} 2>&1{script[found.end() :]}"
+    if not given:
         return script
     # On lines of its own, so that a trailing comment can't swallow the bracket.
     return f"printf %s {shlex.quote(given.removesuffix(chr(10)) + chr(10))} | (\n{script}\n)"

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import PurePosixPath
+from typing import Any
 
 from webcron.core.secrets import literal
 from webcron.core.text import quoted
@@ -42,7 +43,7 @@ def _add(result: ImportResult, number: int, name: str, comment: str, keys: dict[
     if period == "monthly":
         period = "28 days"
         result.note(number, 'monthly is 28 days there, and so here; "cron": "@monthly" is not')
-    action: dict[str, str | list[str]] = {"url": literal(path)}
+    action: dict[str, Any] = {"url": literal(path)}
     if not re.match(r"(?i)https?://", path):
         # In Uniform Server, a leading \ stands for the server's folder.
         path = result.with_slashes(number, path.removeprefix("\\"))

@@ -16,6 +16,7 @@ class ImportResult:
         self.jobs: list[dict[str, Any]] = []
         self.notes: list[str] = []
         self.left_out = 0
+        self.doubted: list[dict[str, Any]] = []  # Those of the jobs that are shown, but not saved.
 
     def note(self, line: int, text: str) -> None:
         self.notes.append(f"Line {line}: {text}")
@@ -24,18 +25,22 @@ class ImportResult:
         self.left_out += 1
         self.note(line, f"left out: {why}")
 
-    def add(self, line: int, **keys: Any) -> bool:
+    def add(self, line: int, *, doubt: str | None = None, **keys: Any) -> bool:
         """The job passes the same checks as in a tasks file, or it is left out."""
         job = {key: value for key, value in keys.items() if value}
         _, diagnostics = parse_task(job, "UTC")
         for key, text in diagnostics.warnings.items():
-            self.note(line, f"{key}: {text}")
+            if key != "command":  # Those are about typing JSON, or an & that the reader has seen.
+                self.note(line, f"{key}: {text}")
         if diagnostics.problems:
             self.leave_out(line, "; ".join(diagnostics.problems.values()))
         elif len(self.jobs) == MAX_TASKS:
             raise UnreadableFile(f"It has more jobs than the limit of {MAX_TASKS:,}.")
         else:
             self.jobs.append(job)
+            if doubt:
+                self.doubted.append(job)
+                self.note(line, f"in doubt, so not saved: {doubt}")
         return not diagnostics.problems
 
     def with_slashes(self, line: int, path: str) -> str:
@@ -47,16 +52,26 @@ class ImportResult:
 
 _COMMAND_PREFIX = re.compile(
     r"(cd|test|\[|export|source|\.|sleep)\s.*?(&&|;)|\w+=\S*|-\S*"
-    r"|(\S*/)?(env|nice|exec|nohup|sh|bash|python[\d.]*|php[\d.]*|node|perl|ruby)(?=\s)"
+    r"|(\S*/)?(env|(io)?nice|exec|nohup|sh|bash|python[\d.]*|(ea-)?php[\d.]*|node|perl|ruby)(?=\s)"
+    r"|(\S*/)?(timeout|chronic|cronic|bundle|(uv|poetry|pipenv)\s+run)(?=\s)"
+    r"|(\S*/)?flock(\s+-\S+(\s+\d+)?)*+\s+\S+|\d+[smh]?(?=\s)"
     r"|(\S*/)?(curl|wget)\s.*?https?://(\S*@)?(?=[\w.-]+)"
+)
+# Programs whose first argument says what they do.
+_SUBCOMMAND = re.compile(
+    r"(?:\S*/)?(?:manage\.py|django-admin|artisan|console|flask|rake|rails|drush|occ|magento|wp"
+    r"|make|npm|yarn|pnpm)(?:\s+(?:run(?=\s)|(?:--app|-A|-C)\s+\S+|-\S+))*+"
+    r"\s+([A-Za-z][\w:-]*)(?!\S)"
 )
 
 
 def name_for(command: str) -> str:
-    """The program or page that a command is about. Never its arguments, which may be secret."""
+    """The program, subcommand or page of a command. Never other arguments, which may be secret."""
     rest = command[:1000].strip()
     while skipped := _COMMAND_PREFIX.match(rest):
         rest = rest[skipped.end() :].lstrip()
+    if subcommand := _SUBCOMMAND.match(rest):
+        rest = subcommand[1]
     parts = re.split(r"[\s?]", rest, maxsplit=1)[0].strip("'\"/").split("/")
     # In a heartbeat's URL the last part is the key.
     word = next((part for part in reversed(parts) if len(re.findall(r"\d", part)) < 5), "")

@@ -1,9 +1,12 @@
 """The "crons" of vercel.json."""
 
+from fnmatch import fnmatchcase
+
 from webcron.core.secrets import literal
 from webcron.tasksfile import jsonc
 from webcron.tasksfile.importers.result import ImportResult, UnreadableFile, name_for
 from webcron.tasksfile.jsonedit import Container
+from webcron.tasksfile.keys import MAX_TIMEOUT
 
 
 def read_vercel(text: str, result: ImportResult, *, base: str) -> None:
@@ -30,7 +33,31 @@ def read_vercel(text: str, result: ImportResult, *, base: str) -> None:
             timezone="UTC",
             url=literal(base.rstrip("/") + path.strip()),
             headers={"Authorization": "Bearer ${CRON_SECRET}"},
-            timeout="5m",
+            timeout=_timeout(path.strip(), top.get("functions")),
         )
     if result.jobs:
         result.notes.append("The tasks send ${CRON_SECRET}: set it in the environment or in .env.")
+
+
+def _timeout(path: str, functions: object) -> str:
+    """The maxDuration of the first pattern that fits a file which could serve the path."""
+    route = path.partition("?")[0].strip("/")
+    stems = [
+        route,
+        f"{route}/index",
+        f"pages/{route}",
+        f"pages/{route}/index",
+        f"app/{route}/route",
+    ]
+    for pattern, settings in functions.items() if isinstance(functions, dict) else ():
+        seconds = settings.get("maxDuration") if isinstance(settings, dict) else None
+        wanted = pattern.removeprefix("src/").partition(".")[0]
+        if type(seconds) is int and seconds > 0 and any(_fits(stem, wanted) for stem in stems):
+            return f"{min(seconds, MAX_TIMEOUT)}s"
+    return "5m"
+
+
+def _fits(stem: str, pattern: str) -> bool:
+    if "**" in pattern:
+        return fnmatchcase(stem, pattern.replace("**/", "*"))
+    return stem.count("/") == pattern.count("/") and fnmatchcase(stem, pattern)
