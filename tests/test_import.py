@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from tests.harness import DATA
 from tests.rules.simulator import messages
 from webcron.tasksfile import jsonc
+from webcron.tasksfile.edit import TasksFileEditor
 from webcron.tasksfile.importers import FORMATS, format_of, new_tasks, plan_import, read_jobs
 from webcron.tasksfile.importers.result import UnreadableFile, name_for
 from webcron.tasksfile.jsonedit import Container
@@ -216,6 +217,14 @@ def test_max_duration_is_the_timeout(pattern, seconds, timeout):
     crons = [{"path": "/api/cron/sync?a=1", "schedule": "0 1 * * *"}]
     raw = json.dumps({"crons": crons, "functions": {pattern: {"maxDuration": seconds}}}).encode()
     assert read_jobs(raw, "vercel", "http://x").jobs[0]["timeout"] == timeout
+
+
+@pytest.mark.parametrize(("used", "lanes"), [(0, 3), (7, 0)])
+def test_vercel_jobs_run_side_by_side_if_lanes_are_free(site, used, lanes):
+    site.tasks(*({"name": n, "every": 5, "command": "x", "lane": n} for n in range(used)))
+    found = read_jobs(raw_sample("vercel"), "vercel", "http://x")
+    tasks = plan_import(found, TasksFileEditor(site.path))[0]
+    assert len(tasks) == 3 and len({task["lane"] for task in tasks if "lane" in task}) == lanes
 
 
 def test_a_doubted_job_is_printed_but_not_saved(site):

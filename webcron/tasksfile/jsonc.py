@@ -18,6 +18,7 @@ _CAUSES_BY_NEXT_TEXT = {
     "#": "comments begin with //, not #",
     r"/\*": "this comment is never closed: end it with */",
     f"[{_CURLY_QUOTES}]": _CURLY_CAUSE,
+    "```": "this line is Markdown, not JSON: remove it",
     "['`]": 'text goes in plain double quotes (")',
     r"[^\S \t\r\n]|[\u200b\ufeff]": "this is an invisible or unusual space: type it again",
     r"(True|False|None|TRUE|FALSE|NULL)\b": "write true, false or null, in lower case",

@@ -18,6 +18,7 @@ from webcron.tasksfile.importers.ini import read_ini
 from webcron.tasksfile.importers.result import ImportResult, UnreadableFile
 from webcron.tasksfile.importers.vercel import read_vercel
 from webcron.tasksfile.keys import TASK_KEYS
+from webcron.tasksfile.parse import MAX_LANES
 
 FORMATS = ("crontab", "cron.d", "winbatch", "ini", "vercel")
 _ENCODINGS = ["utf_8", "cp1252", "utf_16"]
@@ -65,6 +66,9 @@ def plan_import(
     doubted = set(map(id, found.doubted)) if editor else set()
     jobs = [job for job in found.jobs if id(job) not in doubted]
     tasks = new_tasks(jobs, editor.parsed.raw_entries.values() if editor else [])
+    lanes = {task.lane for task in editor.parsed.tasks.values()} if editor else set()
+    if len({"main", *lanes, *(task.get("lane", "main") for task in tasks)}) > MAX_LANES:
+        tasks = [{key: task[key] for key in task if key != "lane"} for task in tasks]
     notes = list(found.notes)
     if known := len(jobs) - len(tasks):
         notes.append(f"{known} of the jobs are in the tasks file already.")
@@ -79,8 +83,8 @@ def plan_import(
         )
     if found.jobs:
         notes.append(
-            'Tasks run one at a time, so a long one delays the others: give it a "lane" of its '
-            'own, and check "timeout".'
+            "Tasks of one lane run one at a time, so a long one delays the others: give it a "
+            '"lane" of its own, and check "timeout".'
         )
     else:
         notes.append("No jobs were found. Is it the right format?")

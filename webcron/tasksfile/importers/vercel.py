@@ -8,6 +8,9 @@ from webcron.tasksfile.importers.result import ImportResult, UnreadableFile, nam
 from webcron.tasksfile.jsonedit import Container
 from webcron.tasksfile.keys import MAX_TIMEOUT
 
+# With background off, jobs in one lane may not all fit into one hit. Each lane costs a process.
+_LANES = 4
+
 
 def read_vercel(text: str, result: ImportResult, *, base: str) -> None:
     try:
@@ -34,6 +37,7 @@ def read_vercel(text: str, result: ImportResult, *, base: str) -> None:
             url=literal(base.rstrip("/") + path.strip()),
             headers={"Authorization": "Bearer ${CRON_SECRET}"},
             timeout=_timeout(path.strip(), top.get("functions")),
+            lane=f"vercel-{len(result.jobs) % _LANES + 1}",
         )
     if result.jobs:
         result.notes.append("The tasks send ${CRON_SECRET}: set it in the environment or in .env.")
