@@ -33,7 +33,7 @@ class ImportResult:
             if key != "command":  # Those are about typing JSON, or an & that the reader has seen.
                 self.note(line, f"{key}: {text}")
         if diagnostics.problems:
-            self.leave_out(line, "; ".join(diagnostics.problems.values()))
+            self.leave_out(line, "; ".join(dict.fromkeys(diagnostics.problems.values())))
         elif len(self.jobs) == MAX_TASKS:
             raise UnreadableFile(f"It has more jobs than the limit of {MAX_TASKS:,}.")
         else:
