@@ -136,10 +136,20 @@ def test_the_environment_wins_and_is_not_changed(tmp_path, monkeypatch):
 
 
 def test_the_package_and_the_runner_import_little():
-    heavy = {"flask", "click", "requests", "apprise", "psycopg", "jsonyx", "dotenv"}
+    heavy = {
+        "flask",
+        "click",
+        "requests",
+        "apprise",
+        "psycopg",
+        "tinydb",
+        "cronsim",
+        "sqlite3",
+        "dotenv",
+    }
     code = "from webcron import Run; import webcron.runner.main, sys; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert "tinydb" in loaded and not heavy & set(loaded)
+    assert "msgspec" in loaded and not heavy & set(loaded)
 
 
 def test_any_alphabet_works_in_a_narrow_locale(site):
@@ -165,3 +175,21 @@ def test_a_setting_with_no_effect_is_named_with_its_line(site, line, warning):
     site.write(".env", f"WEB_CONCURRENCY=2\n{line}\n")
     [found] = site.status().warnings()
     assert found.startswith(".env, line 2: ") and warning in found and "hidden" not in found
+
+
+def test_a_file_with_no_optional_key_loads_no_optional_module(site):
+    site.write("jobs.py", "import sys\ndef job(): print(*sys.modules)")
+    site.run_one(call="jobs:job")
+    site.make_due("one")
+    code = "import sys, webcron; webcron.tick(25); print(*sys.modules)"
+    in_worker = subprocess.check_output([sys.executable, "-c", code], cwd=site.folder, text=True)
+    loaded = [
+        name for name in f"{in_worker} {site.history()[0].output}".split() if "webcron" in name
+    ]
+    optional = (
+        r"queue|sqlite|awake|timer|followup|postgres|notify$|digest|migrate|backup|\.web|parse"
+    )
+    assert (
+        "webcron.runner.loop" in loaded
+        and [name for name in loaded if re.search(optional, name)] == []
+    )

@@ -191,7 +191,7 @@ def test_a_system_crontab_needs_its_user_column():
 
 def test_mailto():
     rows = sample("crontab", "notify_on")[0]
-    assert rows == [(None,), *[("output",)] * 4, ("never",)]
+    assert rows == [(None,), *[("output",)] * 4, (None,)]
 
 
 @pytest.mark.parametrize("setting", ["SITE=b", "CRON_TZ=Asia/Tokyo", "HOME=/srv"])

@@ -57,7 +57,7 @@ def read_crontab(text: str, result: ImportResult, *, has_user: bool) -> None:
         if setting := _SETTING.fullmatch(line):
             name, value = setting[1], re.sub(r"""^(["'])(.*)\1$""", r"\2", setting[2])
             if name.upper() == "MAILTO":
-                notify_on = "output" if value else "never"
+                notify_on = "output" if value else None
                 if value:
                     result.note(number, 'MAILTO became "notify_on": set "notify" to get the mail')
             elif name.upper() == "MAILFROM":
