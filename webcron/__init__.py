@@ -1,7 +1,19 @@
 """Cron for hosts that have none."""
 
+import os
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+# Old versions of Python have to get this far, so this file uses no syntax newer than 3.6.
+if sys.version_info < (3, 11):  # noqa: UP036
+    _found = f"{sys.executable} is Python {sys.version.split()[0]}"
+    _message = f"webcron needs Python 3.11 or later, but {_found}."
+    if "GATEWAY_INTERFACE" in os.environ:
+        print("Status: 503 Service Unavailable\nContent-Type: text/plain\n")
+        if "tick/include" not in os.environ.get("PATH_INFO", ""):  # It would land in a page.
+            print(_message, "Name a newer one in the first line of the CGI script.")
+    raise ImportError(_message)
 
 if TYPE_CHECKING:
     from webcron.api import GiveUp, Reschedule, Run
@@ -9,6 +21,7 @@ if TYPE_CHECKING:
     from webcron.scheduler.queue import cancel, enqueue
     from webcron.store import StoreError
     from webcron.web.app import create_app
+    from webcron.web.cgi import cgi
     from webcron.web.wsgi import WebcronMiddleware
 
 __version__ = "0.1.0"
@@ -19,6 +32,7 @@ __all__ = [
     "StoreError",
     "WebcronMiddleware",
     "cancel",
+    "cgi",
     "create_app",
     "enqueue",
     "tick",
@@ -32,6 +46,7 @@ _MODULES = {
     "WebcronMiddleware": "web.wsgi",
     "StoreError": "store",
     "cancel": "scheduler.queue",
+    "cgi": "web.cgi",
     "enqueue": "scheduler.queue",
     "create_app": "web.app",
     "tick": "scheduler.dispatch",
