@@ -15,7 +15,7 @@ from webcron.core import secrets
 from webcron.core.models import AttemptResult, Options, Task, TaskState
 from webcron.core.secrets import Masker, UnsetVariable, expand
 from webcron.core.text import format_duration, iso, shorten
-from webcron.runner import call
+from webcron.runner import call, interpreter
 from webcron.runner.processgroup import TAIL_SIZE, ProcessGroup
 from webcron.runner.protocol import ChildMessage, RunnerArgs, TaskError, failed, never_began
 from webcron.runner.supervisor import Supervisor
@@ -159,9 +159,8 @@ class Attempt:
             os.environ.pop(name, None)
         if "WEBCRON_TASKS" in os.environ:  # It may be relative to the server's working folder.
             os.environ["WEBCRON_TASKS"] = str(environment.tasks_path)
-        path = [os.path.dirname(sys.executable), os.environ.get("PATH") or os.defpath]
         os.environ.update(
-            PATH=os.pathsep.join(path),
+            interpreter.path_variables(environment.variables["WEBCRON_STORE"]),
             WEBCRON_TASK=task.name,
             WEBCRON_SLOT=iso(running.slot, task.timezone),
             WEBCRON_ATTEMPT=str(running.attempt),

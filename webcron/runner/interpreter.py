@@ -1,0 +1,50 @@
+"""Making `python` and `webcron`, in a task's command, mean the ones that webcron runs on."""
+
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from webcron.store.local import local_folder
+
+# PYTHONPATH is set here and not for the whole task, where it would break any other Python.
+_SCRIPT = """#!/bin/sh
+export PYTHONPATH="$WEBCRON_RUNNER_IMPORTS${PYTHONPATH:+:$PYTHONPATH}"
+exec "$WEBCRON_RUNNER_PYTHON" %s"$@"
+"""
+_COMMANDS = {"python": "", "python3": "", "webcron": "-P -m webcron "}
+
+
+def path_variables(store: str) -> dict[str, str]:
+    """PATH, and what the scripts on it need."""
+    folder = os.path.dirname(sys.executable)
+    path = f"{folder}:{os.environ.get('PATH') or os.defpath}"
+    has_commands = all(os.path.exists(f"{folder}/{name}") for name in ("python", "webcron"))
+    if not (has_commands and msgspec.__file__.startswith(sys.prefix + "/")):
+        with suppress(OSError):  # Most tasks need neither command, so they run all the same.
+            return {
+                "PATH": f"{_write_scripts(local_folder(store) / 'bin')}:{path}",
+                "WEBCRON_RUNNER_PYTHON": sys.executable,
+                "WEBCRON_RUNNER_IMPORTS": ":".join(filter(_has_packages, dict.fromkeys(sys.path))),
+            }
+    return {"PATH": path}
+
+
+def _has_packages(folder: str) -> bool:
+    """Not a standard library: with WEBCRON_PYTHON, sys.path has the server's too."""
+    is_standard = folder.endswith("lib-dynload") or os.path.exists(f"{folder}/os.py")
+    return os.path.exists(folder) and not is_standard
+
+
+def _write_scripts(folder: Path) -> Path:
+    folder.mkdir(0o700, exist_ok=True)
+    for name, arguments in _COMMANDS.items():
+        script, text = folder / name, (_SCRIPT % arguments).encode()
+        if not (os.access(script, os.X_OK) and script.read_bytes() == text):
+            draft = folder / f"{name}.{os.getpid()}"  # Another lane may be running the script.
+            draft.write_bytes(text)
+            draft.chmod(0o700)
+            draft.replace(script)
+    return folder
