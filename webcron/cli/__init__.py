@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import webcron
-from webcron.cli import data, queue, runs, setup, tasks
+from webcron.cli import bundle, data, queue, runs, setup, tasks
 from webcron.cli.common import tasks_option
 from webcron.scheduler.control import NoSuchTask
 from webcron.store import StoreError
@@ -37,7 +37,7 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # A name may be in any alphabet.
 
 
-for _module in (setup, tasks, runs, queue, data):
+for _module in (setup, tasks, runs, queue, data, bundle):
     for _command in vars(_module).values():
         if isinstance(_command, click.Command):
             main.add_command(tasks_option(_command))
