@@ -1,0 +1,167 @@
+"""`webcron bundle`, and the unpacked bundle under Apache."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import zipfile
+from importlib.metadata import distribution
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+
+from tests.harness import REPO, Site, free_port, task
+from tests.test_servers import (
+    SYSTEM_PYTHON,
+    apache,
+    check_own_commands,
+    need_same_system_python,
+    run_cgi,
+)
+
+VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
+BASE = "/webcron/webcron.cgi"
+OWN_HTACCESS = "# The site's own.\n"
+
+
+def make_wheels(name, folder):
+    """Of all that an installed distribution needs."""
+    for need in map(Requirement, distribution(name).requires or ()):
+        if need.marker and not need.marker.evaluate({"extra": ""}):
+            continue
+        found = distribution(need.name)
+        wheel = folder / f"{re.sub(r'[-.]', '_', found.name)}-{found.version}-py3-none-any.whl"
+        if not wheel.exists():
+            with zipfile.ZipFile(wheel, "w") as archive:
+                for file in found.files:
+                    if ".." not in file.parts and file.suffix != ".pyc":
+                        archive.write(file.locate(), file)
+            make_wheels(need.name, folder)
+
+
+def offline(wheels):
+    pip = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(wheels), "PIP_CONFIG_FILE": os.devnull}
+    return os.environ | pip
+
+
+@pytest.fixture(scope="module")
+def bundle(tmp_path_factory):
+    make_wheels("webcron", wheels := tmp_path_factory.mktemp("wheels"))
+    with Site(tmp_path_factory.mktemp("bundle")) as site:
+        site.tasks(task("bundled"))
+        site.cli("bundle", "site.zip", "--python", VERSION, env=offline(wheels))
+        assert site.settings.token.encode() not in zipfile.ZipFile(site.folder / "site.zip").read(
+            "webcron-private/new/.env"
+        )
+    return site.folder / "site.zip"
+
+
+@pytest.fixture
+def account():
+    need_same_system_python()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Site(Path(folder, "webcron-private")) as site,
+    ):
+        site.settings.env_file.unlink()
+        site.port = free_port()
+        site.write("../public_html/.htaccess", OWN_HTACCESS)
+        yield site
+
+
+def unpack(bundle, folder, only=""):
+    """As `unzip -o` does, for the owner of the folder."""
+    owner = folder.stat()
+    with zipfile.ZipFile(bundle) as archive:
+        for entry in archive.infolist():
+            if entry.filename.endswith(only):
+                path = archive.extract(entry, folder)
+                os.chmod(path, entry.external_attr >> 16 & 0o777)
+                os.chown(path, owner.st_uid, owner.st_gid)
+
+
+def serve(site):
+    # SITE marks the runners as this test's.
+    module = "LoadModule env_module /usr/lib/apache2/modules/mod_env.so"
+    return apache(site, "cgi", f"{module}\nSetEnv SITE {site.folder}\n")
+
+
+def test_a_bundle_runs_and_a_second_one_destroys_nothing(bundle, account):
+    home = account.folder.parent
+    unpack(bundle, home)
+    shipped = (account.folder / "new/.env").read_text()
+    server = serve(account)
+    assert 'name="password"' in server.get(BASE).text
+    env_file, token = account.settings.env_file, account.settings.token
+    assert env_file.read_text() == shipped
+    assert env_file.stat().st_mode & 0o777 == bundle.stat().st_mode & 0o777 == 0o600
+    assert server.get(f"{BASE}/tick", headers={"Authorization": f"Bearer {token}"}).ok
+    account.wait_for_runners()
+    assert account.lines() == ["bundled"] and account.status().problems() == []
+    check_own_commands(account, server, BASE)
+
+    edited = account.path.read_text()
+    unpack(bundle, home)
+    account.write("new/.env", "WEBCRON_TOKEN=the-token-of-a-second-bundle")
+    assert server.get(f"{BASE}/tick?token={token}").ok
+    account.wait_for_runners()
+    assert env_file.read_text() == shipped and "bundled" in account.path.read_text()
+    assert [old.read_text() for old in account.folder.glob("tasks.json.until-*")] == [edited]
+    assert (home / "public_html/.htaccess").read_text() == OWN_HTACCESS
+
+    code = (
+        f"import runpy; app = runpy.run_path('{account.folder}/passenger_wsgi.py')['application']"
+    )
+    code += f"; print(app.test_client().get('/health?token={token}').json)"
+    assert "'healthy'" in run_cgi(SYSTEM_PYTHON, "-Sc", code).stdout
+
+
+def test_no_secret_is_served_from_the_wrong_place(bundle, account):
+    root = account.folder.parent / "public_html"
+    unpack(bundle, root)
+    shipped = (root / "webcron-private/new/.env").read_text()
+    server = serve(account)
+    assert server.get("/webcron-private/new/.env").status_code == 403
+    assert 'name="password"' in server.get(f"/public_html{BASE}").text
+    for name in (".env", "tasks.json"):
+        assert server.get(f"/webcron-private/{name}").status_code == 403
+    # The zip itself may have been fetched.
+    assert not set(shipped.split()) & set((root / "webcron-private/.env").read_text().split())
+    assert (root / ".htaccess").read_text() == OWN_HTACCESS
+
+
+def test_the_script_says_what_is_missing(bundle, tmp_path):
+    unpack(bundle, tmp_path, only="webcron.cgi")
+    script = tmp_path / f"public_html{BASE}"
+    assert "webcron-private is missing" in run_cgi(sys.executable, script).stdout
+    unpack(bundle, tmp_path, only="webcron_start.py")
+    for python in (sys.executable, *Path.home().glob(".pyenv/versions/3.[69].*/bin/python")):
+        reply = run_cgi(python, script, PATH=os.path.dirname(sys.executable)).stdout
+        assert "unpack the bundle again" in reply  # An old Python has found the right one.
+    start = tmp_path / "webcron-private/webcron_start.py"
+    start.write_text(start.read_text().replace(f'"{VERSION}"', '"3.99"'))
+    shutil.rmtree(start.with_name("__pycache__"))
+    reply = run_cgi(sys.executable, script).stdout
+    assert reply.startswith("Status: 503") and "needs Python 3.99" in reply
+
+
+def test_bad_input(site, tmp_path):
+    def refused(*arguments, code=1):
+        done = site.cli("bundle", *arguments, code=code, env=offline(tmp_path))
+        return done.stdout + done.stderr
+
+    assert "is missing" in refused("site.zip")
+    site.write("tasks.json", "{")
+    assert "mend the tasks file" in refused("site.zip")
+    site.tasks(task("one"))
+    for version in ("3.9", "python3"):
+        assert "3.11 or later" in refused("site.zip", "--python", version, code=2)
+    assert "name a .zip" in refused("tasks.json", code=2)
+    assert "Check the network" in refused("site.zip")
+    code = "import sys, webcron.cli; sys.modules['pip'] = None; webcron.cli.main()"
+    command = [sys.executable, "-c", code, "bundle", site.folder / "site.zip", "--tasks", site.path]
+    assert "needs pip" in subprocess.run(command, cwd=REPO, capture_output=True, text=True).stderr
+    assert not (site.folder / "site.zip").exists()
