@@ -111,3 +111,13 @@ def test_with_background_off_an_alert_with_no_time_left_goes_first_at_the_next_h
     site.tasks(stubborn, task("next", url=f"{web.url}/task"), budget=2, notify=hook(web))
     assert site.outcomes() == [("stubborn", "timeout")] and not web.requests
     assert site.outcomes()[0][0] == "next" and web.requests[0].path == "/"
+
+
+def test_runners_do_not_keep_starting_each_other_without_hits(site):
+    slow = {"every": "1s", "command": "echo >> ran; sleep 1.2"}
+    site.tasks(task("a", **slow), task("b", lane="b", **slow | {"command": "sleep 1.7"}))
+    site.tick(wait=0)
+    wait_until(lambda: site.lines() and time.time() > site.status().tasks["a"].position.next_slot)
+    site.tick(wait=0)
+    site.wait_for_runners()
+    assert len(site.lines()) <= 2

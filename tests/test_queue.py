@@ -301,3 +301,13 @@ def test_the_manuals_unit_test_and_recipes(site):
     assert site.json("next", "job", "--after", "2027-07-01", "--count", 1) == [
         "2027-07-30T17:00:00+00:00"
     ]
+
+
+def test_a_run_of_a_new_task_starts_when_its_busy_lane_is_free(site):
+    site.tasks(blocking_task("long"))
+    site.tick(wait=0)
+    site.task_pid()
+    site.tasks(blocking_task("long"), job())
+    webcron.enqueue("job", tasks=site.path)
+    site.write("go", "")
+    assert wait_until(site.lines) == ["job {}"]

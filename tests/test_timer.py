@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 from tests.harness import alive, send, task, wait_until
+from webcron.runner.awake import read_due
 from webcron.scheduler.dispatch import Dispatcher
 
 
@@ -67,10 +68,20 @@ def test_it_notices_edits_retries_pauses_and_the_env_file(any_site):
 
 
 def test_what_a_pass_left_pending_needs_no_further_hit(site):
-    site.tasks(*(task(name) for name in "abc"), budget=0.001, stay_awake=60)
-    assert site.tick().pending == 2
-    wait_until(lambda: site.lines() == ["a", "b", "c"])
+    site.tasks(*(task(name) for name in "abcd"), budget=0.001, stay_awake=20)
+    assert site.tick().pending == 3
+    wait_until(lambda: site.lines() == [*"abcd"], 20)
     site.wait_for_runners()
+
+
+def test_it_outlasts_a_tasks_file_that_is_missing_for_a_moment(site):
+    site.tasks(task("job", every="10m"), stay_awake="1h")
+    site.tick()
+    wait_until(lambda: len(site.processes()) == 1)
+    site.path.unlink()
+    wait_until(lambda: read_due(site.state_file.parent).error)
+    site.tasks(task("new"), stay_awake="1h")
+    wait_until(lambda: "new" in site.lines())
 
 
 def test_a_hit_from_a_new_release_replaces_the_timer(site, monkeypatch):

@@ -8,7 +8,7 @@ from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
 
-from tests.bench import costs, doubles, punctuality, queue
+from tests.bench import cold, costs, doubles, punctuality, queue
 from tests.harness import Site
 
 SIZES = (10, 100, 1000)
@@ -31,7 +31,13 @@ def main():
     by_size = [costs.idle_hits, costs.starting_a_pass]
     table = defaultdict(list)
     others = [costs.passes, costs.saved_state, costs.memory, costs.backup_memory]
-    others += [punctuality.punctuality, punctuality.sleeping_timer, queue.queue, queue.queue_peers]
+    others += [
+        punctuality.punctuality,
+        punctuality.sleeping_timer,
+        queue.queue,
+        queue.queue_peers,
+        cold.cgi_hit,
+    ]
     for part in (*by_size, *others, doubles.double_runs):
         if part.__name__ in sys.argv or len(sys.argv) == 1:
             for size in SIZES if part in by_size else [None]:

@@ -13,7 +13,7 @@ MAX_PROBLEMS, MAX_MESSAGE_BYTES = 4, 350
 class DueTimes(Struct, frozen=True):
     """All that a hit needs to know about the state, for as long as the state doesn't change."""
 
-    work_at: dict[str, float] = field(default_factory=dict)  # By lane.
+    work_at: dict[str, float] = field(default_factory=dict)  # By lane. 0 means: needs a runner.
     problems: list[tuple[float, str]] = field(default_factory=list)  # The first few, with `since`.
     error: str | None = None
     stay_awake: float = 0  # Zero if the timer is off.
@@ -36,7 +36,7 @@ def due_times(
     """`is_synced` says whether the state reflects the present tasks file and "notify" URLs."""
     problems = health.assess(state, requests, host_problems, now)
     stay_awake = state.options.stay_awake if allows_timer else 0
-    work_at = scheduling.next_work(state, problems, now, exact=bool(stay_awake))
+    work_at = scheduling.next_work(state, problems, now, no_early_start=bool(stay_awake))
     # Only a pass clears a launch, so a failed one is repeated even if nothing else is due.
     work_at |= dict.fromkeys([*requests.launches, *([] if is_synced else [UPKEEP_LANE])], 0)
     if not is_synced and not state.meta.file_digest:  # Migrating a store needs this lane's lock.

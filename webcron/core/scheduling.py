@@ -50,7 +50,7 @@ class PassRules(NamedTuple):
     source: str = "tick"
     lane: str = MAIN_LANE
     max_timeout: float = math.inf
-    exact: bool = False  # The timer is on, so no task needs to start early.
+    no_early_start: bool = False  # The timer is on, so the next hit doesn't matter.
 
 
 def next_due(record: TaskState, *, early: float = 0) -> float | None:
@@ -85,18 +85,24 @@ def queue_due(state: State, record: TaskState) -> float | None:
     return _after_min_gap(record, run.due)
 
 
-def early_tolerance(record: TaskState, exact: bool) -> float:
+def early_tolerance(record: TaskState, no_early_start: bool) -> float:
     """How early a hit may be, so that a pinger with the task's own period misses no slot."""
     schedule = record.task.schedule
-    return min(schedule.period / 10, MAX_EARLY) if isinstance(schedule, Every) and not exact else 0
+    return (
+        min(schedule.period / 10, MAX_EARLY)
+        if isinstance(schedule, Every) and not no_early_start
+        else 0
+    )
 
 
-def ready_at(record: TaskState, exact: bool) -> float | None:
-    return None if record.running else next_due(record, early=early_tolerance(record, exact))
+def ready_at(record: TaskState, no_early_start: bool) -> float | None:
+    return (
+        None if record.running else next_due(record, early=early_tolerance(record, no_early_start))
+    )
 
 
-def is_due(record: TaskState, now: float, exact: bool) -> bool:
-    ready = ready_at(record, exact)
+def is_due(record: TaskState, now: float, no_early_start: bool) -> bool:
+    ready = ready_at(record, no_early_start)
     return ready is not None and ready <= now
 
 
@@ -116,11 +122,15 @@ def due_tasks(state: State, now: float, rules: PassRules) -> list[str]:
         return max(next_due(record) or 0, last_turn or 0)
 
     in_lane = (record for record in state.tasks.values() if record.task.lane == rules.lane)
-    due = sorted((one for one in in_lane if is_due(one, now, rules.exact)), key=waiting_since)
+    due = sorted(
+        (one for one in in_lane if is_due(one, now, rules.no_early_start)), key=waiting_since
+    )
     return [] if state.file_error else [record.task.name for record in due]
 
 
-def next_work(state: State, problems: list[Problem], now: float, exact: bool) -> dict[str, float]:
+def next_work(
+    state: State, problems: list[Problem], now: float, no_early_start: bool
+) -> dict[str, float]:
     """When a pass next has something to do, for each lane that will have anything."""
     work: list[tuple[str, float | None]] = []
     has_file = not state.file_error
@@ -130,7 +140,7 @@ def next_work(state: State, problems: list[Problem], now: float, exact: bool) ->
         elif clock_was_corrected(record, now):
             work.append((record.task.lane, 0))
         elif has_file:
-            work.append((record.task.lane, ready_at(record, exact)))
+            work.append((record.task.lane, ready_at(record, no_early_start)))
             work.append((record.task.lane, queue_due(state, record)))
             work.append((record.task.lane, requested_at(record)))
     work.append((UPKEEP_LANE, alerts.next_work(state, problems, now)))
@@ -153,12 +163,12 @@ def is_too_late(record: TaskState, slot: float, now: float) -> bool:
     return on_schedule and record.task.max_late is not None and now - slot > record.task.max_late
 
 
-def slot_to_run(record: TaskState, now: float, exact: bool) -> float:
+def slot_to_run(record: TaskState, now: float, no_early_start: bool) -> float:
     """The slot of a task that is due."""
     position = record.position
     if position.reschedule_at is not None:
         return position.reschedule_at
-    first, limit = record.next_slot, now + early_tolerance(record, exact)
+    first, limit = record.next_slot, now + early_tolerance(record, no_early_start)
     if first is None or first > limit or (record.task.catch_up > 1 and position.retry_at):
         assert position.slot is not None, "only a retry is due without a new slot"
         return position.slot
@@ -253,9 +263,9 @@ def claim(
         return None
     slot, number, missed = now, 1, 0
     if source != MANUAL:
-        if not is_due(record, now, rules.exact):
+        if not is_due(record, now, rules.no_early_start):
             return None
-        slot, number = slot_to_run(record, now, rules.exact), record.failure.attempts + 1
+        slot, number = slot_to_run(record, now, rules.no_early_start), record.failure.attempts + 1
         is_skipped = is_too_late(record, slot, now)
         record, missed = _count_missed(state, record, slot, now)
         record = use_slot(record, slot, now)

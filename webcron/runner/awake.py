@@ -9,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 import webcron
 from webcron.core.duetimes import DueTimes
@@ -29,7 +30,7 @@ class TimerArgs(Struct):
     due: DueTimes
     read_at: float  # When `due` was read from the store.
     tag: str
-    taken: bool  # Whether a runner is already at work on the lanes that are due.
+    has_runner: bool  # Whether a runner is already at work on the lanes that are due.
     lock: int | None  # None if it has to wait for the timer that it replaces.
 
 
@@ -42,17 +43,24 @@ def extend(settings: Settings, args: RunnerArgs, due: DueTimes, read_at: float) 
             _start_timer(folder, settings, args, due, read_at, True, is_outdated)
 
 
-def publish(args: RunnerArgs, read: Callable[[], DueTimes], *, taken: bool) -> DueTimes:
+def publish(
+    args: RunnerArgs, read: Callable[[], DueTimes], has_runner: bool, ended_lane: str | None
+) -> DueTimes:
     """For a runner. Under a lock, so that no lane overwrites newer times with older ones."""
     due, settings, read_at = None, Settings(args.tasks), time.time()
     with suppress(OSError):
         folder = local_folder(settings.store)
         with files.locked(folder / f"{DUE}.lock"):
             due = read()
-            files.write_atomically(folder / DUE, [msgspec.json.encode(due)], durable=False)
+            # The timer wakes once for each due time. What a pass left pending needs a new one.
+            moved = {
+                lane: max(at, read_at) for lane, at in due.work_at.items() if lane == ended_lane
+            }
+            raw = msgspec.json.encode(replace(due, work_at=due.work_at | moved))
+            files.write_atomically(folder / DUE, [raw], durable=False)
         is_outdated = args.is_hit and _record_hit(folder, settings, args.hit_at)
         if has_work_in_span(folder, due):
-            _start_timer(folder, settings, args, due, read_at, taken, is_outdated)
+            _start_timer(folder, settings, args, due, read_at, has_runner, is_outdated)
     return due or read()
 
 
@@ -82,7 +90,9 @@ def awake_until(folder: Path, due: DueTimes) -> float:
 
 def has_work_in_span(folder: Path, due: DueTimes) -> bool:
     until = awake_until(folder, due)
-    return time.time() <= until and any(at <= until for at in due.work_at.values())
+    # A tasks file that is missing may be in the middle of an upload.
+    has_work = bool(due.error) or any(at <= until for at in due.work_at.values())
+    return time.time() <= until and has_work
 
 
 def read_tag(folder: Path) -> str:
@@ -116,7 +126,7 @@ def _start_timer(
     args: RunnerArgs,
     due: DueTimes,
     read_at: float,
-    taken: bool,
+    has_runner: bool,
     replaces: bool,
 ) -> None:
     # The timer inherits the lock, so that many hits start one timer.
@@ -125,7 +135,9 @@ def _start_timer(
             stack.callback(os.close, lock)
         elif not replaces:
             return
-        timer = TimerArgs(without_hit(args, "timer"), due, read_at, read_tag(folder), taken, lock)
+        timer = TimerArgs(
+            without_hit(args, "timer"), due, read_at, read_tag(folder), has_runner, lock
+        )
         descriptors = [number for number in (lock, args.server_log) if number is not None]
         argument = msgspec.json.encode(timer).decode()
         spawn(settings, "webcron.scheduler.timer", argument, descriptors).close()

@@ -11,9 +11,10 @@ from webcron.settings import Settings
 from webcron.store import StoreError
 
 
-def start_runner(args: RunnerArgs, *, followers_only: bool = False) -> None:
+def start_runner(args: RunnerArgs, lanes: list[str], *, followers_only: bool = False) -> None:
     """The new runner takes its own locks. If it can't be started, the next hit does the work."""
     new = without_hit(args, "tick" if args.source == MANUAL else args.source)
+    new.lanes = lanes
     if followers_only:  # They are part of this hit: it waits for them, within the same budget.
         new = replace(new, followers_only=True, background=args.background, hit_at=args.hit_at)
     reports = followers_only and args.request is None

@@ -100,9 +100,9 @@ class Pass:
         args, options = self._args, self.state_store.state.options
         # The first task always starts. After a very slow start it still gets half the budget.
         limit = max(self._budget_left(), options.budget / 2 if self._is_first() else 0)
-        exact = args.allows_timer and options.stay_awake > 0
+        no_early_start = args.allows_timer and options.stay_awake > 0
         return PassRules(
-            args.source, self.lane, math.inf if args.background else round(limit, 3), exact
+            args.source, self.lane, math.inf if args.background else round(limit, 3), no_early_start
         )
 
     def _run_due_tasks(self) -> None:
@@ -195,7 +195,7 @@ class Pass:
         elif lanes - {self.lane} and self._budget_left() > 0 and not self._args.one_task:
             from webcron.runner.followup import start_runner
 
-            start_runner(self._args, followers_only=True)
+            start_runner(self._args, [], followers_only=True)
 
     def _start_lanes_for_queued_runs(self) -> None:
         """A task leaves this to its runner, because a runner must not inherit its environment."""
@@ -204,7 +204,7 @@ class Pass:
             if len({record.task.lane for record in self.state_store.state.tasks.values()}) > 1:
                 from webcron.runner.followup import start_runner
 
-                start_runner(self._args)
+                start_runner(self._args, [])
 
     def claim(
         self, name: str, rule: Callable[[State], RunningAttempt | HistoryEntry | None]

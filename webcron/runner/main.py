@@ -1,9 +1,11 @@
 """The runner's entry point: get a lock, sync, and run a pass for each lane that has work."""
 
+import math
 import os
 import signal
 import sys
 import time
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -12,6 +14,7 @@ import msgspec
 
 from webcron.core.duetimes import DueTimes, due_times
 from webcron.core.models import MAIN_LANE, UPKEEP_LANE, State
+from webcron.core.scheduling import queue_due
 from webcron.core.upkeep import run_upkeep
 from webcron.runner.loop import Pass
 from webcron.runner.notifycheck import is_checked
@@ -59,7 +62,7 @@ class Runner:
                 self._lock = lock = self._fork_other_lanes(lock, due)
                 self._run_pass(lock, has_alerts=UPKEEP_LANE in due.due_lanes(time.time()))
             else:
-                self._report_end("", self._publish_due_times(taken=True))
+                self._report_end("", self._publish_due_times(has_runner=True))
         except (StoreError, OSError) as error:
             is_system = isinstance(error, OSError)
             message = f"The runner can't work: {error}." if is_system else str(error)
@@ -73,19 +76,28 @@ class Runner:
         """The worker's part of a hit, for a runner that was started with no lock."""
         if self._args.request:
             record_hit(self._store, self._args.request, time.time())
-        lock = next(
-            filter(None, map(self._try_lock, self._due_times().due_lanes(time.time()))), None
-        )
-        if lock:
+        if lock := next(self._lock_each(self._wanted_lanes(self._due_times())), None):
             self._lock = self._store.adopt(lock)
             self._state_store.refresh()
         return lock
 
-    def _try_lock(self, lane: str) -> Lock | None:
-        store = self._store
-        lock = store.lock_or_note_busy(lane) if self._args.background else store.try_lock(lane)
-        self._found_busy_lane |= lock is None
-        return lock
+    def _wanted_lanes(self, due: DueTimes) -> list[str]:
+        state, lanes = self._state_store.state, due.due_lanes(now := time.time())
+        if self._args.lanes is None:
+            return lanes
+        wanted = {UPKEEP_LANE, *self._args.lanes}
+        for record in state.tasks.values():
+            if record.position.triggers or (queue_due(state, record) or math.inf) <= now:
+                wanted.add(record.task.lane)
+        return [lane for lane in lanes if lane in wanted]
+
+    def _lock_each(self, lanes: Iterable[str]) -> Iterator[Lock]:
+        take = self._store.lock_or_note_busy if self._args.background else self._store.try_lock
+        for lane in lanes:
+            if lock := take(lane):
+                yield lock
+            else:
+                self._found_busy_lane = True
 
     def _sync(self) -> None:
         args, file = self._args, TasksFile(Path(self._args.tasks))
@@ -106,16 +118,17 @@ class Runner:
     def _fork_other_lanes(self, own: Lock, due: DueTimes) -> Lock:
         """Returns in this process and in each fork, with the one lock that it is to use."""
         store, locks = self._store, [own]
-        lanes = [lane for lane in due.due_lanes(time.time()) if lane != UPKEEP_LANE]
-        is_needed = own.lane in lanes
-        others = filter(None, (self._try_lock(lane) for lane in lanes if lane != own.lane))
-        if not self._args.manual:
-            locks += islice(others, int(not is_needed) if self._args.one_task else None)
-        if len(locks) > 1 and not is_needed:
+        lanes = [lane for lane in self._wanted_lanes(due) if lane != UPKEEP_LANE]
+        others = self._lock_each(lane for lane in lanes if lane != own.lane)
+        if not self._args.one_task:
+            locks += [] if self._args.manual else others
+        elif own.lane not in lanes:
+            locks += islice(others, 1)
+        if len(locks) > 1 and (own.lane == UPKEEP_LANE or self._args.one_task):
             end_launch(store, own.lane)
             store.unlock(locks.pop(0))
         if due.stay_awake:
-            self._publish_due_times(taken=True)
+            self._publish_due_times(has_runner=True)
         while len(locks) > 1:
             lock = locks.pop()
             Progress(more_runners=1).send()
@@ -146,7 +159,7 @@ class Runner:
         state_store.compact()
         store.unlock(lock)
         self._lock = None
-        due = self._publish_due_times()
+        due = self._publish_due_times(ended_lane=None if this_pass.error else lock.lane)
         if not (this_pass.error or supervisor.shutting_down):
             self._follow_up(lock.lane, due, this_pass)
         self._report_end(lock.lane, due, this_pass.error)
@@ -155,21 +168,23 @@ class Runner:
             self._publish_due_times()
 
     def _follow_up(self, lane: str, due: DueTimes, this_pass: Pass) -> None:
-        """Start another runner for followers of a manual run, the queue, or a hit that was busy."""
+        """Start another runner for a hit that was busy, the queue, or a manual run's followers."""
         args, now = self._args, time.time()
-        waiting = min(
-            (at for other, at in due.work_at.items() if at or other == lane), default=now + 1
-        )
-        goes_on = args.background and waiting <= now
-        # A queue that was created during this pass has had no turn yet.
-        is_new_queue = type(this_pass) is Pass and self._state_store.state.queue.first_waiting
-        if goes_on and not (this_pass.has_queued_runs_left or is_new_queue):
-            goes_on = max(waiting, args.hit_at) <= self._store.last_busy(lane) <= time.time()
-        if goes_on or this_pass.has_followers_left:
+        lanes = [lane] if args.background and this_pass.has_queued_runs_left else []
+        if args.background and due.due_lanes(now):
+            busy_at = self._store.last_busy(lane)
+            # Also other lanes, because a task may have moved to one while it ran in ours.
+            tasks = self._state_store.state.tasks.values()
+            running = {record.running.lane for record in tasks if record.running}
+            if args.hit_at <= busy_at <= time.time() and (
+                found := set(due.due_lanes(busy_at)) - running
+            ):
+                lanes = sorted({lane, *found})
+        if lanes or this_pass.has_followers_left:
             from webcron.runner.followup import start_runner
 
             self._store.disconnect()
-            start_runner(args, followers_only=not goes_on)
+            start_runner(args, lanes, followers_only=not lanes)
 
     def _report_end(self, lane: str, due: DueTimes, error: str | None = None) -> None:
         Progress(
@@ -187,7 +202,9 @@ class Runner:
             state, requests, host, now, is_synced=is_synced, allows_timer=args.allows_timer
         )
 
-    def _publish_due_times(self, *, taken: bool = False) -> DueTimes:
+    def _publish_due_times(
+        self, *, has_runner: bool = False, ended_lane: str | None = None
+    ) -> DueTimes:
         """The present due times. With "stay_awake", the timer is told them too."""
 
         def read() -> DueTimes:
@@ -199,4 +216,4 @@ class Runner:
             return read()
         from webcron.runner.awake import publish
 
-        return publish(self._args, read, taken=taken)
+        return publish(self._args, read, has_runner, ended_lane)

@@ -30,6 +30,9 @@ class RunnerArgs(Struct, kw_only=True):
     allows_timer: bool = False
     one_task: bool = False  # Run one task at most, because a visitor is waiting.
     manual: str | None = None  # Run this task, due or not, and no other.
+    # If set, it starts only these lanes, and those with queued runs or followers that are due.
+    # Otherwise runners that no hit has asked for could keep starting each other.
+    lanes: list[str] | None = None
     followers_only: bool = False  # Run only `after` tasks, because a success has made some due.
     host_problems: list[Problem] | None = None  # Only a hit knows them.
     server_log: int | None = None  # A descriptor.

@@ -146,21 +146,30 @@ def sync_tasks_file(
 
 
 def purge(settings: Settings, name: str) -> None:
+    record = Status(settings).state.tasks.get(name)
+    if record is None or not record.is_removed:
+        raise NoSuchTask(f"There is no deleted task {quoted(name)}.")
+    sync_tasks_file(settings)
+    erase(settings, record)
+
+
+def erase(settings: Settings, deleted: TaskState) -> None:
+    """Drop all that is stored of a deleted task. A task that has its name now starts afresh."""
     file = TasksFile(settings.tasks)
 
-    def edit(state: State) -> tuple[str, str]:
+    def edit(state: State) -> str:
+        if record := state.by_id(deleted.id):
+            if record.running:
+                raise StoreError(f"{quoted(deleted.task.name)} is still running: stop it first.")
+            del state.tasks[record.task.name]
+        state.meta.read_by = ""  # Forces the sync.
         file.sync(state, time.time())
-        if name not in state.tasks or not state.tasks[name].is_removed:
-            raise NoSuchTask(f"There is no deleted task {quoted(name)}.")
-        if state.tasks[name].running:
-            raise StoreError(f"The deleted task {quoted(name)} is still running: stop it first.")
-        return state.meta.store_id, state.tasks.pop(name).id
+        return state.meta.store_id
 
     with settings.open_store() as store:
-        store_id, task_id = update_state(store, edit)
-        delete_task_data(store, store_id, task_id)
+        delete_task_data(store, update_state(store, edit), deleted.id)
         if store.has_queue():
-            store.open_queue().delete_task(task_id)
+            store.open_queue().delete_task(deleted.id)
 
 
 def restore(

@@ -113,6 +113,11 @@ class Dispatcher:
                 reply = self._start_pass(store, lock, source, hit_at, wait, visitor)
                 return Reply("busy") if is_busy and reply.status == "idle" else reply
             store.unlock(lock)
+            if (
+                self.signatures() != self.cache.signatures
+            ):  # An enqueue may have found us holding it.
+                tried.remove(lock.lane)
+                self._refresh_cache(store, request)
         error = self.cache.due.error
         return Reply("busy") if is_busy else Reply("error" if error else "idle", error=error)
 

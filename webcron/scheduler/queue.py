@@ -70,7 +70,7 @@ def add_run(
         if due <= now:
             _start_now(settings, store, task.lane)
     # Before any later time, each worker and the timer read the store again anyway.
-    if now < due < now + max(DATABASE_CACHE_SECONDS, stay_awake) + 60:
+    if now < due < now + DATABASE_CACHE_SECONDS + stay_awake + 60:
         announce_change(settings)
     return key
 
@@ -120,7 +120,7 @@ def _start_now(settings: Settings, store: Store, lane: str) -> None:
             task_signal(settings.store).touch(0o600)
             store.note_busy(lane, time.time())
         elif settings.background and (lock := store.lock_or_note_busy(lane)):
-            hand_over(settings, store, runner_args(settings, "python", lock=lock), 0)
+            hand_over(settings, store, runner_args(settings, "python", lock=lock, lanes=[lane]), 0)
 
 
 def cancel_runs(settings: Settings, key: str, only_state: str | None = None) -> list[str]:

@@ -20,7 +20,7 @@ from webcron.store.local import change_signal, local_path
 
 POLL_EVERY = 0.25
 COARSE_FILE_TIME = 0.02
-MIN_GAP = 0.5  # Between two wake-ups for one lane, so that a task that is always due can't spin.
+MIN_WAKE_INTERVAL = 0.5  # For one lane, so that a task that is always due can't spin.
 RECHECK_AFTER = 30  # A lane whose time has not moved has a long task, or its runner was killed.
 
 
@@ -54,8 +54,8 @@ class Timer:
         # For each lane: the due time that a runner was last started for, and when. What is due
         # already belongs to the runner or the hit that started this timer.
         started = args.runner.hit_at
-        taken = args.due.work_at.items() if args.taken else ()
-        self._woken = {lane: (at, started) for lane, at in taken if at <= started}
+        in_progress = args.due.work_at.items() if args.has_runner else ()
+        self._woken = {lane: (at, started) for lane, at in in_progress if at <= started}
 
     def _is_newer(self, signature: FileSignature) -> bool:
         return signature is not None and signature[0] / 1e9 >= self._due_at - COARSE_FILE_TIME
@@ -71,9 +71,9 @@ class Timer:
 
     def wake_or_sleep(self) -> None:
         now, signatures = time.time(), [*map(file_signature, self._watched)]
-        times = {lane: self._wake_at(lane, at, now) for lane, at in self._due.work_at.items()}
-        if signatures == self._signatures and min(times.values()) > now:
-            time.sleep(min(min(times.values()) - now + 0.001, POLL_EVERY))
+        times = [self._wake_at(lane, at, now) for lane, at in self._due.work_at.items()]
+        if signatures == self._signatures and all(at > now for at in times):
+            time.sleep(min([POLL_EVERY, *(at - now + 0.001 for at in times)]))
             return
         has_changed, self._signatures = signatures != self._signatures, signatures
         for lane in self._due.due_lanes(now):
@@ -86,4 +86,6 @@ class Timer:
         woken_for, woken_at = self._woken.get(lane, (None, 0))
         if woken_at > now or (not due and woken_for != due):  # Zero: the lane's pass is under way.
             woken_for, woken_at = self._woken[lane] = (due, now)
-        return woken_at + RECHECK_AFTER if woken_for == due else max(due, woken_at + MIN_GAP)
+        return (
+            woken_at + RECHECK_AFTER if woken_for == due else max(due, woken_at + MIN_WAKE_INTERVAL)
+        )

@@ -76,7 +76,7 @@ class SQLiteDatabase:
                     _create(path)
             key = self._path, path.stat().st_ino
         connection = sqlite3.connect(
-            path, BUSY_TIMEOUT, isolation_level=None, check_same_thread=False
+            path, timeout=BUSY_TIMEOUT, isolation_level=None, check_same_thread=False
         )
         _cached[key] = connection
         connection.execute("PRAGMA synchronous = FULL")
@@ -93,7 +93,7 @@ def _create(path: Path) -> None:
     os.close(files.open_private(new, os.O_CREAT | os.O_TRUNC | os.O_WRONLY))
     connection = sqlite3.connect(new)
     schema = SCHEMA.format(id_type="INTEGER PRIMARY KEY AUTOINCREMENT")
-    mode = "TRUNCATE" if _is_on_network(path.parent) else "WAL"
+    mode = "DELETE" if _is_on_network(path.parent) else "WAL"
     connection.executescript(f"BEGIN; {schema} {_TRIGGERS} COMMIT; PRAGMA journal_mode = {mode};")
     connection.close()
     new.replace(path)

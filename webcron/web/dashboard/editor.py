@@ -156,8 +156,8 @@ def _save(
         )
         return None
     control.sync_tasks_file(g.settings)
-    if replaces:
-        control.purge(g.settings, name)
+    if replaces and known and known.running:
+        raise EditRefused(f"The deleted task {quoted(name)} is still running: stop it first.")
     if index is None:
         editor.add([entry])
     else:
@@ -169,6 +169,8 @@ def _save(
                     editor.change(other_index, other | {"after": name})
         editor.change(index, entry)
     editor.save()
+    if replaces and known:
+        control.erase(g.settings, known)
     control.sync_tasks_file(g.settings)
     record = Status(g.settings).state.tasks[name]
     is_past = (

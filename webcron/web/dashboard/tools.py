@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import time
+from contextlib import suppress
 from typing import Any
 
 from flask import Blueprint, Response, flash, g, redirect, render_template, request, url_for
@@ -111,6 +112,8 @@ def import_jobs() -> ResponseReturnValue:
                 if tasks:
                     editor.add(tasks)
                     editor.save()
+                    with suppress(StoreError):
+                        control.sync_tasks_file(g.settings)
                 flash(
                     f"Added {plural(len(tasks), 'task')}."
                     if tasks
