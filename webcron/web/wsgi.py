@@ -1,7 +1,8 @@
-"""webcron inside another WSGI app."""
+"""webcron inside another WSGI app, and the parts that the ASGI middleware shares."""
 
-from collections.abc import Iterable
-from functools import cached_property
+from collections.abc import Callable, Iterable
+from functools import cache
+from inspect import signature
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from webcron.scheduler.dispatch import Dispatcher
@@ -15,25 +16,53 @@ class WebcronMiddleware:
     def __init__(
         self, app: WSGIApplication, prefix: str | None = None, *, tasks: TasksPath = None
     ) -> None:
-        self._app, self._dispatcher = app, Dispatcher(Settings(tasks))
-        self._routes = Routes(self._dispatcher, lambda *request: self._dashboard(*request))
-        if prefix is not None and not prefix.strip("/"):
-            raise ValueError('prefix must be a path of its own, such as "/webcron"')
-        self._prefix = prefix and f"/{prefix.strip('/')}"
-
-    @cached_property
-    def _dashboard(self) -> WSGIApplication:
-        # At the first visit, so that a Django site doesn't load Flask for nothing.
-        from webcron.web.dashboard import dashboard_app
-
-        return dashboard_app(self._dispatcher.settings)
+        if takes_arguments(app, 3) and not takes_arguments(app, 2):
+            raise TypeError("This is an ASGI app: use WebcronASGIMiddleware, not WebcronMiddleware")
+        self._app, self._prefix = app, wsgi_text(checked_prefix(prefix))
+        self._routes = routes_with_dashboard(Dispatcher(Settings(tasks)))
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         prefix, path = self._prefix, environ.get("PATH_INFO", "")
-        if prefix and path.startswith(prefix) and path[len(prefix) : len(prefix) + 1] in ("", "/"):
+        if prefix and is_under(path, prefix):
             mount = environ.get("SCRIPT_NAME", "") + prefix
             inside = environ | {"SCRIPT_NAME": mount, "PATH_INFO": path[len(prefix) :] or "/"}
             inside["webcron.prefix"] = prefix
             return self._routes(inside, start_response)
         self._routes.page_hit("middleware", environ)
         return self._app(environ, start_response)
+
+
+def routes_with_dashboard(dispatcher: Dispatcher) -> Routes:
+    @cache
+    def dashboard() -> WSGIApplication:
+        # At the first visit, so that a Django site doesn't load Flask for nothing.
+        from webcron.web.dashboard import dashboard_app
+
+        return dashboard_app(dispatcher.settings)
+
+    return Routes(dispatcher, lambda *request: dashboard()(*request))
+
+
+def checked_prefix(prefix: str | None) -> str:
+    """With a slash in front and none behind, or empty for None."""
+    if prefix is not None and not prefix.strip("/"):
+        raise ValueError('prefix must be a path of its own, such as "/webcron"')
+    return f"/{prefix.strip('/')}" if prefix else ""
+
+
+def is_under(path: str, prefix: str) -> bool:
+    return path.startswith(prefix) and path[len(prefix) : len(prefix) + 1] in ("", "/")
+
+
+def wsgi_text(path: str) -> str:
+    """WSGI gives a path's UTF-8 bytes as one character each."""
+    return path.encode().decode("latin-1")
+
+
+def takes_arguments(app: Callable[..., object], count: int) -> bool:
+    """A WSGI app takes two, and an ASGI app three."""
+    try:
+        signature(app, follow_wrapped=False).bind(*range(count))
+    except (TypeError, ValueError):
+        return False
+    return True
