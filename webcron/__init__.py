@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from webcron.scheduler.queue import cancel, enqueue
     from webcron.store import StoreError
     from webcron.web.app import create_app
+    from webcron.web.asgi import WebcronASGIMiddleware
     from webcron.web.cgi import cgi
     from webcron.web.wsgi import WebcronMiddleware
 
@@ -30,6 +31,7 @@ __all__ = [
     "Reschedule",
     "Run",
     "StoreError",
+    "WebcronASGIMiddleware",
     "WebcronMiddleware",
     "cancel",
     "cgi",
@@ -43,6 +45,7 @@ _MODULES = {
     "GiveUp": "api",
     "Reschedule": "api",
     "Run": "api",
+    "WebcronASGIMiddleware": "web.asgi",
     "WebcronMiddleware": "web.wsgi",
     "StoreError": "store",
     "cancel": "scheduler.queue",
