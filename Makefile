@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint bench soak
+.PHONY: run test lint floors newest bench soak
 
 run: .venv/has-postgres
 	@$(BIN)/webcron init
@@ -17,6 +17,9 @@ lint: .venv/has-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+floors newest:
+	bash .ci/versions $@
+
 bench: .venv/has-test .venv/has-bench
 	$(BIN)/python -m tests.bench
 
@@ -27,5 +30,5 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/has-%: pyproject.toml requirements.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -r requirements.txt -e '.[$*]'
+	$(BIN)/python -m pip install --quiet -r requirements.txt -e '.[asgi,$*]'
 	@touch $@
