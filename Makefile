@@ -24,7 +24,7 @@ bench: .venv/has-test .venv/has-bench
 	$(BIN)/python -m tests.bench
 
 soak: .venv/has-test
-	SOAK_KILLS=500 $(BIN)/pytest -n 2 -rP tests/test_soak.py
+	SOAK_KILLS=1250 SOAK_SEEDS='1 2' $(BIN)/pytest -n 4 -rP tests/test_soak.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -22,6 +22,7 @@ from webcron.store.state import update_state
 from webcron.tasksfile import TasksFile
 
 KILLS = int(os.environ.get("SOAK_KILLS", 40))
+SEEDS = [int(seed) for seed in os.environ.get("SOAK_SEEDS", "1").split()]
 TOP = {"stay_awake": 2}
 
 
@@ -62,9 +63,9 @@ JOBS = f"""
 
 
 class Faults:
-    def __init__(self, site, server, postgres):
+    def __init__(self, site, server, postgres, seed):
         self.site, self.server, self.postgres = site, server, postgres
-        self.random, self.done = random.Random(int(os.environ.get("SOAK_SEED", 1))), Counter()
+        self.random, self.done = random.Random(seed), Counter()
         self.kills, self.tasks = 0, TASKS
         self.queued, self.accounted = set(), {}
 
@@ -171,7 +172,8 @@ def keep_hitting(server, stop):
 
 
 @pytest.mark.parametrize("store", ["folder", "postgres"])
-def test_soak(site, store, old_release):
+@pytest.mark.parametrize("seed", SEEDS)
+def test_soak(site, store, seed, old_release):
     process_table()
     program("flock")
     with ExitStack() as stack:
@@ -181,7 +183,7 @@ def test_soak(site, store, old_release):
         site.tasks(TASKS[0], TASKS[5])
         site.cli("tick", env=old_release)
         site.tasks(*TASKS, **TOP)
-        faults = Faults(site, server := site.gunicorn(workers=2), postgres)
+        faults = Faults(site, server := site.gunicorn(workers=2), postgres, seed)
         hitter = threading.Thread(target=keep_hitting, args=(server, stop := threading.Event()))
         hitter.start()
         stack.callback(stop.set)

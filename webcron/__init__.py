@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from webcron.web.cgi import cgi
     from webcron.web.wsgi import WebcronMiddleware
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "GiveUp",
     "Reschedule",

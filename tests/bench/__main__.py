@@ -8,7 +8,7 @@ from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
 
-from tests.bench import cold, costs, doubles, punctuality, queue
+from tests.bench import asgi, cold, costs, doubles, punctuality, queue
 from tests.harness import Site
 
 SIZES = (10, 100, 1000)
@@ -28,7 +28,7 @@ def main():
     if not shutil.which("wrk"):
         sys.exit("The benchmark needs wrk.")
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-    by_size = [costs.idle_hits, costs.starting_a_pass]
+    by_size = [costs.idle_hits, asgi.idle_asgi_hits, costs.starting_a_pass]
     table = defaultdict(list)
     others = [costs.passes, costs.saved_state, costs.memory, costs.backup_memory]
     others += [
