@@ -1,4 +1,4 @@
-"""Stores, backups and running processes of release 0.1.0, which these tests really run."""
+"""Stores and backups of each format, and release 0.1.0, which these tests really run."""
 
 import json
 import shutil
@@ -30,25 +30,43 @@ def values_in(document):
     return [document]
 
 
-@pytest.mark.parametrize("way", ["folder", "backup", "database"])
-def test_format_1_opens_whole(site, way, request):
-    shutil.copy(FIXTURE / "tasks.json", site.path)
-    if way == "folder":
-        shutil.copytree(FIXTURE / "store", site.state_file.parent)
-    elif way == "backup":
-        site.cli("restore", FIXTURE / "backup.json")
-    else:
-        postgres = request.getfixturevalue("postgres")
-        site.set(WEBCRON_STORE=(url := postgres.new_database()))
-        postgres.query(url, (FIXTURE / "database.sql").read_text())
-    site.update_state(lambda state: None)
-    with site.store() as store:
-        stored = json.loads(store.read(STATE))
-    expected = json.loads((FIXTURE / "store" / STATE).read_text())
-    for old, new in zip(expected["tasks"].values(), stored["tasks"].values(), strict=True):
-        old.pop("kept", None)
-        assert [value for value in values_in(old) if value not in values_in(new)] == []
-    assert stored["meta"]["1"]["format"] == 2 and len(stored["alerts"]) == 1
+@pytest.fixture(params=["folder", "backup", "database"])
+def open_whole(site, request):
+    """Gives the site a fixture's store, saves it again, and checks that no task lost a value."""
+
+    def open_fixture(fixture):
+        shutil.copy(fixture / "tasks.json", site.path)
+        if request.param == "folder":
+            shutil.copytree(fixture / "store", site.state_file.parent)
+        elif request.param == "backup":
+            site.cli("restore", fixture / "backup.json")
+        else:
+            postgres = request.getfixturevalue("postgres")
+            site.set(WEBCRON_STORE=(url := postgres.new_database()))
+            postgres.query(url, (fixture / "database.sql").read_text())
+        site.update_state(lambda state: None)
+        with site.store() as store:
+            stored = json.loads(store.read(STATE))
+        expected = json.loads((fixture / "store" / STATE).read_text())
+        for old, new in zip(expected["tasks"].values(), stored["tasks"].values(), strict=True):
+            old.pop("kept", None)
+            assert [value for value in values_in(old) if value not in values_in(new)] == []
+        assert stored["meta"]["1"]["format"] == 2 and len(stored["alerts"]) == 1
+
+    return open_fixture
+
+
+def test_format_2_opens_whole(site, open_whole):
+    open_whole(DATA / "format-2")
+    assert (site.user_state("old"), site.user_state(None)) == ({"n": 1}, {"n": 1})
+    history = sorted((entry.task, entry.outcome) for entry in site.history())
+    assert history == [("café", "ok"), ("counter", "ok"), ("mail", "failed"), ("retried", "failed")]
+    queue = [(run["key"], run["state"], run["args"]) for run in site.json("queue")]
+    assert queue == [("failed", "failed", {"order": 1}), ("waiting", "waiting", {"order": 2})]
+
+
+def test_format_1_opens_whole(site, open_whole):
+    open_whole(FIXTURE)
     assert (site.user_state("counter"), site.user_state(None)) == ({"n": 1}, {"by": "counter"})
     outcomes = sorted(entry.outcome for entry in site.history())
     assert outcomes == ["failed", "failed", "ok", "rescheduled"]

@@ -11,7 +11,7 @@ from pathlib import Path
 from tests.bench import asgi, cold, costs, doubles, punctuality, queue
 from tests.harness import Site
 
-SIZES = (10, 100, 1000)
+SIZES = (10, 1000)
 
 
 def measure(part, size=None):
@@ -30,7 +30,13 @@ def main():
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     by_size = [costs.idle_hits, asgi.idle_asgi_hits, costs.starting_a_pass]
     table = defaultdict(list)
-    others = [costs.passes, costs.saved_state, costs.memory, costs.backup_memory]
+    others = [
+        costs.passes,
+        costs.full_history,
+        costs.saved_state,
+        costs.memory,
+        costs.backup_memory,
+    ]
     others += [
         punctuality.punctuality,
         punctuality.sleeping_timer,
@@ -44,7 +50,7 @@ def main():
                 for label, value in measure(part, size):
                     print(f"{part.__name__} {size or ''}: {value:.2f} {label}", file=sys.stderr)
                     table[label].append(f"{value:.2f}" if isinstance(value, float) else str(value))
-    print("| Measure | At 10 / 100 / 1,000 tasks, or one figure |\n| --- | --- |")
+    print("| Measure | At 10 / 1,000 tasks, or one figure |\n| --- | --- |")
     for label, values in table.items():
         print(f"| {label} | {' / '.join(values)} |")
 

@@ -50,18 +50,28 @@ JOBS = """
     def count_with_60_kb(run): count(run); run.state.setdefault("data", os.urandom(30_000).hex())
     def first_line(): print(time.time())
 """
-RATES = {
-    "tick": "requests a second: idle hit",
-    "floor": "requests a second: WSGI app that does nothing",
-    "wrapped": "requests a second: under the middleware",
-}
+FORK_AND_WRITES = """
+import os, time, webcron.runner.main
+
+began = time.perf_counter()
+for _ in range(100):
+    os.waitpid(os.fork() or os._exit(0), 0)
+    for name in ("claim", "history", "finish"):
+        with open("temporary", "w") as file:
+            print(name, file=file, flush=True)
+            os.fsync(file.fileno())
+        os.replace("temporary", name)
+        os.fsync(folder := os.open(".", os.O_RDONLY))
+        os.close(folder)
+print((time.perf_counter() - began) / 100)
+"""
 TICK = f"/tick?token={TOKEN}"
 
 
-def serve(site, app="webcron:create_app()", workers=2, threads=8):
+def serve(site, app="webcron:create_app()", workers=2):
     site.write("apps.py", APPS)
     site.write("jobs.py", JOBS)
-    server = site.gunicorn(f"--threads={threads}", app=app, workers=workers)
+    server = site.gunicorn("--threads=8", app=app, workers=workers)
     server.get("/")
     return server
 
@@ -84,15 +94,19 @@ def fill_history(site):
 def idle_hits(site, count):
     site.tasks(*waiting_tasks(count))
     site.tick()
-    apps = {"bare": "apps:bare()", "floor": "apps:floor", "wrapped": "apps:wrapped()"}
-    for kind, threads in ((", sync workers", 1), ("", 8)):
-        urls = {name: serve(site, app, threads=threads).url for name, app in apps.items()}
-        urls["tick"] = serve(site, threads=threads).url + TICK
-        rate = alternate(21, **{name: lambda url=url: wrk(url)[0] for name, url in urls.items()})
-        for name, label in RATES.items():
-            yield f"{label} / empty Flask route{kind}", ratio(rate[name], rate["bare"])
+    apps = {"bare": "apps:bare()", "wrapped": "apps:wrapped()", "floor": "apps:floor"}
+    urls = {name: serve(site, app).url for name, app in apps.items()}
+    urls["floor"] += TICK  # gunicorn has the same request to parse.
+    urls["tick"] = serve(site).url + TICK
+    rate = alternate(21, **{name: lambda url=url: wrk(url)[0] for name, url in urls.items()})
+    for label, ours, theirs in (
+        ("idle hit / WSGI function that does nothing", "tick", "floor"),
+        ("idle hit / empty Flask route", "tick", "bare"),
+        ("under the middleware / empty Flask route", "wrapped", "bare"),
+    ):
+        yield f"requests a second: {label}", ratio(rate[ours], rate[theirs])
     with wordpress(site.folder.parent / "wp", count) as url:
-        rate = alternate(5, wp=lambda: wrk(url, 3)[0], tick=lambda: wrk(urls["tick"], 3)[0])
+        rate = alternate(5, wp=lambda: wrk(url, 2)[0], tick=lambda: wrk(urls["tick"], 2)[0])
     yield "requests a second: idle hit / WP-Cron", ratio(rate["tick"], rate["wp"])
 
 
@@ -147,25 +161,47 @@ def one_run(site, count, function="empty"):
     return (max(starts) - min(starts)) / (count - 1)
 
 
+def fork_and_writes(site):
+    """What a run can't do without, in a process with the runner's modules."""
+    return float(subprocess.check_output([sys.executable, "-c", FORK_AND_WRITES], cwd=site.folder))
+
+
 def passes(new_site):
-    small, large, full = new_site(), new_site(), new_site()
-    one_run(full, 300)
+    with Postgres() as postgres:
+        for store in ("folder", "PostgreSQL"):
+            small, large = new_site(), new_site()
+            for site in (small, large) if store == "PostgreSQL" else ():
+                site.set(WEBCRON_STORE=postgres.new_database())
+            took = alternate(
+                7,
+                floor=partial(fork_and_writes, small),
+                small=partial(one_run, small, 30),
+                bare=bare_start,
+                large=partial(one_run, large, 1000),
+            )
+            yield f"one run / bare start, {store}", ratio(took["small"], took["bare"])
+            yield (
+                f"one run in a pass of 1,000 / of 30, {store}",
+                ratio(took["large"], took["small"]),
+            )
+            if store == "folder":
+                yield (
+                    "a fork and three durable writes / bare start",
+                    ratio(took["floor"], took["bare"]),
+                )
+
+
+def full_history(new_site):
+    little, full = new_site(), new_site()
+    one_run(full, 200)
     fill_history(full)
-    took = alternate(
-        7,
-        small=lambda: one_run(small, 30),
-        large=lambda: one_run(large, 300),
-        full=lambda: one_run(full, 300),
-        bare=bare_start,
-    )
-    yield "one run in a pass of 300 / bare start", ratio(took["large"], took["bare"])
-    yield "one run in a pass of 300 / in a pass of 30", ratio(took["large"], took["small"])
-    yield "one run with full history / with little", ratio(took["full"], took["large"])
-    little, much = serve(large).url + TICK, serve(full).url + TICK
-    rate = alternate(21, little=lambda: wrk(little)[0], much=lambda: wrk(much)[0])
+    took = alternate(7, little=lambda: one_run(little, 200), full=lambda: one_run(full, 200))
+    yield "one run with full history / with little", ratio(took["full"], took["little"])
+    urls = serve(little).url + TICK, serve(full).url + TICK
+    rate = alternate(11, little=lambda: wrk(urls[0])[0], full=lambda: wrk(urls[1])[0])
     yield (
         "requests a second: idle hit with full history / with little",
-        ratio(rate["much"], rate["little"]),
+        ratio(rate["full"], rate["little"]),
     )
 
 

@@ -13,7 +13,7 @@ from webcron.settings import Settings
 from webcron.store import StoreError
 from webcron.tasksfile import MAX_FILE_SIZE
 from webcron.tasksfile.edit import EditRefused
-from webcron.web.dashboard import auth, editor, filetext, tools, views
+from webcron.web.dashboard import auth, editor, filetext, importing, queue, tools, views
 
 _HEADERS = {
     "Cache-Control": "no-store",
@@ -65,7 +65,7 @@ def dashboard_app(settings: Settings) -> Flask:
     for kind in (HTTPException, *_ERROR_CODES):
         app.register_error_handler(kind, _show_error)
     auth.install(app, settings)
-    for module in (views, editor, filetext, tools):
+    for module in (views, editor, filetext, queue, importing, tools):
         app.register_blueprint(module.blueprint)
     return app
 

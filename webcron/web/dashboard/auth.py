@@ -95,7 +95,7 @@ def is_refresh() -> bool:
 def _has_typed_text() -> bool:
     # Another site must not be able to put a filled form in front of the owner.
     is_own = request.headers.get("Sec-Fetch-Site", "same-origin") == "same-origin"
-    is_form = request.endpoint in ("editor.edit", "filetext.edit", "tools.import_jobs")
+    is_form = request.endpoint in ("editor.edit", "filetext.edit", "importing.import_jobs")
     return is_own and is_form and "version" in request.form
 
 

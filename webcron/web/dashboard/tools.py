@@ -1,19 +1,13 @@
-"""The queue, trial alerts, importing, backup and restore."""
+"""The Tools page: trial alerts, backup and restore."""
 
-import hashlib
-import json
 import os
 import time
-from contextlib import suppress
 from typing import Any
 
 from flask import Blueprint, Response, flash, g, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
-from webcron.core.text import plural
 from webcron.scheduler import control
-from webcron.scheduler.queue import cancel_runs, retry_run
-from webcron.scheduler.status import Status
 from webcron.store import StoreError
 from webcron.store.backup import (
     CHUNK_SIZE,
@@ -23,11 +17,7 @@ from webcron.store.backup import (
     make_backup,
     read_backup,
 )
-from webcron.tasksfile import MAX_FILE_SIZE, importers
-from webcron.tasksfile.edit import EditRefused, TasksFileEditor
-from webcron.tasksfile.importers.result import UnreadableFile
 from webcron.web.dashboard.editor import require_editing
-from webcron.web.dashboard.views import ROWS, page_of
 
 MAX_BACKUP_SIZE = 64 * 1024 * 1024
 LOCK_TIMEOUT = 5
@@ -56,81 +46,6 @@ def trial_alert() -> str:
         return _render_index(answers=control.send_trial_alert(g.settings))
     except StoreError as error:
         return _render_index(alert_error=str(error))
-
-
-@blueprint.get("/queue")
-def queue() -> str:
-    with g.settings.open_store() as store:
-        size = store.open_queue().size() if store.has_queue() else 0
-        page, pages = page_of(size)
-        runs = store.open_queue().page((page - 1) * ROWS, ROWS) if size else []
-    return render_template(
-        "queue.html", status=Status(g.settings), runs=runs, size=size, page=page, pages=pages
-    )
-
-
-@blueprint.post("/queue/cancel")
-def cancel() -> ResponseReturnValue:
-    removed = cancel_runs(g.settings, request.form["key"], request.form.get("state"))
-    flash("Cancelled." if removed else "That run is no longer waiting or failed.")
-    return redirect(url_for("tools.queue"))
-
-
-@blueprint.post("/queue/retry")
-def retry() -> ResponseReturnValue:
-    try:
-        retry_run(g.settings, request.form["key"])
-        flash("Queued again.")
-    except control.NoSuchTask:
-        flash("That run has been retried or cancelled already.")
-    except StoreError as error:
-        flash(str(error))
-    return redirect(url_for("tools.queue"))
-
-
-@blueprint.route("/import", methods=["GET", "POST"])
-def import_jobs() -> ResponseReturnValue:
-    require_editing()
-    upload, text = request.files.get("file"), request.form.get("text", "")
-    format, base = request.form.get("format", "crontab"), request.form.get("base", "").strip()
-    page: dict[str, Any] = {}
-    try:
-        if upload and upload.filename:
-            text = importers.decode(upload.read(MAX_FILE_SIZE + 1))
-            format = importers.format_of(upload.filename) if format == "crontab" else format
-        if format == "vercel" and not base.lower().startswith(("http://", "https://")):
-            raise UnreadableFile("vercel.json has only paths: give your site's URL, with https://.")
-        if request.method == "POST":
-            editor = TasksFileEditor(g.settings.tasks)
-            tasks, notes = importers.plan_import(
-                importers.read_jobs(text.encode(), format, base), editor
-            )
-            preview = json.dumps(tasks, indent=2, ensure_ascii=False)
-            page = {"count": len(tasks), "notes": notes, "preview": preview}
-            # Only what was previewed is added. After a double click, nothing is left to add.
-            if "add" in request.form and (not tasks or request.form["add"] == _digest(preview)):
-                if tasks:
-                    editor.add(tasks)
-                    editor.save()
-                    with suppress(StoreError):
-                        control.sync_tasks_file(g.settings)
-                flash(
-                    f"Added {plural(len(tasks), 'task')}."
-                    if tasks
-                    else "They are in the tasks file."
-                )
-                return redirect(url_for("views.overview"))
-            page["digest"] = _digest(preview)
-    except (UnreadableFile, EditRefused) as error:
-        page = {"error": str(error), "of_file": isinstance(error, EditRefused)}
-    html = render_template(
-        "import.html", text=text, format=format, base=base, formats=importers.FORMATS, **page
-    )
-    return html, 422 if "error" in page else 200
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 @blueprint.get("/backup")

@@ -109,7 +109,7 @@ def _next_step(problem: Problem) -> tuple[str | None, str]:
     if problem.cause == "file":
         return url_for("filetext.edit"), "Mend it"
     if problem.cause == "removed" or "queued run" in problem.message:
-        return url_for("tools.queue"), "See the queue"
+        return url_for("queue.index"), "See the queue"
     if problem.task:
         return url_for("views.task", name=problem.task), "See the task"
     if problem.cause in ("notify", "alerts", "store"):

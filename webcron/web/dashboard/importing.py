@@ -1,0 +1,64 @@
+"""The page that imports jobs from another scheduler."""
+
+import hashlib
+import json
+from contextlib import suppress
+from typing import Any
+
+from flask import Blueprint, flash, g, redirect, render_template, request, url_for
+from flask.typing import ResponseReturnValue
+
+from webcron.core.text import plural
+from webcron.scheduler import control
+from webcron.store import StoreError
+from webcron.tasksfile import MAX_FILE_SIZE, importers
+from webcron.tasksfile.edit import EditRefused, TasksFileEditor
+from webcron.tasksfile.importers.result import UnreadableFile
+from webcron.web.dashboard.editor import require_editing
+
+blueprint = Blueprint("importing", __name__)
+
+
+@blueprint.route("/import", methods=["GET", "POST"])
+def import_jobs() -> ResponseReturnValue:
+    require_editing()
+    upload, text = request.files.get("file"), request.form.get("text", "")
+    format, base = request.form.get("format", "crontab"), request.form.get("base", "").strip()
+    page: dict[str, Any] = {}
+    try:
+        if upload and upload.filename:
+            text = importers.decode(upload.read(MAX_FILE_SIZE + 1))
+            format = importers.format_of(upload.filename) if format == "crontab" else format
+        if format == "vercel" and not base.lower().startswith(("http://", "https://")):
+            raise UnreadableFile("vercel.json has only paths: give your site's URL, with https://.")
+        if request.method == "POST":
+            editor = TasksFileEditor(g.settings.tasks)
+            tasks, notes = importers.plan_import(
+                importers.read_jobs(text.encode(), format, base), editor
+            )
+            preview = json.dumps(tasks, indent=2, ensure_ascii=False)
+            page = {"count": len(tasks), "notes": notes, "preview": preview}
+            # Only what was previewed is added. After a double click, nothing is left to add.
+            if "add" in request.form and (not tasks or request.form["add"] == _digest(preview)):
+                if tasks:
+                    editor.add(tasks)
+                    editor.save()
+                    with suppress(StoreError):
+                        control.sync_tasks_file(g.settings)
+                flash(
+                    f"Added {plural(len(tasks), 'task')}."
+                    if tasks
+                    else "They are in the tasks file."
+                )
+                return redirect(url_for("views.overview"))
+            page["digest"] = _digest(preview)
+    except (UnreadableFile, EditRefused) as error:
+        page = {"error": str(error), "of_file": isinstance(error, EditRefused)}
+    html = render_template(
+        "import.html", text=text, format=format, base=base, formats=importers.FORMATS, **page
+    )
+    return html, 422 if "error" in page else 200
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
