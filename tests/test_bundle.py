@@ -108,7 +108,11 @@ def test_a_bundle_runs_and_a_second_one_destroys_nothing(bundle, account):
     account.write("new/.env", "WEBCRON_TOKEN=the-token-of-a-second-bundle")
     assert server.get(f"{BASE}/tick?token={token}").ok
     account.wait_for_runners()
-    assert env_file.read_text() == shipped and "bundled" in account.path.read_text()
+    assert env_file.read_text() == shipped and account.path.read_text() == edited
+    account.write("new/tasks.json", changed := '{"tasks": []}')
+    assert server.get(f"{BASE}/tick?token={token}").ok
+    account.wait_for_runners()
+    assert account.path.read_text() == changed
     assert [old.read_text() for old in account.folder.glob("tasks.json.until-*")] == [edited]
     assert (home / "public_html/.htaccess").read_text() == OWN_HTACCESS
 

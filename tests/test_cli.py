@@ -193,3 +193,12 @@ def test_a_file_with_no_optional_key_loads_no_optional_module(site):
         "webcron.runner.loop" in loaded
         and [name for name in loaded if re.search(optional, name)] == []
     )
+
+
+def test_history_shows_the_last_failures_output_after_a_success(site):
+    site.tasks(task("job", command="cat fine"))
+    site.tick()
+    site.write("fine", "all is well")
+    site.cli("run", "job")
+    failure, last = site.cli("history", "job").stdout.split("Output of the last")[1:]
+    assert "No such file" in failure and "all is well" in last

@@ -348,3 +348,13 @@ def test_uploads_have_limits_and_stay_text(site, admin, monkeypatch):
 def test_the_connect_page_counts_the_proxies(site):
     visitor = DashboardClient(site, headers={"X-Forwarded-For": "203.0.113.1, 10.0.0.2"}).log_in()
     assert "set it to 2" in visitor.get("/connect").text
+
+
+def test_an_import_adds_only_what_was_previewed(site, admin):
+    site.tasks()
+    preview = admin.post("/import", text="@daily echo seen").text
+    [digest] = re.findall(r'name="add" value="(\w+)"', preview)
+    assert admin.post("/import", text="@daily echo unseen", add=digest).status_code == 200
+    assert "echo" not in site.path.read_text()
+    admin.post("/import", text="@daily echo seen", add=digest)
+    assert "echo seen" in site.path.read_text()

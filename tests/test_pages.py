@@ -96,6 +96,7 @@ def test_routes_are_mounted_under_a_prefix_or_not_at_all(site):
     assert client.get(f"/webcron/tick?token={TOKEN}").status_code == 200
     assert client.get("/webcrony").text == "/webcrony"
     assert client.get("/webcron").location == "/webcron/login"
+    assert host_app(site, prefix="/tâches").get(f"/tâches/tick?token={TOKEN}").json["status"]
 
 
 STREAM = """
@@ -180,7 +181,7 @@ def test_what_requests_reveal_about_the_host(site):
     assert site.status().problems() == site.status().warnings() == []
     host_app(site).get("/", environ_base={"DOCUMENT_ROOT": str(site.folder)})
     host_app(site).get("/", headers={"X-Forwarded-For": "203.0.113.1"})
-    assert [".env" in line for line in site.status().problems()] == [True, False]
+    assert [".env" in line for line in site.status().problems()] == [True]
     assert "WEBCRON_PROXIES" in site.status().warnings()[0]
 
 

@@ -144,6 +144,9 @@ def test_retries_then_failed_for_good_then_retried_by_hand_or_cancelled(waiting_
     assert site.status().problems() == queued(site) == []
     site.cli("restore", "copy.json")
     assert queued(site) == [("a", "failed")]
+    webcron.enqueue("job", tasks=site.path)
+    assert site.outcomes() == [("job", "ok")] and site.status().problems() == []
+    assert any('run "a"' in line for line in site.status().warnings())
 
 
 def test_reschedule_min_gap_max_late_and_followers(site):
@@ -311,3 +314,18 @@ def test_a_run_of_a_new_task_starts_when_its_busy_lane_is_free(site):
     webcron.enqueue("job", tasks=site.path)
     site.write("go", "")
     assert wait_until(site.lines) == ["job {}"]
+
+
+@pytest.mark.parametrize("change", [{"args": [2]}, {"after": "1h"}, None])
+def test_a_run_that_is_replaced_or_cancelled_after_its_claim_is_not_taken(waiting_site, change):
+    site = waiting_site
+    site.tasks(job())
+    webcron.enqueue("job", key="x", tasks=site.path)
+    with site.store() as store:
+        [claimed] = queue = store.open_queue()
+        if change:
+            webcron.enqueue("job", key="x", tasks=site.path, **change)
+        else:
+            webcron.cancel("x", tasks=site.path)
+        assert not queue.take(claimed, time.time())
+    assert queued(site) == ([("x", "waiting")] if change else [])

@@ -127,7 +127,11 @@ def _ping(server: int, connection: HTTPConnection, token: str, period: float) ->
 
 @click.command()
 @click.option(
-    "--base", default="http://127.0.0.1:8000", show_default=True, callback=validate_base_url
+    "--base",
+    default="http://127.0.0.1:8000",
+    show_default=True,
+    callback=validate_base_url,
+    help="The site's URL, with the middleware's prefix or the CGI script's path.",
 )
 @json_option
 def urls(base: str, as_json: bool) -> None:

@@ -13,7 +13,7 @@ from webcron.cli.common import (
     print_problems,
     print_table,
 )
-from webcron.core.models import TaskState
+from webcron.core.models import FAILURES, TaskState
 from webcron.core.schedules import After, OnDemand
 from webcron.core.text import format_missed, format_relative, format_time, iso, plural
 from webcron.scheduler.control import find_task
@@ -175,9 +175,14 @@ def history(name: str | None, as_json: bool) -> None:
         click.echo(f"{len(entries) - HISTORY_LENGTH} more: name a task, or use --json.")
     elif not entries:
         click.echo("No attempts yet.")
-    elif name and entries[0].output:
-        click.echo("\nOutput of the last attempt:")
-        print_output(entries[0].output)
+    elif name:
+        failure = next((entry for entry in entries if entry.outcome in FAILURES), None)
+        if failure and failure is not entries[0] and failure.output:
+            click.echo("\nOutput of the last failure:")
+            print_output(failure.output)
+        if entries[0].output:
+            click.echo("\nOutput of the last attempt:")
+            print_output(entries[0].output)
 
 
 @click.command()

@@ -171,11 +171,15 @@ def _queue_problems(
             )
     for run in state.queue.last_failed.values():
         record, name = state.by_id(run.task), state.name_for_id(run.task)
-        if record and record.is_active and (record.last_run.success or 0) < (run.failed_at or 0):
+        if record and record.is_active:
             message = (
                 f"Task {quoted(name)} failed in its queued run {quoted(run.key)}: {run.message}"
             )
-            yield Problem("failed", message, name)
+            if (record.last_run.success or 0) < (run.failed_at or 0):
+                yield Problem("failed", message, name)
+            elif run.state == "failed":
+                advice = "Later runs succeeded, but that one is not done: retry or cancel it."
+                yield Problem("failed", f"{message.rstrip('.')}. {advice}", name, level="warning")
 
 
 def _undelivered_alerts(state: State, now: float) -> list[Problem]:

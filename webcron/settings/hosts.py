@@ -42,6 +42,8 @@ def problems(
         "move it and the tasks file out": env_file if root and os.path.exists(env_file) else None,
         "set WEBCRON_STORE to a folder outside": store,
     }
+    if store and store.parent == env_file.parent and root and os.path.exists(env_file):
+        private = {"move it, the tasks file and the store out, as one folder": env_file}
     for fix, path in private.items():
         if root and path and _is_inside(path, root):
             found[fix] = f"{path} is under DOCUMENT_ROOT, where the web may reach it: {fix}."

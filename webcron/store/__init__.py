@@ -20,6 +20,6 @@ def open_store(location: str) -> Store:
         from webcron.store.postgres import PostgresStore
     except ImportError:
         raise StoreError(
-            "A PostgreSQL store needs psycopg: install requirements.txt, or the postgres extra."
+            "A PostgreSQL store needs psycopg: run `pip install 'psycopg[binary]'`."
         ) from None
     return PostgresStore(location)

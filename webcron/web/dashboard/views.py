@@ -134,7 +134,10 @@ def chart_bars(entries: list[HistoryEntry]) -> list[HistoryEntry | int | None]:
 def summary(entry: HistoryEntry) -> str:
     """Its message and, for a failure, the last line that it printed."""
     lines = plain_output(entry.output).strip().split("\n") if entry.outcome in FAILURES else [""]
-    last = "" if lines[-1].strip() in entry.message else shorten(lines[-1].strip(), 160)
+    last = lines[-1].strip()
+    # A traceback's last line is the message, with the exception's module in front.
+    is_repeated = last in entry.message or last.endswith(f".{entry.message}")
+    last = "" if is_repeated else shorten(last, 160)
     return ": ".join(filter(None, [shorten(entry.message, 240), last]))
 
 

@@ -1,0 +1,56 @@
+"""Which lane may start what: scheduled tasks, runs from the queue, and followers."""
+
+import pytest
+
+from tests.rules.simulator import Simulator, at, parse
+from webcron.core import queueing, scheduling
+from webcron.core.models import MANUAL, QueuedRun, QueueSummary
+from webcron.core.scheduling import PassRules
+
+NOW = at("01:00")
+RUN = QueuedRun(1, "key", "job", "{}", NOW, NOW, NOW)
+CLAIMS = {
+    "slot": lambda state, lane: scheduling.claim(state, "job", NOW, PassRules(lane=lane)),
+    "by hand": lambda state, lane: scheduling.claim(
+        state, "job", NOW, PassRules(MANUAL, lane=lane)
+    ),
+    "queue": lambda state, lane: queueing.claim(state, RUN, NOW, PassRules(lane=lane)),
+}
+
+
+def with_queued_run(**keys):
+    simulator = Simulator(NOW, every="1h", **keys)
+    simulator.state.queue = QueueSummary({"job": RUN})
+    return simulator
+
+
+@pytest.mark.parametrize("second", CLAIMS)
+@pytest.mark.parametrize("first", CLAIMS)
+def test_only_its_own_lane_starts_a_task_and_not_while_it_runs_in_another(first, second):
+    simulator = with_queued_run(lane="old")
+    assert CLAIMS[first](simulator.state, "new") is None
+    assert CLAIMS[first](simulator.state, "old").lane == "old"
+    simulator.define(NOW, every="1h", lane="new")
+    assert CLAIMS[second](simulator.state, "new") is None
+
+
+def test_queued_runs_wait_while_there_are_no_options_to_run_them_with():
+    simulator = with_queued_run()
+    assert queueing.due_runs(simulator.state, "main", NOW) == [RUN]
+    simulator.state.meta.file_missing = True
+    simulator.state.meta.file_problems = parse({"name": "broken"}).problems
+    assert queueing.due_runs(simulator.state, "main", NOW) == []
+
+
+@pytest.mark.parametrize(
+    ("keys", "slots", "dropped"),
+    [({}, ["03:00"], 2), ({"catch_up": 2}, ["02:00", "03:00"], 1), ({"enabled": False}, [], 0)],
+)
+def test_what_a_follower_owes_after_three_successes(keys, slots, dropped):
+    simulator, follower = Simulator(NOW, every="1h"), {"name": "next", "after": "job"} | keys
+    tasks = [{"command": "x"} | one for one in ({"name": "job", "every": "1h"}, follower)]
+    simulator.load(NOW, parse(*tasks))
+    for now in ("01:00", "02:00", "03:00"):
+        simulator.hit(now)
+    position = simulator.state.tasks["next"].position
+    assert (list(position.triggers), position.dropped_slots) == ([*map(at, slots)], dropped)
