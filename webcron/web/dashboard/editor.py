@@ -30,7 +30,7 @@ def require_editing() -> None:
         abort(
             403,
             "Editing is off. To turn it on, add WEBCRON_EDIT=on to .env or the environment, and "
-            "restart the server (CGI needs no restart). Or change the tasks file, by FTP or in git.",
+            "restart the server (CGI needs no restart). Or change the file by FTP or in git.",
         )
 
 
