@@ -207,7 +207,7 @@ def test_soak(site, store, seed, old_release):
                 and not state.queue.first_waiting
             )
 
-        wait_until(all_run_again, 60)
+        wait_until(all_run_again, 60 + len(faults.queued))  # A busy lane's queue lags.
         stop.set()
         hitter.join()
         site.wait_for_runners()
