@@ -58,7 +58,7 @@ def open_whole(site, request):
 
 def test_format_2_opens_whole(site, open_whole):
     open_whole(DATA / "format-2")
-    assert (site.user_state("old"), site.user_state(None)) == ({"n": 1}, {"n": 1})
+    assert (site.user_state("counter"), site.user_state(None)) == ({"n": 1}, {"n": 1})
     history = sorted((entry.task, entry.outcome) for entry in site.history())
     assert history == [("café", "ok"), ("counter", "ok"), ("mail", "failed"), ("retried", "failed")]
     queue = [(run["key"], run["state"], run["args"]) for run in site.json("queue")]
