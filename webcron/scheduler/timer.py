@@ -47,9 +47,9 @@ class Timer:
         self._settings = Settings(args.runner.tasks)
         self.folder = local_path(self._settings.store)
         self._watched = [args.runner.tasks, str(change_signal(self._settings.store))]
-        # A file that is newer than `due` gets no signature, so that it counts as changed.
-        signatures = map(file_signature, self._watched)
-        self._signatures = [None if self._is_newer(one) else one for one in signatures]
+        signatures = [*map(file_signature, self._watched)]
+        has_changed = signatures[0] is None or any(map(self._is_newer, signatures))
+        self._signatures = None if has_changed else signatures
         self._due_signature: object = None
         # For each lane: the due time that a runner was last started for, and when. What is due
         # already belongs to the runner or the hit that started this timer.
