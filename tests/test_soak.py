@@ -33,7 +33,8 @@ def note(label):
 
 def in_lane(name, lane, command="true", **keys):
     """Its processes hold a file lock of the lane, so the next task can tell if any is left."""
-    alone = f"exec 9> {lane}.lock; flock -n 9 || echo {name} >> overlaps"
+    # A status of its own, because flock itself may be the process that a fault kills.
+    alone = f"exec 9> {lane}.lock; flock -n -E 75 9; [ $? = 75 ] && echo {name} >> overlaps"
     return task(
         name, lane=lane, command=f"{alone}; {note(name)}; {command}", **{"every": "1s"} | keys
     )

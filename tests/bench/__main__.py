@@ -11,7 +11,7 @@ from pathlib import Path
 from tests.bench import asgi, cold, costs, doubles, punctuality, queue
 from tests.harness import Site
 
-SIZES = (10, 1000)
+TASKS = 1000
 
 
 def measure(part, size=None):
@@ -46,11 +46,11 @@ def main():
     ]
     for part in (*by_size, *others, doubles.double_runs):
         if part.__name__ in sys.argv or len(sys.argv) == 1:
-            for size in SIZES if part in by_size else [None]:
+            for size in [TASKS if part in by_size else None]:
                 for label, value in measure(part, size):
                     print(f"{part.__name__} {size or ''}: {value:.2f} {label}", file=sys.stderr)
                     table[label].append(f"{value:.2f}" if isinstance(value, float) else str(value))
-    print("| Measure | At 10 / 1,000 tasks, or one figure |\n| --- | --- |")
+    print("| Measure | Result |\n| --- | --- |")
     for label, values in table.items():
         print(f"| {label} | {' / '.join(values)} |")
 
