@@ -27,7 +27,8 @@ APPS = """
 """
 
 
-def idle_asgi_hits(site, count, rounds=21):
+def idle_asgi_hits(new_site, count=1000):
+    site = new_site()
     site.write("apps.py", APPS)
     site.tasks(*waiting_tasks(count))
     site.tick()
@@ -38,7 +39,7 @@ def idle_asgi_hits(site, count, rounds=21):
         server = site.start([sys.executable, "-m", "uvicorn", *options], port)
         server.get("/")
         urls[name] = server.url
-    rate = alternate(rounds, **{name: lambda url=url: wrk(url)[0] for name, url in urls.items()})
+    rate = alternate(21, **{name: lambda url=url: wrk(url)[0] for name, url in urls.items()})
     for name in ("on", "off"):
         label = f"under the ASGI middleware / empty FastAPI route, background {name}"
         yield f"requests a second: {label}", ratio(rate[name], rate["bare"])

@@ -1,4 +1,4 @@
-"""Each function yields rows of the table for a site with so many tasks."""
+"""What hits and runs cost. Each part yields rows of the table."""
 
 import subprocess
 import sys
@@ -91,7 +91,8 @@ def fill_history(site):
         )
 
 
-def idle_hits(site, count):
+def idle_hits(new_site, count=1000):
+    site = new_site()
     site.tasks(*waiting_tasks(count))
     site.tick()
     apps = {"bare": "apps:bare()", "wrapped": "apps:wrapped()", "floor": "apps:floor"}
@@ -110,7 +111,8 @@ def idle_hits(site, count):
     yield "requests a second: idle hit / WP-Cron", ratio(rate["tick"], rate["wp"])
 
 
-def starting_a_pass(site, count):
+def starting_a_pass(new_site, count=1000):
+    site = new_site()
     site.tasks(task("job", call="jobs:first_line"), *waiting_tasks(count - 1))
     monitor, page = serve(site, workers=1), serve(site, "apps:wrapped()", workers=1)
     monitor.tick()
