@@ -168,12 +168,18 @@ def fork_and_writes(site):
     return float(subprocess.check_output([sys.executable, "-c", FORK_AND_WRITES], cwd=site.folder))
 
 
+def two_sites(new_site, postgres, store):
+    sites = new_site(), new_site()
+    if store == "PostgreSQL":
+        for site in sites:
+            site.set(WEBCRON_STORE=postgres.new_database())
+    return sites
+
+
 def passes(new_site):
     with Postgres() as postgres:
         for store in ("folder", "PostgreSQL"):
-            small, large = new_site(), new_site()
-            for site in (small, large) if store == "PostgreSQL" else ():
-                site.set(WEBCRON_STORE=postgres.new_database())
+            small, large = two_sites(new_site, postgres, store)
             took = alternate(
                 7,
                 floor=partial(fork_and_writes, small),
@@ -210,9 +216,7 @@ def full_history(new_site):
 def saved_state(new_site):
     with Postgres() as postgres:
         for store in ("folder", "PostgreSQL"):
-            none, large = new_site(), new_site()
-            for site in (none, large) if store == "PostgreSQL" else ():
-                site.set(WEBCRON_STORE=postgres.new_database())
+            none, large = two_sites(new_site, postgres, store)
             took = alternate(
                 7,
                 none=partial(one_run, none, 200),

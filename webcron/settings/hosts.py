@@ -38,11 +38,12 @@ def problems(
             f"{host} wipes its disk, and the store with it: set WEBCRON_STORE to a PostgreSQL "
             f"URL (such as ${{DATABASE_URL}}){volume}."
         )
+    has_env_file = bool(root) and os.path.exists(env_file)
     private = {
-        "move it and the tasks file out": env_file if root and os.path.exists(env_file) else None,
+        "move it and the tasks file out": env_file if has_env_file else None,
         "set WEBCRON_STORE to a folder outside": store,
     }
-    if store and store.parent == env_file.parent and root and os.path.exists(env_file):
+    if has_env_file and store and store.parent == env_file.parent:
         private = {"move it, the tasks file and the store out, as one folder": env_file}
     for fix, path in private.items():
         if root and path and _is_inside(path, root):
