@@ -209,3 +209,51 @@ def test_an_error_trackers_hook_and_exit_handler_run(site):
     )
     site.tasks(task("job", call="shop:job"), app="shop:app")
     assert site.outcomes() == [("job", "failed")] and site.lines() == ["job"]
+
+
+def test_the_largest_saved_state_comes_back_whole(any_site):
+    any_site.write(
+        "jobs.py",
+        """
+        def job(run):
+            print(len(run.state.get("a", "")), len(run.shared.get("a", "")), run.slot.tzinfo.key)
+            run.state["a"] = run.shared["a"] = '"' * 32_000  # Each escape doubles it.
+        """,
+    )
+    any_site.run_one(call="jobs:job")
+    any_site.make_due("one")
+    any_site.tick()
+    assert [run.output for run in any_site.history()] == ["32000 32000 UTC\n", "0 0 UTC\n"]
+
+
+def test_a_task_that_reads_no_answer_is_stopped_at_its_timeout(site):
+    site.write(
+        "jobs.py",
+        """
+        import os, time
+
+        def job(run):
+            run.state["a"] = "x" * 60_000
+            run.save()
+            os.write(3, b'{"wants_saved": true}\\n' * 50)
+            time.sleep(60)
+        """,
+    )
+    assert site.run_one(call="jobs:job", timeout=1).outcome == "timeout"
+
+
+def test_saved_state_is_read_only_for_a_function_that_takes_run(site):
+    site.write("jobs.py", "def plain(): pass\ndef keeps(run): run.shared['a'] = 1")
+    site.tasks(task("plain", call="jobs:plain"), task("keeps", call="jobs:keeps"))
+    site.tick()
+    [shared] = site.folder.glob(".webcron/user-state/*")
+    shared.unlink()
+    shared.mkdir()
+    site.make_due("plain", "keeps")
+    assert site.outcomes() == [("plain", "ok"), ("keeps", "failed")]
+    assert site.history("keeps")[0].message.startswith(f"Can't read {shared}")
+
+
+def test_a_sites_module_with_a_standard_name_does_not_replace_the_runners(site, monkeypatch):
+    monkeypatch.syspath_prepend(site.write("lib/select.py", "raise SystemExit").parent)
+    assert site.run_one(call="os:getpid").outcome == "ok"

@@ -153,15 +153,17 @@ def test_a_task_whose_process_the_host_refuses_keeps_its_slot(site):
     assert site.outcomes() == [("job", "ok")] and site.status().problems() == []
 
 
-def test_an_upgrade_during_a_pass_loses_no_slot(site, web, tmp_path):
+@pytest.mark.parametrize("action", ["url", "call"])
+def test_an_upgrade_during_a_pass_loses_no_slot(site, web, tmp_path, action):
     shutil.copytree(REPO / "webcron", tmp_path / "lib/webcron")
-    upgrade = task("upgrade", command=f"rm {tmp_path}/lib/webcron/runner/url.py")
-    site.tasks(upgrade, task("ping", url=web.url), task("next"))
+    upgrade = task("upgrade", command=f"rm {tmp_path}/lib/webcron/runner/{action}.py")
+    target = {"url": web.url, "call": "os:getpid"}[action]
+    site.tasks(upgrade, task("job", **{action: target}), task("next"))
     reply = site.cli(
         "tick", "--json", code=1, env=os.environ | {"PYTHONPATH": str(tmp_path / "lib")}
     )
     assert "keeps its slot" in reply.stdout and site.lines() == ["next"]
-    assert site.outcomes() == [("ping", "ok")]
+    assert site.outcomes() == [("job", "ok")]
 
 
 def test_a_runner_that_dies_unheard_becomes_a_problem(site):

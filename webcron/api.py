@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Any
-from zoneinfo import ZoneInfo
 
 
 @dataclass(kw_only=True)
@@ -57,7 +56,7 @@ class GiveUp(BaseException):
 def due_time(
     after: str | float | timedelta | None, at: datetime | None, zone: str, now: float
 ) -> float:
-    from webcron.core.schedules import YEARS, first_instant, truncate_to_ms
+    from webcron.core.schedules import YEARS, first_instant, time_zone, truncate_to_ms
 
     if at is None:
         return truncate_to_ms(now + _seconds(after))
@@ -65,7 +64,7 @@ def due_time(
         raise ValueError("give either after=<a duration> or at=<a datetime>")
     if at.year not in YEARS:
         raise ValueError(f"at needs a year from {YEARS[0]} to {YEARS[-1]}")
-    return truncate_to_ms(at.timestamp() if at.tzinfo else first_instant(at, ZoneInfo(zone)))
+    return truncate_to_ms(at.timestamp() if at.tzinfo else first_instant(at, time_zone(zone)))
 
 
 def _seconds(after: str | float | timedelta | None) -> float:

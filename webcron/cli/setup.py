@@ -19,11 +19,11 @@ from webcron.cli.common import (
     print_problems,
     validate_base_url,
 )
-from webcron.core.text import query_pair
 from webcron.scheduler.status import Status
 from webcron.settings import MIN_TOKEN_LENGTH, Settings
 from webcron.store.files import open_private
 from webcron.tasksfile.keys import TASK_KEYS
+from webcron.web.request import query_pair
 from webcron.web.snippets import labelled, public_urls
 
 

@@ -268,6 +268,8 @@ class Meta(Struct, omit_defaults=True):
     # The time and the path of each recent sync that brought an earlier content back.
     file_switches: list[tuple[float, str]] = field(default_factory=list)
     file_path: str = ""
+    # The names of the tasks that are "after" each task, so that a success searches no others.
+    followers: dict[str, list[str]] = field(default_factory=dict)
     notify_digest: str = ""  # Of the "notify" URLs that were last checked.
     notify_problems: list[Problem] = field(default_factory=list)
     host_problems: list[Problem] = field(default_factory=list)  # As the last hit saw them.

@@ -67,6 +67,10 @@ def apply_file(state: State, parsed: ParsedFile, now: float) -> None:
             removed_at = None if parsed.has_nameless else now
             record = record.with_definition(broken=parsed.has_nameless, removed_at=removed_at)
         state.tasks[name] = record
+    state.meta.followers = {}
+    for name, record in state.tasks.items():
+        if isinstance(leader := record.task.schedule, After) and not record.is_removed:
+            state.meta.followers.setdefault(leader.task, []).append(name)
 
 
 def note_file_read(meta: Meta, path: str, digest: str, now: float) -> None:

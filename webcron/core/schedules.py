@@ -5,8 +5,7 @@ Two schedules that mean the same compare equal, however they were written.
 
 import math
 from collections.abc import Iterator
-from datetime import datetime, timedelta
-from zoneinfo import ZoneInfo
+from datetime import UTC, datetime, timedelta, tzinfo
 
 from msgspec import Struct
 
@@ -24,6 +23,14 @@ def truncate_to_ms(moment: float) -> float:
     return milliseconds(moment) / 1000
 
 
+def time_zone(name: str) -> tzinfo:
+    if name == "UTC":
+        return UTC
+    from zoneinfo import ZoneInfo
+
+    return ZoneInfo(name)
+
+
 class Once(Struct, frozen=True, tag="once"):
     at: float
 
@@ -39,7 +46,7 @@ class Every(Struct, frozen=True, tag="every", omit_defaults=True):
     def after(self, moment: float) -> float | None:
         assert self.start is not None, "TaskState.schedule supplies a start where the file has none"
         if self.zone and moment >= self.start:
-            zone, step = ZoneInfo(self.zone), timedelta(seconds=self.period)
+            zone, step = time_zone(self.zone), timedelta(seconds=self.period)
             wall = datetime.fromtimestamp(self.start, zone).replace(tzinfo=None)
             wall += step * max(1, (moment - self.start) // self.period - 1)
             while (slot := round(first_instant(wall, zone), 3)) <= moment:
@@ -73,7 +80,7 @@ class Cron(Struct, frozen=True, tag="cron", omit_defaults=True):
 
         # Given a zone, cronsim can answer with a past time inside a repeated hour.
         # So it gets naive wall time, and the mapping to instants is done here.
-        zone = ZoneInfo(self.zone)
+        zone = time_zone(self.zone)
         here = datetime.fromtimestamp(moment, zone)
         repeated = timedelta(0, max(0.0, here.replace(fold=1).timestamp() - here.timestamp()))
         walls = CronSim(self.fields, here.replace(tzinfo=None, fold=0) - repeated)
@@ -103,13 +110,13 @@ class After(Struct, frozen=True, tag="after"):
 Schedule = Once | Every | Cron | OnDemand | After
 
 
-def instants(wall: datetime, zone: ZoneInfo) -> list[float]:
+def instants(wall: datetime, zone: tzinfo) -> list[float]:
     """When the zone's clocks show `wall`: never in a skipped hour, twice in a repeated one."""
     first, second = (wall.replace(tzinfo=zone, fold=fold).timestamp() for fold in (0, 1))
     return [] if first > second else sorted({first, second})
 
 
-def first_instant(wall: datetime, zone: ZoneInfo) -> float:
+def first_instant(wall: datetime, zone: tzinfo) -> float:
     """When the zone's clocks first show `wall`, or jump over it."""
     while not (found := instants(wall, zone)):
         wall = wall.replace(second=0, microsecond=0) + timedelta(minutes=1)

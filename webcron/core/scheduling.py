@@ -2,8 +2,8 @@
 
 import math
 from itertools import dropwhile
-from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from webcron.core import alerts
@@ -45,7 +45,7 @@ INTERRUPTED = AttemptResult(
 )
 
 
-class PassRules(NamedTuple):
+class PassRules(Struct, frozen=True):
     """What a pass's circumstances change about a claim."""
 
     source: str = "tick"
@@ -390,12 +390,8 @@ def is_final_failure(task: Task, attempt: RunningAttempt, result: AttemptResult)
 
 
 def followers(state: State, name: str) -> list[TaskState]:
-    leader = After(name)
-    return [
-        one
-        for one in state.tasks.values()
-        if one.definition.task.schedule == leader and one.is_active
-    ]
+    records = (state.tasks[follower] for follower in state.meta.followers.get(name, ()))
+    return [record for record in records if record.is_active]
 
 
 def _trigger_followers(state: State, name: str, slot: float, now: float) -> None:

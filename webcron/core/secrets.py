@@ -1,11 +1,9 @@
 """Expanding ${NAME}, and masking its value in whatever is stored or shown."""
 
 import re
-from base64 import b64encode, urlsafe_b64encode
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from typing import Any
-from urllib.parse import unquote
 
 from webcron.core.text import utf8
 
@@ -53,6 +51,8 @@ def literal(text: str) -> str:
 
 
 def passwords_in(url: str) -> list[str]:
+    from urllib.parse import unquote
+
     found = re.findall(r"://[^:/@]*:(.+)@|[?&]password=([^&]+)", url)
     return [form for pair in found for text in pair if text for form in (text, unquote(text))]
 
@@ -105,6 +105,8 @@ class Masker:
 
 def _encodings(secret: str) -> list[str]:
     """The secret as text, as UTF-8 misread as Latin-1, and as part of base64."""
+    from base64 import b64encode, urlsafe_b64encode
+
     raw = utf8(secret)
     forms = [raw.decode(errors="replace"), raw.decode("latin-1")]
     for offset in range(3):  # Base64 depends on the position. Only whole groups are certain.

@@ -2,20 +2,18 @@
 
 import re
 from datetime import datetime
-from urllib.parse import quote
-from zoneinfo import ZoneInfo
 
-from webcron.core.schedules import MAX_COUNT
+from webcron.core.schedules import MAX_COUNT, time_zone
 
 FLAG_WORDS = {"true": True, "yes": True, "on": True, "1": True}
 FLAG_WORDS |= {"false": False, "no": False, "off": False, "0": False}
 
 _UNITS = (("day", 86400), ("hour", 3600), ("minute", 60), ("second", 1))
-_CONTROLS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+_CONTROLS = r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]"
 
 
 def local_time(moment: float, zone: str) -> datetime:
-    return datetime.fromtimestamp(round(moment, 3), ZoneInfo(zone))
+    return datetime.fromtimestamp(round(moment, 3), time_zone(zone))
 
 
 def iso(moment: float, zone: str = "UTC") -> str:
@@ -55,7 +53,7 @@ def format_relative(moment: float, now: float) -> str:
 
 def one_line(text: str) -> str:
     """Escape control characters, which could forge a log line or control a terminal."""
-    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+    return text if text.isprintable() else re.sub(_CONTROLS, lambda c: ascii(c[0])[1:-1], text)
 
 
 def plain_output(text: str) -> str:
@@ -67,10 +65,6 @@ def plain_output(text: str) -> str:
 def utf8(text: str) -> bytes:
     """Encode text from the environment. Under mod_wsgi, os.fsencode often knows only ASCII."""
     return text.encode(errors="surrogateescape")
-
-
-def query_pair(name: str, value: str) -> str:
-    return f"{name}={quote(utf8(value), safe='')}"
 
 
 def shorten(text: str, length: int) -> str:

@@ -1,11 +1,11 @@
 """One attempt, on both sides of the fork: what the task is given, and what its end means."""
 
-import json
 import os
 import signal
 import sys
 import time
 from contextlib import suppress
+from importlib import import_module
 
 import msgspec
 from msgspec.structs import replace
@@ -14,13 +14,12 @@ from webcron.core import secrets
 from webcron.core.models import AttemptResult, Options, Task, TaskState
 from webcron.core.scheduling import STOPPED
 from webcron.core.secrets import Masker, UnsetVariable, expand
-from webcron.core.text import format_duration, iso, shorten
-from webcron.runner import call, interpreter
+from webcron.core.text import format_duration, iso, one_line, shorten
+from webcron.runner import interpreter
 from webcron.runner.processgroup import TAIL_SIZE, ProcessGroup
-from webcron.runner.protocol import ChildMessage, RunnerArgs, TaskError, failed, never_began
+from webcron.runner.protocol import Answer, ChildMessage, RunnerArgs, TaskError, failed, never_began
 from webcron.runner.supervisor import Supervisor
 from webcron.store import Store, StoreError, is_database, live
-from webcron.store.userstate import UserState
 
 MAX_OUTPUT = 8 * 1024
 MAX_MESSAGE = 500
@@ -68,22 +67,31 @@ class Attempt:
         self,
         record: TaskState,
         environment: RunEnvironment,
-        user_state: UserState,
+        store: Store,
+        store_id: str,
         queued_args: str | None,
     ) -> None:
         self._queued_args = queued_args
         assert record.running
         self._record, self._task, self._running = record, record.task, record.running
-        self._environment, self._user_state = environment, user_state
+        self._environment, self._store, self._store_id = environment, store, store_id
         self._timeout = round(self._running.deadline - self._running.started, 3)
-        self._saved = ("{}", "{}")
-        if self._task.call:
-            self._saved = user_state.read(record.id), user_state.read(None)
+        self._variables = {
+            "WEBCRON_TASK": self._task.name,
+            "WEBCRON_SLOT": iso(self._running.slot, self._task.timezone),
+            "WEBCRON_ATTEMPT": str(self._running.attempt),
+            "WEBCRON_DEADLINE": iso(self._running.deadline, self._task.timezone),
+        }
+        if queued_args is not None:
+            self._variables["WEBCRON_ARGS"] = queued_args
         self._result: AttemptResult | None = None
         self._published_size = 0
 
     def run(self, supervisor: Supervisor) -> AttemptResult:
         mask, began = self._environment.mask, time.monotonic()
+        # Before the fork, so that later tasks don't load it again.
+        if self._task.call and (failure := _load_action("call")):
+            return failure
         try:
             tail_size = TAIL_SIZE + mask.max_length
             group = supervisor.run(self._run_child, self._timeout, self._on_message, tail_size)
@@ -115,12 +123,9 @@ class Attempt:
     def _on_message(self, group: ProcessGroup, line: bytes) -> bytes:
         try:
             message = msgspec.json.decode(line, type=ChildMessage)
-            if message.shared_changed is not None:
-                self._user_state.merge_shared(message.shared_changed, message.shared_removed)
-            if message.user_state is not None:
-                self._user_state.write(self._record.id, message.user_state)
+            answer = self._load_or_save(message)
         except (ValueError, StoreError) as error:
-            return " ".join(str(error).split()).encode(errors="replace")
+            return msgspec.json.encode(Answer(one_line(str(error))))
         # A function that handles a shutdown's SIGTERM may still report how it ended.
         may_report = not group.stop_reason or (
             group.stop_reason in _INTERRUPTIONS and self._task.call
@@ -128,7 +133,20 @@ class Attempt:
         if message.result and may_report:
             self._result = message.result
             group.deadline = min(group.deadline, time.monotonic() + ATEXIT_TIMEOUT)
-        return b""
+        return msgspec.json.encode(answer)
+
+    def _load_or_save(self, message: ChildMessage) -> Answer:
+        from webcron.store.userstate import UserState
+
+        saved, task_id = UserState(self._store, self._store_id), self._record.id
+        if message.wants_saved:
+            import_module("zoneinfo")  # `run` needs it, and every later fork then has it.
+            return Answer(user_state=saved.read(task_id), shared=saved.read(None))
+        if message.shared_changed is not None:
+            saved.merge_shared(message.shared_changed, message.shared_removed)
+        if message.user_state is not None:
+            saved.write(task_id, message.user_state)
+        return Answer()
 
     def _result_from_exit(self, group: ProcessGroup, shutting_down: bool) -> AttemptResult:
         code = group.exit_code or 0
@@ -154,29 +172,23 @@ class Attempt:
             if task.command is not None:
                 _execute(task.command)
             elif task.url is not None:
-                ChildMessage(_request(task, environment.variables)).send()
+                ChildMessage(_load_action("url") or _request(task, environment.variables)).send()
             else:
+                from webcron.runner.call import call_function
+
                 sys.path[:0] = dict.fromkeys([os.getcwd(), environment.folder])
                 args = expand(task.args, environment.variables)
                 if self._queued_args:  # After the expansion, because they are literal.
-                    args |= json.loads(self._queued_args)
-                call.call_function(self._record, self._saved, args, environment.options.app)
+                    args |= msgspec.json.decode(self._queued_args)
+                call_function(self._record, args, environment.options.app)
         except (TaskError, UnsetVariable, OSError, ValueError) as error:
             ChildMessage(failed(str(error))).send()
 
     def _prepare_process(self) -> None:
-        task, running, environment = self._task, self._running, self._environment
+        task, environment = self._task, self._environment
         for name in environment.removed:
             del os.environ[name]
-        own = {
-            "WEBCRON_TASK": task.name,
-            "WEBCRON_SLOT": iso(running.slot, task.timezone),
-            "WEBCRON_ATTEMPT": str(running.attempt),
-            "WEBCRON_DEADLINE": iso(running.deadline, task.timezone),
-        }
-        if self._queued_args is not None:
-            own["WEBCRON_ARGS"] = self._queued_args
-        own |= expand(task.env, environment.variables)
+        own = self._variables | expand(task.env, environment.variables)
         for name, value in (environment.added | own).items():
             os.environ[name] = value
         # After the variables, because ~ follows the task's own HOME.
@@ -200,13 +212,19 @@ def masked_output(group: ProcessGroup, mask: Masker) -> str:
     return note + raw[len(note) - MAX_OUTPUT :].decode(errors="ignore")
 
 
-def _request(task: Task, variables: dict[str, str]) -> AttemptResult:
+def _load_action(name: str) -> AttemptResult | None:
+    """Import the module for `call` or `url`. Returns the attempt's result if that fails."""
     try:
-        from webcron.runner.url import request_url
+        import_module(f"webcron.runner.{name}")
     except Exception as error:  # The packages are being upgraded, or are incomplete.
-        return never_began(
-            f"webcron can't load its code for URLs ({type(error).__name__}: {error})"
-        )
+        cause = f"{type(error).__name__}: {error}"
+        return never_began(f'webcron can\'t load its code for "{name}" ({cause})')
+    return None
+
+
+def _request(task: Task, variables: dict[str, str]) -> AttemptResult:
+    from webcron.runner.url import request_url
+
     return AttemptResult("ok", request_url(task, variables))
 
 

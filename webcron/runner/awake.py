@@ -37,7 +37,7 @@ class TimerArgs(Struct):
 def extend(settings: Settings, args: RunnerArgs, due: DueTimes, read_at: float) -> None:
     """For a hit: stay awake from now, and start the timer if there is work in that span."""
     with suppress(OSError, StoreError):  # Without the timer, tasks wait for the next hit.
-        folder = local_folder(settings.store)
+        folder = Path(local_folder(settings.store))
         is_outdated = _record_hit(folder, settings, args.hit_at)
         if any(args.hit_at < at <= args.hit_at + due.stay_awake for at in due.work_at.values()):
             _start_timer(folder, settings, args, due, read_at, True, is_outdated)
@@ -49,7 +49,7 @@ def publish(
     """For a runner. Under a lock, so that no lane overwrites newer times with older ones."""
     due, settings, read_at = None, Settings(args.tasks), time.time()
     with suppress(OSError):
-        folder = local_folder(settings.store)
+        folder = Path(local_folder(settings.store))
         with files.locked(folder / f"{DUE}.lock"):
             due = read()
             # The timer wakes once for each due time. What a pass left pending needs a new one.

@@ -5,7 +5,6 @@ import gc
 import importlib.util
 import inspect
 import io
-import json
 import os
 import sys
 import threading
@@ -13,67 +12,38 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import reduce
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from webcron.api import GiveUp, Reschedule, Run, due_time
+from webcron.api import GiveUp, Reschedule, due_time
 from webcron.core.models import AttemptResult, TaskState
-from webcron.core.text import local_time
 from webcron.runner.protocol import ChildMessage, TaskError, failed
-from webcron.store.userstate import check_json, check_size, to_json
+from webcron.runner.runparameter import RunParameter
 
 
-def call_function(
-    record: TaskState, saved: tuple[str, str], args: dict[str, Any], app: str | None
-) -> None:
-    """`saved` is `run.state` and `run.shared`, as JSON."""
-    task, running, pid = record.task, record.running, os.getpid()
-    assert running
-    saver, success = _Saver(*saved), record.last_run.success
-    run = Run(
-        name=task.name,
-        slot=local_time(running.slot, task.timezone),
-        attempt=running.attempt,
-        last_success=local_time(success, task.timezone) if success else None,
-        state=json.loads(saved[0]),
-        shared=json.loads(saved[1]),
-        _deadline=time.monotonic() + running.deadline - time.time(),
-        _save=saver.save,
-    )
+def call_function(record: TaskState, args: dict[str, Any], app: str | None) -> None:
+    task, pid, report = record.task, os.getpid(), _report
     _prepare_interpreter(task.name)
-    result = _result_of(lambda: _invoke(str(task.call), args, app, run), task.timezone)
+    try:
+        with _app_context(app):
+            function = _load(str(task.call))
+            if _takes_run(function):
+                parameter = RunParameter(record)
+                args, report = {"run": parameter.run, **args}, parameter.report
+            _complete(function(**args), str(task.call))
+        result = AttemptResult("ok", _unfinished_threads())
+    except BaseException as error:
+        result = _result_of(error, task.timezone)
     if os.getpid() != pid:  # The function has forked, and this is its child.
         return
     _flush_files()
-    try:
-        saver.save(run, result)
-    except TaskError as error:
-        causes = filter(None, dict.fromkeys([result.message, str(error)]))
-        with saver.mutex:
-            ChildMessage(failed("; ".join(causes), gave_up=result.gave_up)).send()
+    report(result)
     atexit._run_exitfuncs()
     _flush_files()
 
 
-class _Saver:
-    """Sends the runner what has changed in `run.state` and `run.shared` since the last save."""
-
-    def __init__(self, state: str, shared: str) -> None:
-        self._state, self._shared = state, shared
-        self.mutex = threading.RLock()  # All threads share one channel to the runner.
-
-    def save(self, run: Run, result: AttemptResult | None = None) -> None:
-        with self.mutex:
-            state, shared = _to_json("run.state", run.state), _to_json("run.shared", run.shared)
-            message = ChildMessage(result, None if state == self._state else state)
-            if shared != self._shared:
-                old, new = json.loads(self._shared), json.loads(shared)
-                changed = {k: v for k, v in new.items() if k not in old or repr(v) != repr(old[k])}
-                message.shared_changed = to_json(changed)
-                message.shared_removed = [key for key in old if key not in new]
-            message.send()
-            self._state, self._shared = state, shared
+def _report(result: AttemptResult) -> None:
+    ChildMessage(result).send()
 
 
 def _prepare_interpreter(name: str) -> None:
@@ -96,35 +66,29 @@ def _flush_files() -> None:
                 candidate.flush()
 
 
-def _result_of(work: Callable[[], None], zone: str) -> AttemptResult:
-    try:
-        try:
-            work()
-        except BaseExceptionGroup as group:
-            # asyncio.TaskGroup wraps whatever its tasks raise.
-            if all(isinstance(one, Reschedule | GiveUp) for one in group.exceptions):
-                raise group.exceptions[0] from None
-            raise
-    except Reschedule as request:
-        due = due_time(None if request.at else request.after, request.at, zone, time.time())
-        return AttemptResult("rescheduled", reschedule_at=due)
-    except GiveUp as reason:
-        return failed(str(reason) or "it gave up", gave_up=True)
-    except TaskError as error:
-        return failed(str(error))
-    except SystemExit as exit:
-        if exit.code not in (None, 0):
-            return failed(
-                f"exit status {exit.code}" if isinstance(exit.code, int) else str(exit.code)
-            )
-    except BaseException as error:
-        frames = error.__traceback__
-        while frames and frames.tb_frame.f_code.co_filename == __file__:
-            frames = frames.tb_next
-        with suppress(Exception):  # Error trackers such as Sentry put their own hook here.
-            sys.excepthook(type(error), error.with_traceback(frames), frames)
-        return failed(f"{type(error).__name__}: {error}".removesuffix(": "))
-    return AttemptResult("ok", _unfinished_threads())
+def _result_of(error: BaseException, zone: str) -> AttemptResult:
+    # asyncio.TaskGroup wraps whatever its tasks raise.
+    wrapped = error.exceptions if isinstance(error, BaseExceptionGroup) else [error]
+    if all(isinstance(one, Reschedule | GiveUp) for one in wrapped):
+        error = wrapped[0]
+    match error:
+        case Reschedule(at=at, after=after):
+            due = due_time(None if at else after, at, zone, time.time())
+            return AttemptResult("rescheduled", reschedule_at=due)
+        case GiveUp():
+            return failed(str(error) or "it gave up", gave_up=True)
+        case TaskError():
+            return failed(str(error))
+        case SystemExit(code=code) if code in (None, 0):
+            return AttemptResult("ok", _unfinished_threads())
+        case SystemExit(code=code):
+            return failed(f"exit status {code}" if isinstance(code, int) else str(code))
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename == __file__:
+        frames = frames.tb_next
+    with suppress(Exception):  # Error trackers such as Sentry put their own hook here.
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+    return failed(f"{type(error).__name__}: {error}".removesuffix(": "))
 
 
 def _unfinished_threads() -> str:
@@ -139,19 +103,19 @@ def _unfinished_threads() -> str:
     return f"it left threads running, which were ended: {', '.join(names)}" if names else ""
 
 
-def _invoke(reference: str, args: dict[str, Any], app: str | None, run: Run) -> None:
-    with _app_context(app):
-        function = _load(reference)
-        with suppress(ValueError):  # Some built-in functions have no signature.
-            if "run" in inspect.signature(function).parameters:
-                args = {"run": run, **args}
-        result = function(**args)
-        if inspect.iscoroutine(result):
-            import asyncio
+def _complete(returned: Any, reference: str) -> None:
+    if inspect.iscoroutine(returned):
+        import asyncio
 
-            asyncio.run(result)
-        elif inspect.isgenerator(result) or inspect.isasyncgen(result):
-            raise TaskError(f"{reference} is a generator, so none of it ran: remove its `yield`")
+        asyncio.run(returned)
+    elif inspect.isgenerator(returned) or inspect.isasyncgen(returned):
+        raise TaskError(f"{reference} is a generator, so none of it ran: remove its `yield`")
+
+
+def _takes_run(function: Callable[..., object]) -> bool:
+    with suppress(ValueError):  # Some built-in functions have no signature.
+        return "run" in inspect.signature(function).parameters
+    return False
 
 
 def _app_context(reference: str | None) -> AbstractContextManager[object]:
@@ -167,24 +131,12 @@ def _load(reference: str) -> Any:
 
 
 def _load_script(where: str) -> ModuleType:
-    path = Path(where).expanduser().absolute()
-    sys.path.insert(0, str(path.parent))
-    spec = importlib.util.spec_from_file_location(path.stem, path)
+    path = os.path.join(os.getcwd(), os.path.expanduser(where))
+    folder, name = os.path.split(path.removesuffix(".py"))
+    sys.path.insert(0, folder)
+    spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
     module = importlib.util.module_from_spec(spec)
-    sys.modules.setdefault(path.stem, module)
+    sys.modules.setdefault(name, module)
     spec.loader.exec_module(module)
     return module
-
-
-def _to_json(label: str, value: object) -> str:
-    try:
-        if not isinstance(value, dict):
-            raise ValueError("it must be a dict")
-        text = check_json(value)
-    except ValueError as error:
-        raise TaskError(f"{label} is not JSON, so the last saved state stays: {error}") from None
-    try:
-        return check_size(label, text)
-    except ValueError as error:
-        raise TaskError(str(error)) from None

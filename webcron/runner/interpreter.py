@@ -3,7 +3,6 @@
 import os
 import sys
 from contextlib import suppress
-from pathlib import Path
 
 import msgspec
 
@@ -25,20 +24,23 @@ def path_variables(store: str) -> dict[str, str]:
     if not (has_commands and msgspec.__file__.startswith(sys.prefix + "/")):
         with suppress(OSError):  # Most tasks need neither command, so they run all the same.
             return {
-                "PATH": f"{_write_scripts(local_folder(store) / 'bin')}:{path}",
+                "PATH": f"{_write_scripts(local_folder(store))}:{path}",
                 "WEBCRON_RUNNER_PYTHON": sys.executable,
-                "WEBCRON_RUNNER_IMPORTS": ":".join(filter(_has_packages, dict.fromkeys(sys.path))),
+                "WEBCRON_RUNNER_IMPORTS": ":".join(filter(has_packages, dict.fromkeys(sys.path))),
             }
     return {"PATH": path}
 
 
-def _has_packages(folder: str) -> bool:
+def has_packages(folder: str) -> bool:
     """Not a standard library: with WEBCRON_PYTHON, sys.path has the server's too."""
     is_standard = folder.endswith("lib-dynload") or os.path.exists(f"{folder}/os.py")
     return os.path.exists(folder) and not is_standard
 
 
-def _write_scripts(folder: Path) -> Path:
+def _write_scripts(parent: str) -> str:
+    from pathlib import Path
+
+    folder = Path(parent, "bin")
     folder.mkdir(0o700, exist_ok=True)
     for name, arguments in _COMMANDS.items():
         script, text = folder / name, (_SCRIPT % arguments).encode()
@@ -47,4 +49,4 @@ def _write_scripts(folder: Path) -> Path:
             draft.write_bytes(text)
             draft.chmod(0o700)
             draft.replace(script)
-    return folder
+    return str(folder)

@@ -31,7 +31,6 @@ from webcron.store import StoreError, live
 from webcron.store.local import task_signal
 from webcron.store.requeststate import end_launch
 from webcron.store.state import StateStore
-from webcron.store.userstate import UserState
 
 START_ALLOWANCE = 1.2  # With background off, this much of a slow start is not taken off the budget.
 
@@ -168,7 +167,7 @@ class Pass:
         before, claimed = self.claim(
             name,
             lambda s: scheduling.claim(
-                s, name, current_time(), self.rules()._replace(source=source)
+                s, name, current_time(), replace(self.rules(), source=source)
             ),
         )
         if before and isinstance(claimed, HistoryEntry):
@@ -210,7 +209,7 @@ class Pass:
     def _start_lanes_for_queued_runs(self) -> None:
         """A task leaves this to its runner, because a runner must not inherit its environment."""
         with suppress(OSError):
-            self._task_signal.unlink()
+            os.unlink(self._task_signal)
             if len({record.task.lane for record in self.state_store.state.tasks.values()}) > 1:
                 from webcron.runner.followup import start_runner
 
@@ -244,9 +243,12 @@ class Pass:
         # A pause or an edit during this pass can bring in a newer file, with other secrets.
         if self._environment.options != state.options:
             self._environment = RunEnvironment(self._args, state.options)
-        user_state = UserState(self._store, state.meta.store_id)
         attempt = Attempt(
-            state.by_id(record.id) or record, self._environment, user_state, queued_args
+            state.by_id(record.id) or record,
+            self._environment,
+            self._store,
+            state.meta.store_id,
+            queued_args,
         )
 
         def on_heartbeat(group: ProcessGroup) -> None:

@@ -8,7 +8,6 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
-from pathlib import Path
 
 import msgspec
 
@@ -25,7 +24,6 @@ from webcron.runner.watchdog import fork_watchdog
 from webcron.store import Lock, Store, StoreError, open_store
 from webcron.store.requeststate import end_launch, read_request_state, record_hit
 from webcron.store.state import StateStore
-from webcron.store.userstate import delete_task_data
 from webcron.tasksfile import TasksFile
 
 RESTART_NEEDED = "webcron was upgraded while this server was running: restart the server."
@@ -101,7 +99,7 @@ class Runner:
                 self._found_busy_lane = True
 
     def _sync(self) -> None:
-        args, file = self._args, TasksFile(Path(self._args.tasks))
+        args, file = self._args, TasksFile(self._args.tasks)
 
         def edit(state: State) -> list[str]:
             expired = run_upkeep(state, time.time())
@@ -112,6 +110,8 @@ class Runner:
 
         was_synced = file.is_synced(self._state_store.state)
         for task_id in self._state_store.update(edit):
+            from webcron.store.userstate import delete_task_data
+
             delete_task_data(self._store, self._state_store.state.meta.store_id, task_id)
         if not was_synced:
             file.keep_if_good(self._store, self._state_store.state)
@@ -194,7 +194,7 @@ class Runner:
 
     def _due_times(self, *, with_launches: bool = True) -> DueTimes:
         args, state = self._args, self._state_store.state
-        is_synced = TasksFile(Path(args.tasks)).is_synced(state) and is_checked(state, os.environ)
+        is_synced = TasksFile(args.tasks).is_synced(state) and is_checked(state, os.environ)
         host = state.meta.host_problems if args.host_problems is None else args.host_problems
         requests, now = read_request_state(self._store), time.time()
         if not with_launches:

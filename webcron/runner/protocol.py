@@ -63,17 +63,28 @@ class TaskError(Exception):
     """The attempt has failed. The message explains it, and no traceback is needed."""
 
 
+class Answer(Struct, omit_defaults=True):
+    """From the runner to a task's process."""
+
+    error: str = ""
+    user_state: str = "{}"  # This and `shared` are JSON, and are sent only on request.
+    shared: str = "{}"
+
+
 class ChildMessage(Struct, omit_defaults=True):
-    """From a task's process to the runner, which answers with an error or an empty line."""
+    """From a task's process to the runner."""
 
     result: AttemptResult | None = None  # None for `run.save()`.
     user_state: str | None = None  # `run.state` as JSON, if it has changed.
     shared_changed: str | None = None  # A JSON object of the keys of `run.shared` that changed.
     shared_removed: list[str] = field(default_factory=list)
+    wants_saved: bool = False  # A request for `run.state` and `run.shared`.
 
-    def send(self) -> None:
-        if error := ask_runner(msgspec.json.encode(self)):
-            raise TaskError(error.decode())
+    def send(self) -> Answer:
+        answer = Answer(**msgspec.json.decode(ask_runner(msgspec.json.encode(self))))
+        if answer.error:
+            raise TaskError(answer.error)
+        return answer
 
 
 def failed(message: str, *, gave_up: bool = False) -> AttemptResult:

@@ -13,6 +13,7 @@ import msgspec
 import webcron
 from webcron.core.secrets import FROM_ENV_FILE
 from webcron.core.text import utf8
+from webcron.runner.interpreter import has_packages
 from webcron.runner.protocol import RunnerArgs
 from webcron.settings import Settings, working_folder
 from webcron.settings.environment import inherited_variables
@@ -52,6 +53,7 @@ def spawn(
     has_cwd = working_folder() is not None
     paths = [os.path.abspath(path) for path in sys.path if has_cwd or os.path.isabs(path)]
     paths.append(str(Path(webcron.__file__).parents[1]))
+    paths.sort(key=has_packages)  # So a site's own copy.py or select.py can't break the runner.
     # A different interpreter has to find its own standard library first.
     place = "len(sys.path):" if settings.get("PYTHON") else ":0"
     code = _BOOT.format(place=place, module=module)

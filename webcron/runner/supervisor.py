@@ -11,7 +11,9 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
+
+from msgspec import Struct
 
 from webcron.runner.processgroup import TAIL_SIZE, ProcessGroup
 from webcron.runner.protocol import CHANNEL
@@ -27,7 +29,7 @@ WATCHDOG_MESSAGE = struct.Struct("qdd")  # The task's pid (0 for none), deadline
 MessageHandler = Callable[[ProcessGroup, bytes], bytes]
 
 
-class WatchdogLink(NamedTuple):
+class WatchdogLink(Struct, frozen=True):
     socket: socket.socket
     # A pipe that nobody writes to. It closes when the runner and the watchdog are both gone.
     liveness_reader: int
@@ -39,7 +41,7 @@ class Supervisor:
         self._store, self._watchdog = store, watchdog
         self.shutting_down = False
         self._channel: socket.socket | None = None
-        self._unread = b""
+        self._unread = self._unsent = b""
         self._on_message: MessageHandler = lambda *_: b""
         self._heartbeat: threading.Thread | None = None
         self.on_heartbeat: Callable[[ProcessGroup], None] = lambda _: None
@@ -73,7 +75,8 @@ class Supervisor:
                 self._run_child(work, group, writer, child_channel.fileno())
             child_channel.close()
             writer_file.close()
-            self._channel, self._unread, self._on_message = channel, b"", on_message
+            self._channel, self._on_message = channel, on_message
+            self._unread = self._unsent = b""
             self.supervise(group)
         self._tell_watchdog(None)
         return group
@@ -182,15 +185,19 @@ class Supervisor:
 
     def _poll(self, group: ProcessGroup, timeout: float) -> bool:
         channel = self._channel and self._channel.fileno()
-        sources = [source for source in (self._wakeup, group.output, channel) if source]
-        ready = select.select(sources, [], [], timeout)[0]
+        # While an answer is unsent no message is read, so that answers can't pile up.
+        sources = (self._wakeup, group.output, None if self._unsent else channel)
+        sinks = [channel] if channel and self._unsent else []
+        ready, writable, _ = select.select(list(filter(None, sources)), sinks, [], timeout)
         if self._wakeup in ready:
             os.read(self._wakeup, 1024)
         if group.output in ready:
             group.read_output()
         if channel in ready:
             self._answer_messages(group)
-        return bool(ready)
+        if writable or channel in ready:
+            self._send_answers()
+        return bool(ready or writable)
 
     def _answer_messages(self, group: ProcessGroup) -> None:
         assert self._channel
@@ -198,12 +205,19 @@ class Supervisor:
         with suppress(OSError):
             data = self._channel.recv(4 * TAIL_SIZE)
         *messages, self._unread = (self._unread[-16 * TAIL_SIZE :] + data).split(b"\n")
-        for message in messages:
-            answer = self._on_message(group, message)
-            with suppress(OSError):
-                self._channel.send(answer + b"\n", socket.MSG_DONTWAIT)
+        self._unsent = b"".join(self._on_message(group, message) + b"\n" for message in messages)
         if not data:
             self._channel = None
+
+    def _send_answers(self) -> None:
+        """As much as fits, because waiting for a task to read would suspend its time limit."""
+        if self._channel and self._unsent:
+            try:
+                self._unsent = self._unsent[self._channel.send(self._unsent, socket.MSG_DONTWAIT) :]
+            except BlockingIOError:
+                pass
+            except OSError:
+                self._unsent = b""
 
     def _tell_watchdog(self, group: ProcessGroup | None, output: int | None = None) -> None:
         fields = (group.pid, group.deadline, self._stop_at(group)) if group else (0, 0, 0)

@@ -3,6 +3,7 @@
 import time
 from contextlib import suppress
 from difflib import get_close_matches
+from pathlib import Path
 
 from webcron.core import reconcile
 from webcron.core.models import MANUAL, State, TaskState
@@ -51,7 +52,7 @@ def set_paused(settings: Settings, name: str, paused: bool) -> TaskState:
 def announce_change(settings: Settings) -> None:
     """Tell this machine's workers and timer of a change to the state."""
     signal_change(settings.store)
-    folder = local_path(settings.store)
+    folder = Path(local_path(settings.store))
     # The timer exits when nothing is due in its span. A runner starts it again if needed.
     with suppress(OSError, StoreError):
         if settings.allows_timer and not settings.is_in_own_task and awake.needs_timer(folder):

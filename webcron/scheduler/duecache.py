@@ -30,7 +30,7 @@ class DueCache(Struct, frozen=True):
 def watched_files(settings: Settings) -> list[str]:
     store = settings.store
     state = change_signal(store) if settings.in_database else os.path.join(store, STATE)
-    return [str(settings.tasks), str(state)]
+    return [str(settings.tasks), state]
 
 
 def file_signature(path: str) -> FileSignature:

@@ -16,7 +16,7 @@ from webcron.scheduler.dispatch import dispatcher_for
 from webcron.scheduler.duecache import DATABASE_CACHE_SECONDS, FileSignature, file_signature
 from webcron.scheduler.launch import hand_over, runner_args
 from webcron.settings import Settings, TasksPath
-from webcron.store import Store, StoreError
+from webcron.store import Store, StoreError, files
 from webcron.store.local import local_folder, signal_change, task_signal
 from webcron.store.queue import MAX_RUNS
 from webcron.store.state import StateStore
@@ -117,7 +117,7 @@ def _start_now(settings: Settings, store: Store, lane: str) -> None:
     with suppress(StoreError, OSError):
         if settings.background and settings.is_in_own_task:
             local_folder(settings.store)
-            task_signal(settings.store).touch(0o600)
+            files.touch(task_signal(settings.store))
             store.note_busy(lane, time.time())
         elif settings.background and (lock := store.lock_for_hit(lane)):
             hand_over(settings, store, runner_args(settings, "python", lock=lock, lanes=[lane]), 0)

@@ -8,6 +8,7 @@ import os
 import signal
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import msgspec
 
@@ -45,8 +46,8 @@ class Timer:
     def __init__(self, args: awake.TimerArgs) -> None:
         self._args, self._due, self._due_at = args, args.due, args.read_at
         self._settings = Settings(args.runner.tasks)
-        self.folder = local_path(self._settings.store)
-        self._watched = [args.runner.tasks, str(change_signal(self._settings.store))]
+        self.folder = Path(local_path(self._settings.store))
+        self._watched = [args.runner.tasks, change_signal(self._settings.store)]
         signatures = [*map(file_signature, self._watched)]
         has_changed = signatures[0] is None or any(map(self._is_newer, signatures))
         self._signatures = None if has_changed else signatures

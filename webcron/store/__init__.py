@@ -1,7 +1,5 @@
 """Where state and history live: a folder, or PostgreSQL."""
 
-from pathlib import Path
-
 from webcron.store.base import Lock, Store, StoreError
 from webcron.store.folder import FolderStore
 
@@ -15,7 +13,7 @@ def is_database(location: str) -> bool:
 def open_store(location: str) -> Store:
     """Does no I/O: a store connects at its first use, and is created at its first write."""
     if not is_database(location):
-        return FolderStore(Path(location))
+        return FolderStore(location)
     try:
         from webcron.store.postgres import PostgresStore
     except ImportError:

@@ -137,9 +137,9 @@ def _validate(file: IO[bytes]) -> Backup:
     if head["webcron_backup"] > snapshot.FORMAT:
         raise ValueError
     raw = msgspec.json.encode(head["state"])
-    state, _, format = snapshot.decode(raw)
-    user_state = convert_format_1(raw).user_state if format < snapshot.FORMAT else {}
-    return Backup(state, user_state, convert(head["last_hit"], float | None))
+    saved = snapshot.decode(raw)
+    user_state = convert_format_1(raw).user_state if saved.format < snapshot.FORMAT else {}
+    return Backup(saved.state, user_state, convert(head["last_hit"], float | None))
 
 
 def _items(file: IO[bytes], wanted: str) -> Iterator[Any]:

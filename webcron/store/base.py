@@ -1,12 +1,11 @@
 """The interface of a store: named documents, the history, and a lock for each lane."""
 
-import hashlib
 import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, Self
 
 import msgspec
 
@@ -23,7 +22,7 @@ class StoreError(Exception):
     """The store can't be used. The message says what to do, and holds no secret."""
 
 
-class Lock(NamedTuple):
+class Lock(msgspec.Struct, frozen=True):
     lane: str
     handle: str  # What another process needs to adopt the lock: a descriptor, or a lease's holder.
 
@@ -160,6 +159,8 @@ class Store(ABC):
 
 def file_name_for(name: str) -> str:
     """A user's name can hold slashes, be too long, or differ from another in case alone."""
+    import hashlib
+
     return hashlib.sha256(name.encode(errors="replace")).hexdigest()[:24]
 
 

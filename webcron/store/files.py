@@ -4,21 +4,27 @@ import fcntl
 import os
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import contextmanager, suppress
 
 LOCK_TIMEOUT = 3
+AnyPath = str | os.PathLike[str]
 
 
-def open_private(path: str | Path, flags: int) -> int:
+def open_private(path: AnyPath, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
+def touch(path: AnyPath) -> None:
+    os.close(open_private(path, os.O_WRONLY | os.O_CREAT))
+    os.utime(path)
+
+
 def write_atomically(
-    path: Path, chunks: Iterable[bytes], *, durable: bool = True, mode: int = 0o600
+    path: AnyPath, chunks: Iterable[bytes], *, durable: bool = True, mode: int = 0o600
 ) -> None:
     """A crash leaves the old file or the new one. Only one process may write `path` at a time."""
-    temporary = path.with_name(f".{path.name}.new")  # Fixed, so that crashes leave one at most.
+    folder, name = os.path.split(path)
+    temporary = os.path.join(folder, f".{name}.new")  # Fixed, so that crashes leave one at most.
     try:
         with open(temporary, "wb", opener=open_private) as file:
             os.fchmod(file.fileno(), mode)
@@ -28,13 +34,14 @@ def write_atomically(
                 os.fsync(file.fileno())
         os.replace(temporary, path)
     except BaseException:
-        temporary.unlink(missing_ok=True)
+        with suppress(FileNotFoundError):
+            os.unlink(temporary)
         raise
     if durable:
-        sync_folder(path.parent)
+        sync_folder(folder or ".")
 
 
-def sync_folder(path: Path) -> None:
+def sync_folder(path: AnyPath) -> None:
     folder = os.open(path, os.O_RDONLY)
     try:
         os.fsync(folder)
@@ -42,7 +49,7 @@ def sync_folder(path: Path) -> None:
         os.close(folder)
 
 
-def try_lock(path: str | Path) -> int | None:
+def try_lock(path: AnyPath) -> int | None:
     """Returns the descriptor that holds the lock, or None if the lock is taken."""
     try:
         descriptor = open_private(path, os.O_RDWR | os.O_CREAT)
@@ -59,12 +66,12 @@ def try_lock(path: str | Path) -> int | None:
 
 
 @contextmanager
-def locked(path: Path) -> Iterator[None]:
+def locked(path: AnyPath) -> Iterator[None]:
     """Hold a lock during a write. The wait is bounded, because its holder may be frozen."""
     deadline = time.monotonic() + LOCK_TIMEOUT
     while (descriptor := try_lock(path)) is None:
         if time.monotonic() > deadline:
-            raise TimeoutError(f"another process is holding {path.name}")
+            raise TimeoutError(f"another process is holding {os.path.basename(path)}")
         time.sleep(0.001)
     try:
         yield

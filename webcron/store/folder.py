@@ -4,7 +4,6 @@ import fcntl
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -30,9 +29,12 @@ CHUNK_SIZE = 1024 * 1024
 
 
 class FolderStore(Store):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: str) -> None:
         super().__init__()
         self.folder = folder
+
+    def _path(self, name: str) -> str:
+        return os.path.join(self.folder, name)
 
     @contextmanager
     def _explaining_errors(self, verb: str) -> Iterator[None]:
@@ -45,31 +47,35 @@ class FolderStore(Store):
             ) from None
 
     @contextmanager
-    def writing(self, name: str) -> Iterator[Path]:
+    def writing(self, name: str) -> Iterator[str]:
         """Yields the path of a file in the store, and creates the folders above it."""
         with self._explaining_errors("write"):
             if os.geteuid() == 0:
                 self._refuse_other_owner()
-            _make_folder((self.folder / name).parent)
-            yield self.folder / name
+            _make_folder(os.path.dirname(path := self._path(name)))
+            yield path
 
     def _refuse_other_owner(self) -> None:
         with suppress(FileNotFoundError):
-            if (self.folder / STATE).stat().st_uid != 0:
+            if os.stat(self._path(STATE)).st_uid != 0:
                 raise StoreError(
                     f"{self.folder} belongs to another user, who could not read what root writes "
                     "there. Run webcron as that user."
                 )
 
     def read(self, name: str) -> bytes | None:
-        with self._explaining_errors("read"), suppress(FileNotFoundError):
-            return (self.folder / name).read_bytes()
+        with (
+            self._explaining_errors("read"),
+            suppress(FileNotFoundError),
+            open(self._path(name), "rb", buffering=0) as file,
+        ):
+            return file.read()
         return None
 
     def compare_and_swap(
         self, name: str, old: bytes | None, new: bytes, *, durable: bool = True
     ) -> bool:
-        with self.writing(name) as path, files.locked(self.folder / "write.lock"):
+        with self.writing(name) as path, files.locked(self._path("write.lock")):
             if self.read(name) != old:
                 return False
             files.write_atomically(path, [new], durable=durable)
@@ -80,20 +86,23 @@ class FolderStore(Store):
             files.write_atomically(path, chunks, durable=durable)
 
     def read_chunks(self, name: str) -> Iterator[bytes]:
-        with self._explaining_errors("read"), open(self.folder / name, "rb") as file:
+        with self._explaining_errors("read"), open(self._path(name), "rb") as file:
             yield from iter(lambda: file.read(CHUNK_SIZE), b"")
 
     def list_documents(self, prefix: str) -> list[str]:
-        return sorted(str(path.relative_to(self.folder)) for path in self.folder.glob(f"{prefix}*"))
+        folder = os.path.dirname(prefix)
+        with self._explaining_errors("read"):
+            names = [os.path.join(folder, name) for name in _file_names(self._path(folder))]
+        return sorted(name for name in names if name.startswith(prefix))
 
     def delete(self, name: str) -> None:
-        with self._explaining_errors("write"):
-            (self.folder / name).unlink(missing_ok=True)
+        with self._explaining_errors("write"), suppress(FileNotFoundError):
+            os.unlink(self._path(name))
 
     def add_history(self, entry: HistoryEntry) -> None:
         folder = _history_folder(entry.task)
         with self._explaining_errors("write"):
-            numbers = _entry_numbers(self.folder / folder)
+            numbers = _entry_numbers(self._path(folder))
         self.write(f"{folder}/{max(numbers, default=0) + 1}.json", [msgspec.json.encode(entry)])
         for number in numbers[HISTORY_LENGTH - 1 :]:
             self.delete(f"{folder}/{number}.json")
@@ -111,7 +120,7 @@ class FolderStore(Store):
         folders = self.list_documents("history/") if names is None else map(_history_folder, names)
         for folder in folders:
             with self._explaining_errors("read"):
-                numbers = _entry_numbers(self.folder / folder)[:limit]
+                numbers = _entry_numbers(self._path(folder))[:limit]
             yield from decode_entries(self.read(f"{folder}/{n}.json") or b"" for n in numbers)
 
     def delete_history(self, name: str) -> None:
@@ -119,14 +128,16 @@ class FolderStore(Store):
 
     def _delete_folder(self, name: str) -> None:
         with self._explaining_errors("write"), suppress(FileNotFoundError, NotADirectoryError):
-            for file in (self.folder / name).iterdir():
-                file.unlink()
-            (self.folder / name).rmdir()
+            for file in os.listdir(self._path(name)):
+                self.delete(f"{name}/{file}")
+            os.rmdir(self._path(name))
 
     def check_writable(self) -> None:
         import tempfile
 
-        nearest = next(path for path in (self.folder, *self.folder.parents) if os.path.exists(path))
+        nearest = self.folder
+        while not os.path.exists(nearest):
+            nearest = os.path.dirname(nearest) or "."
         if not os.access(nearest, os.W_OK | os.X_OK):
             raise StoreError(f"{nearest} is not writable: allow it, or set WEBCRON_STORE.")
         with self._explaining_errors("write"), tempfile.TemporaryFile(dir=nearest) as probe:
@@ -139,11 +150,11 @@ class FolderStore(Store):
         ):
             log.write(f"{line}\n".encode())
             if log.tell() > MAX_LOG_SIZE:
-                path.replace(path.with_suffix(".log.1"))
-                path.touch(0o600)
+                os.replace(path, f"{path}.1")
+                files.touch(path)
 
     def has_queue(self) -> bool:
-        return os.path.exists(self.folder / QUEUE_FILE)
+        return os.path.exists(self._path(QUEUE_FILE))
 
     def open_queue(self) -> "Queue":
         from webcron.store.queue import Queue
@@ -166,11 +177,11 @@ class FolderStore(Store):
 
     def note_busy(self, lane: str, now: float) -> None:
         with self._explaining_errors("write"):
-            os.utime(self.folder / _lock_file(lane), (now, now))
+            os.utime(self._path(_lock_file(lane)), (now, now))
 
     def last_busy(self, lane: str) -> float:
         with self._explaining_errors("read"):
-            return (self.folder / _lock_file(lane)).stat().st_mtime
+            return os.stat(self._path(_lock_file(lane))).st_mtime
 
     def unlock(self, lock: Lock) -> None:
         fcntl.flock(int(lock.handle), fcntl.LOCK_UN)  # Also for the processes that share it.
@@ -189,11 +200,11 @@ class FolderStore(Store):
         return low
 
 
-def _make_folder(folder: Path) -> None:
-    if not folder.is_dir():
-        _make_folder(folder.parent)
-        folder.mkdir(0o700, exist_ok=True)
-        files.sync_folder(folder.parent)
+def _make_folder(folder: str) -> None:
+    if not os.path.isdir(folder):
+        _make_folder(parent := os.path.dirname(folder) or ".")
+        os.makedirs(folder, 0o700, exist_ok=True)
+        files.sync_folder(parent)
 
 
 def _lock_file(lane: str) -> str:
@@ -205,9 +216,13 @@ def _history_folder(name: str) -> str:
     return f"history/{file_name_for(name)}"
 
 
-def _entry_numbers(folder: Path) -> list[int]:
-    """Newest first."""
+def _file_names(folder: str) -> list[str]:
     with suppress(FileNotFoundError, NotADirectoryError):
-        stems = (name.removesuffix(".json") for name in os.listdir(folder))
-        return sorted((int(stem) for stem in stems if stem.isdecimal()), reverse=True)
+        return os.listdir(folder)
     return []
+
+
+def _entry_numbers(folder: str) -> list[int]:
+    """Newest first."""
+    stems = (name.removesuffix(".json") for name in _file_names(folder))
+    return sorted((int(stem) for stem in stems if stem.isdecimal()), reverse=True)

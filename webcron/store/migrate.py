@@ -3,9 +3,9 @@
 import hashlib
 from typing import Any, NamedTuple
 
-from msgspec import convert, json
+from msgspec import Struct, convert, json
 
-from webcron.core.models import MAIN_LANE, Meta, State, TaskState
+from webcron.core.models import MAIN_LANE, Alert, Meta, State, TaskState
 from webcron.store import snapshot
 from webcron.store.base import STATE, Store, StoreError
 from webcron.store.userstate import UserState
@@ -33,14 +33,20 @@ _GROUPS = {
 }
 
 
+class _Tables(Struct):
+    meta: dict[int, dict[str, Any]]
+    tasks: dict[int, dict[str, Any]]
+    alerts: dict[int, Alert]
+
+
 class Converted(NamedTuple):
     state: State
     user_state: dict[str | None, str]
 
 
 def convert_format_1(raw: bytes) -> Converted:
-    meta, raw_tasks, alerts = snapshot.read_tables(raw)
-    tasks = [*map(json.decode, raw_tasks)]
+    tables = json.decode(raw, type=_Tables)
+    [meta], tasks = tables.meta.values(), snapshot.in_order(tables.tasks)
     user_state: dict[str | None, str] = {None: meta.get("shared", "{}")}
     user_state |= {old["task"]["name"]: old.get("kept", "{}") for old in tasks}
     problems = [{"cause": "file", "message": message} for message in meta.get("problems", [])]
@@ -53,7 +59,7 @@ def convert_format_1(raw: bytes) -> Converted:
     state = State(
         convert(meta | changes, Meta),
         {record.task.name: record for record in map(_convert_task, tasks)},
-        alerts,
+        snapshot.in_order(tables.alerts),
     )
     texts = {task: convert(text, str) for task, text in user_state.items() if text != "{}"}
     return Converted(state, texts)

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import msgspec
 
@@ -16,7 +16,7 @@ RECORD_HITS_EVERY = 60
 T = TypeVar("T")
 
 
-class RequestInfo(NamedTuple):
+class RequestInfo(msgspec.Struct, frozen=True):
     """What a request reveals about the host."""
 
     document_root: str = ""

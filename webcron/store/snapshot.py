@@ -1,9 +1,10 @@
 """state.json: the whole state as a TinyDB database, with the tables meta, tasks and alerts."""
 
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import Any
 
 import msgspec
-from msgspec import Raw, Struct, convert, to_builtins
+from msgspec import Struct, to_builtins
 from msgspec.structs import asdict
 
 from webcron.core.models import Alert, Meta, State, TaskState
@@ -13,50 +14,56 @@ FORMAT = 2
 DAMAGE_ERRORS = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
 
 
-class Snapshot(NamedTuple):
+class Snapshot(Struct, frozen=True):
     state: State
     revision: int = 0
     format: int = FORMAT
 
 
+class _Header(Meta, kw_only=True):
+    format: int
+    revision: int
+
+
 class _Tables(Struct):
     """TinyDB's layout: each table is an object of documents, by their ids."""
 
-    meta: dict[int, dict[str, Any]]
-    tasks: dict[int, Raw]
+    meta: dict[int, _Header]
+    tasks: dict[int, TaskState]
     alerts: dict[int, Alert]
 
 
-def read_tables(raw: bytes) -> tuple[dict[str, Any], list[Raw], list[Alert]]:
+def in_order(table: dict[int, Any]) -> list[Any]:
+    return [table[document_id] for document_id in sorted(table)]
+
+
+def decode(raw: bytes) -> Snapshot:
     """Every pass waits for this, so it decodes the file directly and doesn't import TinyDB."""
-    tables = msgspec.json.decode(raw, type=_Tables)
-    [meta] = tables.meta.values()
+    with suppress(*DAMAGE_ERRORS):
+        tables = msgspec.json.decode(raw, type=_Tables)
+        [header] = tables.meta.values()
+        if header.format == FORMAT:
+            tasks = {one.definition.task.name: one for one in in_order(tables.tasks)}
+            meta = Meta(*(getattr(header, name) for name in Meta.__struct_fields__))
+            return Snapshot(State(meta, tasks, in_order(tables.alerts)), header.revision)
+    try:
+        return _decode_other_format(raw)
+    except DAMAGE_ERRORS:
+        raise damage_error(STATE, raw) from None
+
+
+def _decode_other_format(raw: bytes) -> Snapshot:
+    [meta] = msgspec.json.decode(raw)["meta"].values()
     if meta["format"] > FORMAT:
         raise StoreError(
             f"The store's {STATE} is from a newer webcron (format {meta['format']}), so nothing "
             "runs. Upgrade webcron and restart the server, or `webcron restore` an older backup."
         )
-    return meta, _in_order(tables.tasks), _in_order(tables.alerts)
+    if meta["format"] == FORMAT:
+        raise ValueError
+    from webcron.store.migrate import convert_format_1
 
-
-def _in_order(table: dict[int, Any]) -> list[Any]:
-    return [table[document_id] for document_id in sorted(table)]
-
-
-def decode(raw: bytes) -> Snapshot:
-    try:
-        meta, tasks, alerts = read_tables(raw)
-        if meta["format"] < FORMAT:
-            from webcron.store.migrate import convert_format_1
-
-            return Snapshot(convert_format_1(raw).state, format=meta["format"])
-        records = map(msgspec.json.Decoder(TaskState).decode, tasks)
-        state = State(
-            convert(meta, Meta), {one.definition.task.name: one for one in records}, alerts
-        )
-        return Snapshot(state, convert(meta["revision"], int))
-    except DAMAGE_ERRORS:
-        raise damage_error(STATE, raw) from None
+    return Snapshot(convert_format_1(raw).state, format=meta["format"])
 
 
 def encode(state: State, revision: int) -> bytes:

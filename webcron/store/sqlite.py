@@ -97,8 +97,8 @@ class SQLiteDatabase:
                 f"The queue needs SQLite 3.24 or later, and this Python has "
                 f"{sqlite3.sqlite_version}. Use another Python, or a PostgreSQL store."
             )
-        with self._store.writing(self._name) as path:
-            if not path.exists():
+        with self._store.writing(self._name):
+            if not (path := Path(self._path)).exists():
                 with files.locked(path.with_name("queue.lock")):
                     _create(path)
             key = self._path, path.stat().st_ino, os.getpid()

@@ -51,9 +51,8 @@ class StateStore:
         # The journal first: a snapshot that is read later can't be older than the journal's base.
         self._journal_raw = self.store.read(JOURNAL)
         self.snapshot_raw = raw = self.store.read(STATE)
-        state, revision, self.format = (
-            snapshot.Snapshot(State()) if raw is None else snapshot.decode(raw)
-        )
+        saved = snapshot.Snapshot(State()) if raw is None else snapshot.decode(raw)
+        state, revision, self.format = saved.state, saved.revision, saved.format
         self._journal = _Journal(state.meta.store_id, revision, revision)
         if self._journal_raw is not None and raw is not None and self.format == snapshot.FORMAT:
             try:

@@ -1,13 +1,14 @@
 """The tasks file: loading it, and keeping the state in sync with it."""
 
-import hashlib
+import os
 import re
-from pathlib import Path
+import zlib
 from typing import TYPE_CHECKING
 
 import webcron
 from webcron.core.models import State
 from webcron.store import Store
+from webcron.store.files import AnyPath
 
 if TYPE_CHECKING:
     from webcron.core.reconcile import ParsedFile
@@ -19,11 +20,11 @@ LAST_GOOD_FILE = "last-good-tasks.json"
 class TasksFile:
     """The file's bytes at one moment. The parser is imported only if the state needs them."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: AnyPath) -> None:
+        self.path, self.name = os.fspath(path), os.path.basename(path)
         self.raw, self.error, self.missing = b"", "", False
         try:
-            with path.open("rb") as file:
+            with open(path, "rb") as file:
                 self.raw = file.read(MAX_FILE_SIZE + 1)
         except FileNotFoundError:
             self.missing = True
@@ -31,16 +32,17 @@ class TasksFile:
         except OSError as error:
             self.error = f"{path} can't be read: {error.strerror}."
         if len(self.raw) > MAX_FILE_SIZE:
-            self.error = f"{path.name} is over the limit of 1 MB: move long text into files."
+            self.error = f"{self.name} is over the limit of 1 MB: move long text into files."
         salt = f"{self.missing} {bool(self.error)}".encode()
-        self.digest = hashlib.sha256(salt + self.raw).hexdigest()[:32]
+        # It only has to show an edit, and loading hashlib would delay each pass's first task.
+        self.digest = f"{len(self.raw)}-{zlib.crc32(salt + self.raw):08x}"
 
     def parse(self) -> "ParsedFile":
         from webcron.tasksfile.parse import parse_file, unusable_file
 
         if self.error:
             return unusable_file(self.error, missing=self.missing)
-        return parse_file(self.raw, self.path.name)
+        return parse_file(self.raw, self.name)
 
     def is_synced(self, state: State) -> bool:
         """Whether this version of webcron, or a newer one, has read these bytes into the state."""
@@ -52,7 +54,7 @@ class TasksFile:
             from webcron.core.reconcile import apply_file, note_file_read
 
             apply_file(state, self.parse(), now)
-            note_file_read(state.meta, str(self.path), self.digest, now)
+            note_file_read(state.meta, self.path, self.digest, now)
             state.meta.read_by = webcron.__version__
 
     def keep_if_good(self, store: Store, synced: State) -> None:

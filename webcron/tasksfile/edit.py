@@ -42,7 +42,7 @@ def previous_path(path: Path) -> Path:
 
 def save_file(file: TasksFile, raw: bytes) -> None:
     """Refused unless the file on disk is still `file`."""
-    path = file.path.resolve()
+    path = Path(file.path).resolve()
     if len(raw) > MAX_FILE_SIZE:
         raise EditRefused("The tasks file was not saved, because it would be over 1 MB.")
     try:
@@ -104,7 +104,7 @@ class TasksFileEditor:
     def put_back(self, index: int, text: str) -> None:
         """If nothing has changed since it was removed, the file becomes exactly what it was."""
         with suppress(OSError, ValueError, LookupError, TypeError):
-            previous = decode(previous_path(self._file.path).read_bytes())[0]
+            previous = decode(previous_path(Path(self._file.path)).read_bytes())[0]
             if jsonc.parse(previous)["tasks"][index] == jsonc.parse(text):
                 tasks = _task_list(previous)
                 if tasks.without(tasks.items[index]) == self._text:
@@ -144,7 +144,7 @@ class TasksFileEditor:
 
     def save(self) -> None:
         raw = self._text.encode(self._encoding)
-        if (parsed := parse_file(raw, self._file.path.name)).options is None:
+        if (parsed := parse_file(raw, self._file.name)).options is None:
             raise EditRefused(f"The tasks file was not saved. {parsed.problems[0].message}")
         save_file(self._file, raw)
 

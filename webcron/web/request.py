@@ -1,9 +1,10 @@
 """Reading a WSGI request: its query, its token and the visitor's address."""
 
 from hmac import compare_digest
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 from wsgiref.types import WSGIEnvironment
 
+from webcron.core.text import utf8
 from webcron.store.requeststate import RequestInfo
 
 
@@ -40,3 +41,7 @@ def has_token(token: bytes, from_query: str, environ: WSGIEnvironment) -> bool:
 
 def matches(secret: bytes, offer: str) -> bool:
     return compare_digest(offer.encode("latin-1", "replace").strip(), secret)
+
+
+def query_pair(name: str, value: str) -> str:
+    return f"{name}={quote(utf8(value), safe='')}"

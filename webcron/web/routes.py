@@ -7,13 +7,20 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 import msgspec
 
-from webcron.core.text import FLAG_WORDS, query_pair, utf8
+from webcron.core.text import FLAG_WORDS, utf8
 from webcron.scheduler.dispatch import DEFAULT_WAIT, MAX_WAIT, Dispatcher
 from webcron.scheduler.launch import Reply
 from webcron.scheduler.pageviews import PageViews
 from webcron.scheduler.status import Status
 from webcron.settings import MIN_TOKEN_LENGTH
-from webcron.web.request import has_token, matches, parse_query, request_info, visitor_address
+from webcron.web.request import (
+    has_token,
+    matches,
+    parse_query,
+    query_pair,
+    request_info,
+    visitor_address,
+)
 
 SHARED_CHECK_SECONDS = 0.002
 OVERLAP_MEMORY_SECONDS = 0.1  # Checks are shared for this long after two were seen to overlap.

@@ -3,8 +3,8 @@
 from html import escape
 from urllib.parse import urlsplit
 
-from webcron.core.text import query_pair
 from webcron.settings import Settings
+from webcron.web.request import query_pair
 
 
 def public_urls(settings: Settings, base: str) -> dict[str, str | None]:

@@ -42,7 +42,7 @@ def edit() -> ResponseReturnValue:
     loaded = decode(earlier.get(request.args.get("load", ""), file.raw))[0] or NO_TASKS
     text = _with_plain_line_ends(request.form.get("text", loaded))
     raw = text.replace("\n", "\r\n" if "\r\n" in on_disk else "\n").encode(encoding, "replace")
-    parsed = parse_file(raw, file.path.name)
+    parsed = parse_file(raw, file.name)
     has_problems = any(problem.level == "problem" for problem in parsed.problems)
     page: dict[str, Any] = {"error": "" if file.missing else file.error}
     is_saving = "save" in request.form or "force" in request.form
