@@ -54,3 +54,12 @@ def test_what_a_follower_owes_after_three_successes(keys, slots, dropped):
         simulator.hit(now)
     position = simulator.state.tasks["next"].position
     assert (list(position.triggers), position.dropped_slots) == ([*map(at, slots)], dropped)
+
+
+def test_a_follower_that_was_erased_since_the_last_sync_is_left_out():
+    simulator = Simulator(NOW, every="1h")
+    followers = [{"name": name, "after": "job"} for name in ("erased", "kept")]
+    tasks = [{"command": "x"} | one for one in ({"name": "job", "every": "1h"}, *followers)]
+    simulator.load(NOW, parse(*tasks))
+    del simulator.state.tasks["erased"]
+    assert [one.task.name for one in scheduling.followers(simulator.state, "job")] == ["kept"]

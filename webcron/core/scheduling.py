@@ -390,8 +390,9 @@ def is_final_failure(task: Task, attempt: RunningAttempt, result: AttemptResult)
 
 
 def followers(state: State, name: str) -> list[TaskState]:
-    records = (state.tasks[follower] for follower in state.meta.followers.get(name, ()))
-    return [record for record in records if record.is_active]
+    # While the tasks file is broken, the index can name a task that has been erased.
+    records = map(state.tasks.get, state.meta.followers.get(name, ()))
+    return [record for record in records if record and record.is_active]
 
 
 def _trigger_followers(state: State, name: str, slot: float, now: float) -> None:

@@ -123,7 +123,7 @@ class Attempt:
     def _on_message(self, group: ProcessGroup, line: bytes) -> bytes:
         try:
             message = msgspec.json.decode(line, type=ChildMessage)
-            answer = self._load_or_save(message)
+            answer = self._load_or_save(message) if self._task.call else Answer()
         except (ValueError, StoreError) as error:
             return msgspec.json.encode(Answer(one_line(str(error))))
         # A function that handles a shutdown's SIGTERM may still report how it ended.
