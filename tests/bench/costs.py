@@ -58,7 +58,7 @@ JOBS = """
     def first_line(): print(time.time())
 """
 FORK_AND_WRITES = """
-import os, sys, time, webcron.runner.main
+import os, sys, time, webcron.runner.main, webcron.runner.call
 
 store = webcron.store.open_store(sys.argv[1])
 store.write("claim", [b"0"])
@@ -139,22 +139,23 @@ def start_with(module):
 
 def starting_a_pass(new_site, count=1000):
     site = new_site()
-    site.tasks(task("job", call="jobs:first_line"), *waiting_tasks(count - 1))
+    jobs = task("function", call="jobs:first_line"), task("command", command=["date", "+%s.%N"])
+    site.tasks(*jobs, *waiting_tasks(count - 2))
     monitor, page = serve(site, workers=1), serve(site, "apps:wrapped()", workers=1)
     monitor.tick()
 
-    def when_due(server, path, measure):
+    def when_due(name, server, path, measure):
         """The worker has seen the state before the task falls due, as it has between passes."""
         site.wait_for_runners()
-        site.set_position("job", reschedule_at=(due := round(time.time() + 0.2, 3)))
+        site.set_position(name, reschedule_at=(due := round(time.time() + 0.2, 3)))
         wait_until(lambda: get(server, path) or time.time() > due - 0.1)
         time.sleep(max(0, due + 0.01 - time.time()))
         return measure()
 
-    def to_first_line():
+    def to_first_line(name):
         sent = time.time()
         get(monitor, TICK)
-        return float(site.history("job")[0].output) - sent
+        return float(site.history(name)[0].output) - sent
 
     def other_visitor():
         site.wait_for_runners()
@@ -164,16 +165,18 @@ def starting_a_pass(new_site, count=1000):
 
     took = alternate(
         61,
-        first_line=lambda: when_due(monitor, TICK, to_first_line),
-        starter=lambda: when_due(page, "/", lambda: timed(lambda: get(page, "/"))),
+        function=lambda: when_due("function", monitor, TICK, lambda: to_first_line("function")),
+        command=lambda: when_due("command", monitor, TICK, lambda: to_first_line("command")),
+        starter=lambda: when_due("function", page, "/", lambda: timed(lambda: get(page, "/"))),
         other=other_visitor,
         bare=bare_start,
         python=partial(start_with, "os"),
         msgspec=partial(start_with, "msgspec"),
-        modules=partial(start_with, "webcron.runner.main"),
+        modules=partial(start_with, "webcron.runner.main, webcron.runner.call"),
     )
     for label, name in (
-        ("from a hit to its task's first line", "first_line"),
+        ("from a hit to its function's first line", "function"),
+        ("from a hit to its command's first line", "command"),
         ("starting Python", "python"),
         ("starting Python with msgspec", "msgspec"),
         ("starting Python with the runner's modules", "modules"),
