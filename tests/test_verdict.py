@@ -131,7 +131,8 @@ def test_several_tasks_files_on_one_store_are_a_problem(site, others):
         assert "take turns" not in "".join(site.status().problems())
 
 
-def test_a_task_whose_process_the_host_refuses_keeps_its_slot(site):
+def test_a_task_whose_process_the_host_refuses_keeps_its_slot(site, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)  # It would win over the one in .env.
     site.write(
         "limits/sitecustomize.py",
         """

@@ -19,9 +19,9 @@ _SIXTH_FIELD = re.compile(
 _USER = re.compile(r"[A-Za-z_][\w.-]*")
 _USUAL_USERS = re.compile(r"root|www-data|nobody|apache|nginx|postgres|ubuntu|deploy|www")
 _USUAL_PROGRAMS = re.compile(
-    r"cd|test|source|export|exec|command|eval|set|umask|ulimit|time|if|for|while|env|nice|flock"
-    r"|(ba|z)?sh|(ea-)?php[\d.]*|python[\d.]*|node|ruby|perl|java|curl|wget|rsync|rclone|find"
-    r"|run-parts|logrotate|chronic|cronic|npm|bundle|wp|.*\.(sh|py|php|pl|rb|js)"
+    r"cd|echo|test|source|export|exec|command|eval|set|umask|ulimit|time|if|for|while|env|nice"
+    r"|flock|(ba|z)?sh|(ea-)?php[\d.]*|python[\d.]*|node|ruby|perl|java|curl|wget|rsync|rclone|find"
+    r"|run-parts|logrotate|chronic|cronic|npm|bundle|wp|setsid|nohup|timeout|.*\.(sh|py|php|pl|rb|js)"
 )
 _SHELLS = ("bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish")
 _QUOTED_OR_COMMENT = re.compile(r"""\\.|'[^']*'|"(?:[^"\\]|\\.)*+"|(?<!\S)(#.*)""")
