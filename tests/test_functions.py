@@ -257,3 +257,26 @@ def test_saved_state_is_read_only_for_a_function_that_takes_run(site):
 def test_a_sites_module_with_a_standard_name_does_not_replace_the_runners(site, monkeypatch):
     monkeypatch.syspath_prepend(site.write("lib/select.py", "raise SystemExit").parent)
     assert site.run_one(call="os:getpid").outcome == "ok"
+
+
+def test_a_function_finds_the_servers_modules_before_the_standard_ones(site, monkeypatch):
+    module = site.write("lib/sched.py", "import os\ndef job(): print(os.getenv('WEBCRON_TASK'))")
+    monkeypatch.syspath_prepend(module.parent)
+    follower = {"name": "second", "after": "first", "lane": "other", "call": "sched:job"}
+    site.tasks(task("first", call="sched:job"), follower)  # Another runner starts the second.
+    site.tick()
+    assert sorted(run.output for run in site.history()) == ["first\n", "second\n"]
+
+
+def test_a_module_beside_a_function_does_not_replace_one_that_run_needs(site):
+    site.write("sysconfig.py", "raise SystemExit(1)")
+    site.write("jobs.py", "def job(run): print(run.slot.tzinfo)")
+    site.run_one(call="jobs:job")
+    site.make_due("one")
+    assert site.outcomes() == [("one", "ok")]  # With no sync, which loads more modules.
+
+
+@pytest.mark.parametrize("path", ["lib/job.py", "./lib/job.py", "lib/.//job.py"])
+def test_a_script_knows_its_plain_path(site, path):
+    script = site.write("lib/job.py", "def job(): print(__file__)")
+    assert site.run_one(call=f"{path}:job").output == f"{script}\n"

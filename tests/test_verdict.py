@@ -4,6 +4,7 @@ import json
 import os
 import resource
 import shutil
+from importlib.resources import files
 
 import pytest
 from freezegun import freeze_time
@@ -165,6 +166,19 @@ def test_an_upgrade_during_a_pass_loses_no_slot(site, web, tmp_path, action):
     )
     assert "keeps its slot" in reply.stdout and site.lines() == ["next"]
     assert site.outcomes() == [("job", "ok")]
+
+
+def test_a_time_zone_that_the_host_has_dropped_holds_up_no_other_task(site):
+    zone = site.write("zones/Old/Name", "")
+    zone.write_bytes(files("tzdata.zoneinfo").joinpath("UTC").read_bytes())
+    site.set(PYTHONTZPATH=str(site.folder / "zones"))
+    site.tasks(task("job", timezone="Old/Name"), task("next"))
+    assert site.outcomes() == [("job", "ok"), ("next", "ok")]
+    zone.unlink()
+    site.make_due("job", "next")
+    reply = site.cli("tick", "--json", code=1).stdout
+    assert "keeps its slot" in reply and "Old/Name" in reply
+    assert site.lines() == ["job", "next", "next"]
 
 
 def test_a_runner_that_dies_unheard_becomes_a_problem(site):

@@ -41,6 +41,8 @@ class RunEnvironment:
         self.options, self.background = options, args.background
         self.folder = os.path.dirname(args.tasks)
         self.variables = dict(os.environ)
+        ahead = self.variables.get(interpreter.AHEAD_OF_STDLIB, "").split(":")
+        self.import_path = [self.folder, *filter(os.path.isabs, ahead)]
         names = (*options.variables, "WEBCRON_TOKEN", "WEBCRON_PASSWORD")
         hidden = [self.variables.get(name, "") for name in names]
         if is_database(store := self.variables["WEBCRON_STORE"]):
@@ -49,7 +51,12 @@ class RunEnvironment:
             [*hidden, *(part for one in hidden for part in secrets.secret_parts(one))]
         )
         # The changes to each task's environment. Work is slower in a fork, so it is done here.
-        left_out = (*secrets.OWN_SECRETS, secrets.FROM_ENV_FILE, "WEBCRON_ARGS")
+        left_out = (
+            *secrets.OWN_SECRETS,
+            secrets.FROM_ENV_FILE,
+            interpreter.AHEAD_OF_STDLIB,
+            "WEBCRON_ARGS",
+        )
         self.removed = [name for name in left_out if name in self.variables]
         self.added = interpreter.path_variables(store) | {
             # Not WEBCRON_STORE, which would also apply if the task works on another tasks file.
@@ -76,22 +83,17 @@ class Attempt:
         self._record, self._task, self._running = record, record.task, record.running
         self._environment, self._store, self._store_id = environment, store, store_id
         self._timeout = round(self._running.deadline - self._running.started, 3)
-        self._variables = {
-            "WEBCRON_TASK": self._task.name,
-            "WEBCRON_SLOT": iso(self._running.slot, self._task.timezone),
-            "WEBCRON_ATTEMPT": str(self._running.attempt),
-            "WEBCRON_DEADLINE": iso(self._running.deadline, self._task.timezone),
-        }
-        if queued_args is not None:
-            self._variables["WEBCRON_ARGS"] = queued_args
         self._result: AttemptResult | None = None
         self._published_size = 0
 
     def run(self, supervisor: Supervisor) -> AttemptResult:
         mask, began = self._environment.mask, time.monotonic()
-        # Before the fork, so that later tasks don't load it again.
-        if self._task.call and (failure := _load_action("call")):
-            return failure
+        try:  # Before the fork, so that later tasks don't load the zone or the module again.
+            self._variables = self._own_variables()
+            if self._task.call:
+                import_module("webcron.runner.call")
+        except Exception as error:
+            return _load_failure(error)
         try:
             tail_size = TAIL_SIZE + mask.max_length
             group = supervisor.run(self._run_child, self._timeout, self._on_message, tail_size)
@@ -120,6 +122,17 @@ class Attempt:
             if live.is_stop_requested(store, self._running):
                 group.stop_reason = group.stop_reason or "request"
 
+    def _own_variables(self) -> dict[str, str]:
+        variables = {
+            "WEBCRON_TASK": self._task.name,
+            "WEBCRON_SLOT": iso(self._running.slot, self._task.timezone),
+            "WEBCRON_ATTEMPT": str(self._running.attempt),
+            "WEBCRON_DEADLINE": iso(self._running.deadline, self._task.timezone),
+        }
+        if self._queued_args is not None:
+            variables["WEBCRON_ARGS"] = self._queued_args
+        return variables
+
     def _on_message(self, group: ProcessGroup, line: bytes) -> bytes:
         try:
             message = msgspec.json.decode(line, type=ChildMessage)
@@ -140,7 +153,6 @@ class Attempt:
 
         saved, task_id = UserState(self._store, self._store_id), self._record.id
         if message.wants_saved:
-            import_module("zoneinfo")  # `run` needs it, and every later fork then has it.
             return Answer(user_state=saved.read(task_id), shared=saved.read(None))
         if message.shared_changed is not None:
             saved.merge_shared(message.shared_changed, message.shared_removed)
@@ -172,11 +184,11 @@ class Attempt:
             if task.command is not None:
                 _execute(task.command)
             elif task.url is not None:
-                ChildMessage(_load_action("url") or _request(task, environment.variables)).send()
+                ChildMessage(_request(task, environment.variables)).send()
             else:
                 from webcron.runner.call import call_function
 
-                sys.path[:0] = dict.fromkeys([os.getcwd(), environment.folder])
+                sys.path[:0] = dict.fromkeys([os.getcwd(), *environment.import_path])
                 args = expand(task.args, environment.variables)
                 if self._queued_args:  # After the expansion, because they are literal.
                     args |= msgspec.json.decode(self._queued_args)
@@ -212,20 +224,17 @@ def masked_output(group: ProcessGroup, mask: Masker) -> str:
     return note + raw[len(note) - MAX_OUTPUT :].decode(errors="ignore")
 
 
-def _load_action(name: str) -> AttemptResult | None:
-    """Import the module for `call` or `url`. Returns the attempt's result if that fails."""
-    try:
-        import_module(f"webcron.runner.{name}")
-    except Exception as error:  # The packages are being upgraded, or are incomplete.
-        cause = f"{type(error).__name__}: {error}"
-        return never_began(f'webcron can\'t load its code for "{name}" ({cause})')
-    return None
-
-
 def _request(task: Task, variables: dict[str, str]) -> AttemptResult:
-    from webcron.runner.url import request_url
-
+    try:
+        from webcron.runner.url import request_url
+    except Exception as error:
+        return _load_failure(error)
     return AttemptResult("ok", request_url(task, variables))
+
+
+def _load_failure(error: Exception) -> AttemptResult:
+    """The packages or the time zones are being upgraded, or are incomplete."""
+    return never_began(f"webcron can't load what it needs ({type(error).__name__}: {error})")
 
 
 def _execute(command: str | list[str]) -> None:

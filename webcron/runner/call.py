@@ -131,7 +131,9 @@ def _load(reference: str) -> Any:
 
 
 def _load_script(where: str) -> ModuleType:
-    path = os.path.join(os.getcwd(), os.path.expanduser(where))
+    parts = os.path.join(os.getcwd(), os.path.expanduser(where)).split("/")
+    # Not abspath: that also removes "..", which changes the meaning after a link.
+    path = os.path.join("/", *(part for part in parts if part != "."))
     folder, name = os.path.split(path.removesuffix(".py"))
     sys.path.insert(0, folder)
     spec = importlib.util.spec_from_file_location(name, path)

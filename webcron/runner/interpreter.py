@@ -8,6 +8,9 @@ import msgspec
 
 from webcron.store.local import local_folder
 
+# The folders that the server searches before the standard library. Only functions do the same.
+AHEAD_OF_STDLIB = "WEBCRON_RUNNER_AHEAD"
+
 # PYTHONPATH is set here and not for the whole task, where it would break any other Python.
 _SCRIPT = """#!/bin/sh
 export PYTHONPATH="$WEBCRON_RUNNER_IMPORTS${PYTHONPATH:+:$PYTHONPATH}"

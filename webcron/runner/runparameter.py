@@ -4,6 +4,7 @@ import json
 import threading
 import time
 from datetime import datetime
+from zoneinfo import ZoneInfo
 
 from webcron.api import Run
 from webcron.core.models import AttemptResult, TaskState
@@ -13,10 +14,8 @@ from webcron.store.userstate import check_json, check_size, to_json
 
 class RunParameter:
     def __init__(self, record: TaskState) -> None:
-        from zoneinfo import ZoneInfo
-
         task, running = record.task, record.running
-        zone = ZoneInfo(task.timezone)
+        zone = ZoneInfo(task.timezone)  # Also for UTC, because a function may read its `key`.
         assert running
         saved, success = ChildMessage(wants_saved=True).send(), record.last_run.success
         self._state, self._shared = saved.user_state, saved.shared  # As last saved.

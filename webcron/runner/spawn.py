@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 
 import msgspec
@@ -13,7 +14,7 @@ import msgspec
 import webcron
 from webcron.core.secrets import FROM_ENV_FILE
 from webcron.core.text import utf8
-from webcron.runner.interpreter import has_packages
+from webcron.runner.interpreter import AHEAD_OF_STDLIB, has_packages
 from webcron.runner.protocol import RunnerArgs
 from webcron.settings import Settings, working_folder
 from webcron.settings.environment import inherited_variables
@@ -53,13 +54,17 @@ def spawn(
     has_cwd = working_folder() is not None
     paths = [os.path.abspath(path) for path in sys.path if has_cwd or os.path.isabs(path)]
     paths.append(str(Path(webcron.__file__).parents[1]))
-    paths.sort(key=has_packages)  # So a site's own copy.py or select.py can't break the runner.
+    ahead = ":".join(takewhile(has_packages, filter(os.path.exists, paths)))
+    # The standard library goes first, so a site's own copy.py or select.py can't break the runner.
+    paths.sort(key=has_packages)
     # A different interpreter has to find its own standard library first.
     place = "len(sys.path):" if settings.get("PYTHON") else ":0"
     code = _BOOT.format(place=place, module=module)
     environment = settings.read_variables() | {"WEBCRON_STORE": settings.store}
     inherited = inherited_variables().keys() | {"WEBCRON_STORE"}
     environment[FROM_ENV_FILE] = "=".join(environment.keys() - inherited)
+    if not settings.get("PYTHON"):
+        environment.setdefault(AHEAD_OF_STDLIB, ahead)  # A runner passes on the server's.
     command = [settings.python, "-Xutf8", "-P", "-c", code, argument, *paths]
     reader, writer = os.pipe()
     try:

@@ -60,7 +60,7 @@ def _decode_other_format(raw: bytes) -> Snapshot:
             "runs. Upgrade webcron and restart the server, or `webcron restore` an older backup."
         )
     if meta["format"] == FORMAT:
-        raise ValueError
+        raise ValueError("it is of this format, and did not decode")
     from webcron.store.migrate import convert_format_1
 
     return Snapshot(convert_format_1(raw).state, format=meta["format"])
