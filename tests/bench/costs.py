@@ -287,7 +287,10 @@ def memory(new_site):
     site = new_site()
     peak = "; grep VmHWM /proc/$PPID/status"
     quiet, flood = "echo" + peak, "head -c 300000000 /dev/zero" + peak
-    site.tasks(task("quiet", command=quiet), task("flood", command=flood), *waiting_tasks(998))
+    # Recording the first attempt loads hashlib, whose 4 MB must not count as the output's.
+    first = task("first", command="true")
+    measured = task("quiet", command=quiet), task("flood", command=flood)
+    site.tasks(first, *measured, *waiting_tasks(997))
     server = serve(site, workers=1)
     server.tick()
     quiet, flood = (kilobytes(site.history(name)[0].output, "VmHWM") for name in ("quiet", "flood"))
