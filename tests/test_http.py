@@ -177,7 +177,8 @@ def test_a_failure_and_its_traceback_reach_the_hosts_log(site, server):
     )
 
 
-def test_overlapping_hits_share_a_look_at_the_files_but_not_for_long(site):
+@pytest.mark.parametrize("path, shared_for", [(TICK, 0.002), ("/tick/image?key={key}", 0.02)])
+def test_overlapping_hits_share_a_look_at_the_files_but_not_for_long(site, path, shared_for):
     site.tasks(task("job", once="2100-01-01"))
     site.tick()
     dispatcher = Dispatcher(site.settings)
@@ -196,7 +197,7 @@ def test_overlapping_hits_share_a_look_at_the_files_but_not_for_long(site):
     dispatcher.signatures = overlapped_look
     with freeze_time() as clock:
         assert [status(), status(), status()] == ["idle"] * 3 and len(looks) == 2
-        clock.tick(0.003)
-        assert status() == "idle" and len(looks) == 3
-        clock.tick(0.2)
-        assert [status(), status()] == ["idle"] * 2 and len(looks) == 5
+        for seconds, total in ((0.9 * shared_for, 2), (0.2 * shared_for, 3), (0.2, 4), (0, 5)):
+            clock.tick(seconds)
+            assert client.get(path.format(key=site.settings.page_key)).status_code == 200
+            assert len(looks) == total

@@ -22,7 +22,8 @@ from webcron.web.request import (
     visitor_address,
 )
 
-SHARED_CHECK_SECONDS = 0.002
+# Longer for page views: they are many, and nobody waits for their answer.
+SHARED_CHECK_SECONDS, SHARED_PAGE_CHECK_SECONDS = 0.002, 0.02
 OVERLAP_MEMORY_SECONDS = 0.1  # Checks are shared for this long after two were seen to overlap.
 
 Header = tuple[str, str]
@@ -65,7 +66,8 @@ class Routes:
         self._page_views = PageViews(dispatcher)
         self._usual_query = query_pair("token", dispatcher.settings.token or "").encode()
         self._is_checking = False
-        self._overlapped_at = self._checked_at = self._shared_until = 0.0
+        self._overlapped_at = 0.0
+        self._shared_check = 0.0, 0.0  # When it was made, and until when nothing is due.
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         path = environ.get("PATH_INFO", "").strip("/")
@@ -81,7 +83,7 @@ class Routes:
         return [] if environ["REQUEST_METHOD"] == "HEAD" else [body]
 
     def page_hit(self, source: str, environ: WSGIEnvironment) -> None:
-        if not self._is_idle():
+        if not self._is_idle(SHARED_PAGE_CHECK_SECONDS):
             address = visitor_address(environ, self._settings.proxies)
             self._page_views.hit(source, request_info(environ), address)
 
@@ -91,20 +93,20 @@ class Routes:
             return False
         return matches(self._usual_query, environ.get("QUERY_STRING", ""))
 
-    def _is_idle(self) -> bool:
+    def _is_idle(self, max_age: float = SHARED_CHECK_SECONDS) -> bool:
         # Each stat call releases the GIL, and the thread switches slow a busy worker down. So while
         # hits overlap, one look at the files covers the next few milliseconds.
         now = time.time()
-        if self._checked_at <= now < self._shared_until:
+        checked_at, idle_until = self._shared_check
+        if checked_at <= now < idle_until and now - checked_at < max_age:
             return True
         if self._is_checking:
             self._overlapped_at = now
         self._is_checking = True
         is_idle = self._dispatcher.is_idle()
         self._is_checking = False
-        if is_idle and 0 <= now - self._overlapped_at < OVERLAP_MEMORY_SECONDS:
-            self._checked_at = now
-            self._shared_until = min(now + SHARED_CHECK_SECONDS, self._dispatcher.cache.idle_until)
+        may_share = is_idle and 0 <= now - self._overlapped_at < OVERLAP_MEMORY_SECONDS
+        self._shared_check = now, self._dispatcher.cache.idle_until if may_share else 0
         return is_idle
 
     def _serve_embed(self, path: str, environ: WSGIEnvironment) -> Response:
