@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from webcron.core.schedules import Every, Once, Schedule, next_slots
+from webcron.core.schedules import Every, Once, Schedule, find_zone, next_slots
 
 Outcome = Literal["ok", "failed", "timeout", "interrupted", "skipped", "rescheduled", "stopped"]
 Level = Literal["problem", "warning"]
@@ -317,6 +317,17 @@ class State(Struct):
         if self.meta.file_missing or self.meta.options is None:
             return next((problem.message for problem in self.meta.file_problems), None)
         return None
+
+    def tasks_with_lost_zone(self) -> list[str]:
+        """Those not yet marked as broken. An update of the host, or a move, can drop a zone."""
+        zones = {record.definition.task.timezone for record in self.tasks.values()}
+        if not (lost := {zone for zone in zones if not find_zone(zone)}):
+            return []
+        return [
+            name
+            for name, record in self.tasks.items()
+            if record.task.timezone in lost and not (record.definition.broken or record.is_removed)
+        ]
 
     def by_id(self, task_id: str) -> TaskState | None:
         record = self.tasks.get(task_id)

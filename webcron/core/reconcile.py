@@ -3,7 +3,6 @@
 from collections.abc import Container
 from itertools import chain, count
 from typing import Any
-from zoneinfo import ZoneInfo
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -26,6 +25,7 @@ from webcron.core.schedules import (
     first_instant,
     is_at_most_daily,
     latest_slot,
+    time_zone,
     truncate_to_ms,
 )
 from webcron.core.scheduling import cancel_retries, count_unrun, plan_next_slot, unused_slot_after
@@ -52,6 +52,8 @@ class ParsedFile(Struct):
 def apply_file(state: State, parsed: ParsedFile, now: float) -> None:
     state.meta.file_problems, state.meta.file_missing = parsed.problems, parsed.missing
     if parsed.options is None:
+        for name in state.tasks_with_lost_zone():
+            state.tasks[name] = state.tasks[name].with_definition(broken=True)
         return
     state.meta.options = parsed.options
     before, state.tasks = _apply_renames(state.tasks, parsed), {}
@@ -190,7 +192,7 @@ def _leave_out_repeat(record: TaskState, old: TaskState, now: float) -> TaskStat
     if old.position.used is None or record.position.next_slot is None:
         return record
     wall = local_time(old.position.used[1], old.task.timezone).replace(tzinfo=None)
-    repeat = first_instant(wall, ZoneInfo(record.task.timezone))
+    repeat = first_instant(wall, time_zone(record.task.timezone))
     if record.position.next_slot > repeat or (
         repeat > now and not is_at_most_daily(record.schedule)
     ):

@@ -23,12 +23,20 @@ def truncate_to_ms(moment: float) -> float:
     return milliseconds(moment) / 1000
 
 
-def time_zone(name: str) -> tzinfo:
+def find_zone(name: str) -> tzinfo | None:
     if name == "UTC":
         return UTC
-    from zoneinfo import ZoneInfo
+    from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-    return ZoneInfo(name)
+    try:
+        return ZoneInfo(name)
+    except ZoneInfoNotFoundError:
+        return None
+
+
+def time_zone(name: str) -> tzinfo:
+    """A task whose stored zone the host has dropped doesn't run, but its past is still read."""
+    return find_zone(name) or UTC
 
 
 class Once(Struct, frozen=True, tag="once"):

@@ -50,7 +50,7 @@ class TasksFile:
         return is_current and state.meta.file_digest == self.digest
 
     def sync(self, state: State, now: float) -> None:
-        if not self.is_synced(state):
+        if not self.is_synced(state) or state.tasks_with_lost_zone():
             from webcron.core.reconcile import apply_file, note_file_read
 
             apply_file(state, self.parse(), now)
