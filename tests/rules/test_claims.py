@@ -56,6 +56,26 @@ def test_what_a_follower_owes_after_three_successes(keys, slots, dropped):
     assert (list(position.triggers), position.dropped_slots) == ([*map(at, slots)], dropped)
 
 
+@pytest.mark.parametrize(
+    ("lane", "since", "now", "expected"),
+    [
+        ("b", "00:30", "01:30", True),
+        ("b", "01:10", "01:30", False),  # It was due when the pass began, so it is pending.
+        ("b", "00:30", "00:45", False),  # The clock has been set back.
+        ("main", "00:30", "01:30", False),  # Its leader is in the same lane.
+        ("c", "00:30", "01:30", False),
+    ],
+)
+def test_which_followers_get_a_runner_when_their_lane_comes_free(lane, since, now, expected):
+    simulator = Simulator(NOW, every="1h")
+    followers = [{"name": name, "after": "job", "lane": name} for name in ("main", "b")]
+    tasks = [{"command": "x"} | one for one in ({"name": "job", "every": "1h"}, *followers)]
+    simulator.load(NOW, parse(*tasks))
+    simulator.hit("01:00")
+    found = scheduling.has_follower_from_other_lane(simulator.state, lane, at(since), at(now))
+    assert found is expected
+
+
 def test_a_follower_that_was_erased_since_the_last_sync_is_left_out():
     simulator = Simulator(NOW, every="1h")
     followers = [{"name": name, "after": "job"} for name in ("erased", "kept")]

@@ -395,6 +395,16 @@ def followers(state: State, name: str) -> list[TaskState]:
     return [record for record in records if record and record.is_active]
 
 
+def has_follower_from_other_lane(state: State, lane: str, since: float, now: float) -> bool:
+    """Whether another lane has made a task of this one due, between `since` and `now`."""
+    return any(
+        one.task.lane == lane and one.position.triggers and since <= (one.next_slot or 0) <= now
+        for name in state.meta.followers
+        if name in state.tasks and state.tasks[name].task.lane != lane
+        for one in followers(state, name)
+    )
+
+
 def _trigger_followers(state: State, name: str, slot: float, now: float) -> None:
     for record in followers(state, name):
         position, slots = record.position, [*record.position.triggers, slot]

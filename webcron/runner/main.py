@@ -13,7 +13,7 @@ import msgspec
 
 from webcron.core.duetimes import DueTimes, due_times
 from webcron.core.models import MAIN_LANE, UPKEEP_LANE, State
-from webcron.core.scheduling import queue_due
+from webcron.core.scheduling import has_follower_from_other_lane, queue_due
 from webcron.core.upkeep import run_upkeep
 from webcron.runner.loop import Pass
 from webcron.runner.notifycheck import is_checked
@@ -49,7 +49,7 @@ class Runner:
     def __init__(self, args: RunnerArgs, store: Store) -> None:
         self._args, self._store = args, store
         self._lock = args.lock and store.adopt(args.lock)
-        self._found_busy_lane = False
+        self._found_busy_lane, self._began = False, time.time()
 
     def run(self) -> None:
         try:
@@ -82,18 +82,29 @@ class Runner:
         return lock
 
     def _wanted_lanes(self, due: DueTimes) -> list[str]:
-        state, lanes = self._state_store.state, due.due_lanes(now := time.time())
+        lanes = due.due_lanes(time.time())
         if self._args.lanes is None:
             return lanes
-        wanted = {UPKEEP_LANE, *self._args.lanes}
-        for record in state.tasks.values():
-            if record.position.triggers or (queue_due(state, record) or math.inf) <= now:
-                wanted.add(record.task.lane)
+        wanted = {UPKEEP_LANE, *self._args.lanes, *self._lanes_with_queued_runs()}
+        records = self._state_store.state.tasks.values()
+        wanted.update(record.task.lane for record in records if record.position.triggers)
         return [lane for lane in lanes if lane in wanted]
 
+    def _lanes_with_queued_runs(self) -> set[str]:
+        state, now = self._state_store.state, time.time()
+        records = state.tasks.values()
+        return {one.task.lane for one in records if (queue_due(state, one) or math.inf) <= now}
+
     def _lock_each(self, lanes: Iterable[str]) -> Iterator[Lock]:
+        args, store = self._args, self._store
         for lane in lanes:
-            if lock := self._store.lock_for_hit(lane, background=self._args.background):
+            # Only hits, the timer and the queue may ask a lane's holder for another pass.
+            # Otherwise two lanes that always have work could keep asking each other.
+            if args.lanes is None or lane in self._lanes_with_queued_runs():
+                lock = store.lock_for_hit(lane, background=args.background)
+            else:
+                lock = store.try_lock(lane)
+            if lock:
                 yield lock
             else:
                 self._found_busy_lane = True
@@ -169,7 +180,7 @@ class Runner:
             self._publish_due_times()
 
     def _follow_up(self, lane: str, due: DueTimes, this_pass: Pass) -> None:
-        """Start another runner for a hit that was busy, the queue, or a manual run's followers."""
+        """Start another runner for a hit that was busy, the queue, or followers."""
         args, now = self._args, time.time()
         lanes = [lane] if args.background and this_pass.has_queued_runs_left else []
         if args.background and due.due_lanes(now):
@@ -181,7 +192,11 @@ class Runner:
                 found := set(due.due_lanes(busy_at)) - running
             ):
                 lanes = sorted({lane, *found})
-        if lanes or this_pass.has_followers_left:
+        # The runner that was started for such a follower has found this lane busy.
+        has_new_follower = args.background and has_follower_from_other_lane(
+            self._state_store.state, lane, self._began, now
+        )
+        if lanes or has_new_follower or this_pass.has_followers_left:
             from webcron.runner.followup import start_runner
 
             self._store.disconnect()
