@@ -134,6 +134,7 @@ def test_a_follower_that_finds_its_lane_busy_runs_when_it_is_free_and_is_no_hit(
         budget=2.5,
     )
     site.tick(wait=0)
+    wait_until(lambda: "follower" in site.lines())
     site.wait_for_runners()
     assert sorted(site.lines()) == ["follower", "leader", "long"]
 
