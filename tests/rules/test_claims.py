@@ -24,6 +24,13 @@ def with_queued_run(**keys):
     return simulator
 
 
+def with_followers(*followers):
+    simulator = Simulator(NOW, every="1h")
+    tasks = [{"name": "job", "every": "1h"}, *(one | {"after": "job"} for one in followers)]
+    simulator.load(NOW, parse(*({"command": "x"} | one for one in tasks)))
+    return simulator
+
+
 @pytest.mark.parametrize("second", CLAIMS)
 @pytest.mark.parametrize("first", CLAIMS)
 def test_only_its_own_lane_starts_a_task_and_not_while_it_runs_in_another(first, second):
@@ -47,9 +54,7 @@ def test_queued_runs_wait_while_there_are_no_options_to_run_them_with():
     [({}, ["03:00"], 2), ({"catch_up": 2}, ["02:00", "03:00"], 1), ({"enabled": False}, [], 0)],
 )
 def test_what_a_follower_owes_after_three_successes(keys, slots, dropped):
-    simulator, follower = Simulator(NOW, every="1h"), {"name": "next", "after": "job"} | keys
-    tasks = [{"command": "x"} | one for one in ({"name": "job", "every": "1h"}, follower)]
-    simulator.load(NOW, parse(*tasks))
+    simulator = with_followers({"name": "next"} | keys)
     for now in ("01:00", "02:00", "03:00"):
         simulator.hit(now)
     position = simulator.state.tasks["next"].position
@@ -67,19 +72,13 @@ def test_what_a_follower_owes_after_three_successes(keys, slots, dropped):
     ],
 )
 def test_which_followers_get_a_runner_when_their_lane_comes_free(lane, since, now, expected):
-    simulator = Simulator(NOW, every="1h")
-    followers = [{"name": name, "after": "job", "lane": name} for name in ("main", "b")]
-    tasks = [{"command": "x"} | one for one in ({"name": "job", "every": "1h"}, *followers)]
-    simulator.load(NOW, parse(*tasks))
+    simulator = with_followers({"name": "main"}, {"name": "b", "lane": "b"})
     simulator.hit("01:00")
     found = scheduling.has_follower_from_other_lane(simulator.state, lane, at(since), at(now))
     assert found is expected
 
 
 def test_a_follower_that_was_erased_since_the_last_sync_is_left_out():
-    simulator = Simulator(NOW, every="1h")
-    followers = [{"name": name, "after": "job"} for name in ("erased", "kept")]
-    tasks = [{"command": "x"} | one for one in ({"name": "job", "every": "1h"}, *followers)]
-    simulator.load(NOW, parse(*tasks))
+    simulator = with_followers({"name": "erased"}, {"name": "kept"})
     del simulator.state.tasks["erased"]
     assert [one.task.name for one in scheduling.followers(simulator.state, "job")] == ["kept"]

@@ -396,7 +396,7 @@ def followers(state: State, name: str) -> list[TaskState]:
 
 
 def has_follower_from_other_lane(state: State, lane: str, since: float, now: float) -> bool:
-    """Whether another lane has made a task of this one due, between `since` and `now`."""
+    """Whether a success in another lane made a follower in `lane` due, from `since` to `now`."""
     return any(
         one.task.lane == lane and one.position.triggers and since <= (one.next_slot or 0) <= now
         for name in state.meta.followers

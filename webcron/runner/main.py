@@ -49,7 +49,8 @@ class Runner:
     def __init__(self, args: RunnerArgs, store: Store) -> None:
         self._args, self._store = args, store
         self._lock = args.lock and store.adopt(args.lock)
-        self._found_busy_lane, self._began = False, time.time()
+        self._found_busy_lane = False
+        self._started_at = time.time()
 
     def run(self) -> None:
         try:
@@ -96,11 +97,15 @@ class Runner:
         return {one.task.lane for one in records if (queue_due(state, one) or math.inf) <= now}
 
     def _lock_each(self, lanes: Iterable[str]) -> Iterator[Lock]:
+        """Only hits, the timer and queued runs may ask a busy lane's runner for another pass.
+
+        Otherwise two lanes that always have work could keep asking each other.
+        """
         args, store = self._args, self._store
+        is_hit_or_timer = args.lanes is None
+        queued = set() if is_hit_or_timer else self._lanes_with_queued_runs()
         for lane in lanes:
-            # Only hits, the timer and the queue may ask a lane's holder for another pass.
-            # Otherwise two lanes that always have work could keep asking each other.
-            if args.lanes is None or lane in self._lanes_with_queued_runs():
+            if is_hit_or_timer or lane in queued:
                 lock = store.lock_for_hit(lane, background=args.background)
             else:
                 lock = store.try_lock(lane)
@@ -192,9 +197,9 @@ class Runner:
                 found := set(due.due_lanes(busy_at)) - running
             ):
                 lanes = sorted({lane, *found})
-        # The runner that was started for such a follower has found this lane busy.
+        # A follower that became due during this pass could not start, because we held the lock.
         has_new_follower = args.background and has_follower_from_other_lane(
-            self._state_store.state, lane, self._began, now
+            self._state_store.state, lane, self._started_at, now
         )
         if lanes or has_new_follower or this_pass.has_followers_left:
             from webcron.runner.followup import start_runner
