@@ -17,8 +17,8 @@ import pytest
 import requests
 from msgspec.structs import replace
 
-from webcron.scheduler.dispatch import Dispatcher
-from webcron.scheduler.status import Status
+from webcron.dispatch.dispatcher import Dispatcher
+from webcron.manage.status import Status
 from webcron.settings import Settings
 from webcron.store import is_database, open_store
 from webcron.store.local import local_path
@@ -173,7 +173,7 @@ class Site:
     def timers(self):
         def is_timer(pid):
             with suppress(OSError):
-                return b"scheduler.timer" in Path(f"/proc/{pid}/cmdline").read_bytes()
+                return b"dispatch.timer" in Path(f"/proc/{pid}/cmdline").read_bytes()
 
         return [pid for pid in self.processes() if is_timer(pid) and not is_timer(parent_of(pid))]
 

@@ -10,7 +10,7 @@ from tests.harness import free_port, task, wait_until
 from webcron.core.alerts import OUTPUT_HEADING
 from webcron.core.digest import compose
 from webcron.core.models import Alert
-from webcron.runner.notify import _fitting_length, _max_body_length, destinations
+from webcron.delivery.notify import _fitting_length, _max_body_length, destinations
 
 
 def hook(web, path="/"):

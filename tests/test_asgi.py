@@ -19,7 +19,7 @@ from websockets.sync.client import connect
 
 from tests.harness import PASSWORD, TOKEN, blocking_task, free_port, snippet, task, wait_until
 from webcron import WebcronASGIMiddleware, WebcronMiddleware
-from webcron.scheduler.dispatch import Dispatcher
+from webcron.dispatch.dispatcher import Dispatcher
 
 STREAM = """
     import asyncio, contextlib, os

@@ -146,7 +146,7 @@ def test_the_package_and_the_runner_import_little():
         "cronsim",
         "sqlite3",
         "dotenv",
-        "webcron.runner.call",
+        "webcron.attempt.call",
     }
     code = "from webcron import Run; import webcron.runner.main, sys; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()

@@ -7,7 +7,7 @@ import pytest
 import webcron
 from tests.harness import Site, blocking_task, parent_of, send, task, wait_until
 from tests.test_alerts import hook
-from webcron.scheduler import control
+from webcron.manage import control
 
 
 def test_a_rename_keeps_everything_and_frees_the_old_name(any_site):
@@ -34,17 +34,6 @@ def test_a_rename_keeps_everything_and_frees_the_old_name(any_site):
     site.cli("restore", "copy.json")
     assert [site.user_state(name) for name in ("one", "two")] == [{"n": 1}, {"n": 2}]
     assert [len(site.history(name)) for name in ("one", "two")] == [1, 2]
-
-
-def test_a_task_that_is_renamed_while_it_runs_ends_well_and_starts_its_follower(site):
-    site.tasks(blocking_task("old"), task("next", after="old"), budget=60)
-    site.tick(wait=0)
-    site.task_pid()
-    site.tasks(blocking_task("new", renamed_from="old"), task("next", after="new"), budget=60)
-    site.tick()
-    site.write("go", "")
-    site.wait_for_runners()
-    assert [e.outcome for e in site.history("new")] == ["ok"] and site.lines() == ["next"]
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,11 @@
 
 import json
 import re
+import subprocess
+import sys
 
-from tests.harness import REPO, snippet
+import webcron
+from tests.harness import REPO, snippet, task
 from webcron.tasksfile.keys import TASK_KEYS, TOP_KEYS
 from webcron.tasksfile.parse import parse_file
 
@@ -42,3 +45,17 @@ def test_every_key_is_documented_and_every_example_is_valid():
     for text in (*files, (REPO / "webcron" / "cli" / "starter.json").read_text()):
         parsed = parse_file(text.encode(), "example")
         assert parsed.tasks and parsed.problems == []
+
+
+def test_the_manuals_unit_test_and_recipes(site):
+    site.write("steps.py", snippet("writing-tasks.md", "steps.py"))
+    site.write("test_steps.py", snippet("writing-tasks.md", "test_steps.py"))
+    code = "import test_steps; test_steps.test_it_goes_on_where_it_stopped()"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=site.folder, text=True)
+    run = webcron.Run()
+    run.save()
+    assert run.seconds_left() > 0 and run.slot.tzinfo and run.state == {}
+    site.tasks(task("job", cron="0 17 LW * *"))
+    assert site.json("next", "job", "--after", "2027-07-01", "--count", 1) == [
+        "2027-07-30T17:00:00+00:00"
+    ]

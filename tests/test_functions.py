@@ -5,7 +5,7 @@ import time
 import pytest
 
 from tests.harness import task
-from webcron.core.scheduling import next_due
+from webcron.core.due import next_due
 
 
 def test_run_state_and_shared(site):

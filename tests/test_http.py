@@ -11,7 +11,7 @@ from werkzeug.test import Client
 
 from tests.harness import REPO, TOKEN, blocking_task, free_port, task, wait_until
 from webcron import create_app
-from webcron.scheduler.dispatch import Dispatcher
+from webcron.dispatch.dispatcher import Dispatcher
 from webcron.web.routes import Routes
 
 TICK, HEALTH = f"/tick?wait=25&token={TOKEN}", f"/health?token={TOKEN}"

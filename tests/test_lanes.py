@@ -4,7 +4,7 @@ import time
 
 from tests.harness import blocking_task, task, wait_until
 from tests.test_alerts import hook, titles
-from webcron.scheduler.dispatch import Dispatcher
+from webcron.dispatch.dispatcher import Dispatcher
 from webcron.store.state import StateStore
 
 
@@ -123,20 +123,6 @@ def test_runners_do_not_keep_starting_each_other_without_hits(site):
     site.tick(wait=0)
     site.wait_for_runners()
     assert len(site.lines()) <= 2
-
-
-def test_a_follower_that_finds_its_lane_busy_runs_when_it_is_free_and_is_no_hit(any_site):
-    site, outlast_leader = any_site, "until [ -e go ]; do sleep 0.05; done; sleep 2"
-    site.tasks(
-        task("leader", every="1s", command="echo leader >> ran; sleep 1.2; touch go"),
-        task("long", lane="b", every="1s", command=f"echo long >> ran; {outlast_leader}"),
-        task("follower", lane="b", after="leader"),
-        budget=2.5,
-    )
-    site.tick(wait=0)
-    wait_until(lambda: "follower" in site.lines())
-    site.wait_for_runners()
-    assert sorted(site.lines()) == ["follower", "leader", "long"]
 
 
 def test_a_lane_that_a_running_pass_has_synced_starts_at_its_first_hit(site):

@@ -10,8 +10,8 @@ from werkzeug.test import Client
 
 import webcron
 from tests.harness import TOKEN, blocking_task, free_port, snippet, task, wait_until
+from webcron.core import ratelimit
 from webcron.core.models import RequestState
-from webcron.scheduler import ratelimit
 
 
 def host_app(site, **options):

@@ -20,7 +20,7 @@ from tests.harness import (
     wait_until,
 )
 from webcron.core.models import Launch, RunningAttempt
-from webcron.scheduler.dispatch import Dispatcher
+from webcron.dispatch.dispatcher import Dispatcher
 from webcron.store.requeststate import end_launch, update_request_state
 from webcron.tasksfile import TasksFile
 

@@ -1,4 +1,4 @@
-"""Runs from the app's own code, and chains, on real processes."""
+"""Runs from the app's own code, on real processes."""
 
 import json
 import random
@@ -15,7 +15,7 @@ from freezegun import freeze_time
 import webcron
 from tests.harness import blocking_task, free_port, send, snippet, task, wait_until
 from tests.test_alerts import hook, titles
-from webcron.scheduler.dispatch import Dispatcher
+from webcron.dispatch.dispatcher import Dispatcher
 
 NOTE_ARGS = 'echo "$WEBCRON_TASK $WEBCRON_ARGS" >> ran'
 
@@ -258,25 +258,6 @@ def test_eight_processes_queue_under_random_kills(any_site, request):
     assert len(returned) >= 60 and returned <= {*started, *(key for key, _ in queued(site))}
 
 
-@pytest.mark.parametrize("background", ["on", "off"])
-def test_a_chain_needs_one_hit_also_across_lanes(site, background):
-    site.set(WEBCRON_BACKGROUND=background)
-    note = "echo $WEBCRON_TASK $WEBCRON_SLOT >> ran"
-    links = {
-        "dump": {"once": "2020-01-01"},
-        "zip": {"after": "dump"},
-        "send": {"after": "zip", "lane": "b"},
-    }
-    site.tasks(
-        *(task(name, command=note, timeout=5, **keys) for name, keys in reversed(links.items()))
-    )
-    assert [run.task for run in site.tick(25).runs] == list(links)
-    assert site.lines() == [f"{name} 2020-01-01T00:00:00+00:00" for name in links]
-    site.tasks(*(task(name, **keys) for name, keys in links.items()), task("unrelated"))
-    site.cli("run", "dump")
-    assert site.lines()[3:] == list(links)
-
-
 @pytest.mark.parametrize("framework", ["flask", "django"])
 def test_the_manuals_shops_send_their_mail(site, framework):
     site.write("mails.py", snippet("queue.md", "mails.py"))
@@ -291,20 +272,6 @@ def test_the_manuals_shops_send_their_mail(site, framework):
     server = site.gunicorn(app="shop:app" if framework == "flask" else "mysite.wsgi:application")
     assert server.get("/orders/17/confirm").ok
     assert wait_until(site.history)[0].output == "mail for order 17\n"
-
-
-def test_the_manuals_unit_test_and_recipes(site):
-    site.write("steps.py", snippet("writing-tasks.md", "steps.py"))
-    site.write("test_steps.py", snippet("writing-tasks.md", "test_steps.py"))
-    code = "import test_steps; test_steps.test_it_goes_on_where_it_stopped()"
-    assert subprocess.check_output([sys.executable, "-c", code], cwd=site.folder, text=True)
-    run = webcron.Run()
-    run.save()
-    assert run.seconds_left() > 0 and run.slot.tzinfo and run.state == {}
-    site.tasks(task("job", cron="0 17 LW * *"))
-    assert site.json("next", "job", "--after", "2027-07-01", "--count", 1) == [
-        "2027-07-30T17:00:00+00:00"
-    ]
 
 
 def test_a_run_of_a_new_task_starts_when_its_busy_lane_is_free(site):

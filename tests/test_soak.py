@@ -16,7 +16,7 @@ import requests
 import webcron
 from tests.harness import TOKEN, children_of, process_table, program, send, task, wait_until
 from tests.servers import Postgres
-from webcron.scheduler import control
+from webcron.manage import control
 from webcron.store import StoreError
 from webcron.store.state import update_state
 from webcron.tasksfile import TasksFile

@@ -5,8 +5,8 @@ import time
 from pathlib import Path
 
 from tests.harness import alive, send, task, wait_until
+from webcron.dispatch.dispatcher import Dispatcher
 from webcron.runner.awake import read_due
-from webcron.scheduler.dispatch import Dispatcher
 
 
 def test_tasks_run_between_hits_until_the_span_is_over(any_site):

@@ -12,7 +12,7 @@ from freezegun import freeze_time
 from tests.harness import REPO, Site, blocking_task, task
 from tests.test_dashboard import DashboardClient
 from tests.test_http import HEALTH, TICK, client_of
-from webcron.scheduler.dispatch import Dispatcher
+from webcron.dispatch.dispatcher import Dispatcher
 from webcron.settings import Settings
 
 
@@ -158,7 +158,7 @@ def test_a_task_whose_process_the_host_refuses_keeps_its_slot(site, monkeypatch)
 @pytest.mark.parametrize("action", ["url", "call"])
 def test_an_upgrade_during_a_pass_loses_no_slot(site, web, tmp_path, action):
     shutil.copytree(REPO / "webcron", tmp_path / "lib/webcron")
-    upgrade = task("upgrade", command=f"rm {tmp_path}/lib/webcron/runner/{action}.py")
+    upgrade = task("upgrade", command=f"rm {tmp_path}/lib/webcron/attempt/{action}.py")
     target = {"url": web.url, "call": "os:getpid"}[action]
     site.tasks(upgrade, task("job", **{action: target}), task("next"))
     reply = site.cli(

@@ -17,8 +17,8 @@ if sys.version_info < (3, 11):  # noqa: UP036
 
 if TYPE_CHECKING:
     from webcron.api import GiveUp, Reschedule, Run
-    from webcron.scheduler.dispatch import tick
-    from webcron.scheduler.queue import cancel, enqueue
+    from webcron.dispatch.dispatcher import tick
+    from webcron.manage.queue import cancel, enqueue
     from webcron.store import StoreError
     from webcron.web.app import create_app
     from webcron.web.asgi import WebcronASGIMiddleware
@@ -48,11 +48,11 @@ _MODULES = {
     "WebcronASGIMiddleware": "web.asgi",
     "WebcronMiddleware": "web.wsgi",
     "StoreError": "store",
-    "cancel": "scheduler.queue",
+    "cancel": "manage.queue",
     "cgi": "web.cgi",
-    "enqueue": "scheduler.queue",
+    "enqueue": "manage.queue",
     "create_app": "web.app",
-    "tick": "scheduler.dispatch",
+    "tick": "dispatch.dispatcher",
 }
 
 

@@ -58,7 +58,7 @@ JOBS = """
     def first_line(): print(time.time())
 """
 FORK_AND_WRITES = """
-import os, sys, time, webcron.runner.main, webcron.runner.call
+import os, sys, time, webcron.runner.main, webcron.attempt.call
 
 store = webcron.store.open_store(sys.argv[1])
 store.write("claim", [b"0"])
@@ -172,7 +172,7 @@ def starting_a_pass(new_site, count=1000):
         bare=bare_start,
         python=partial(start_with, "os"),
         msgspec=partial(start_with, "msgspec"),
-        modules=partial(start_with, "webcron.runner.main, webcron.runner.call"),
+        modules=partial(start_with, "webcron.runner.main, webcron.attempt.call"),
     )
     for label, name in (
         ("from a hit to its function's first line", "function"),

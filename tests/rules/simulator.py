@@ -3,9 +3,10 @@
 import json
 from datetime import datetime
 
-from webcron.core import health, reconcile, scheduling
+from webcron.core import claims, health, outcomes, reconcile
+from webcron.core.claims import PassRules
+from webcron.core.due import next_due
 from webcron.core.models import AttemptResult, HistoryEntry, RequestState, State
-from webcron.core.scheduling import PassRules
 from webcron.core.upkeep import run_upkeep
 from webcron.tasksfile.parse import parse_file
 
@@ -37,7 +38,7 @@ class Simulator:
 
     @property
     def next_due(self):
-        return scheduling.next_due(self.record)
+        return next_due(self.record)
 
     def load(self, now, parsed):
         reconcile.apply_file(self.state, parsed, _moment(now))
@@ -52,10 +53,10 @@ class Simulator:
         """Returns the slot that ran, "skipped", or None."""
         now = _moment(now)
         run_upkeep(self.state, now)
-        attempt = scheduling.claim(self.state, "job", now, PassRules(source))
+        attempt = claims.claim(self.state, "job", now, PassRules(source))
         if attempt is None or isinstance(attempt, HistoryEntry):
             return attempt and attempt.outcome
-        scheduling.finish(self.state, "job", attempt, AttemptResult(outcome, **result), now)
+        outcomes.finish(self.state, "job", attempt, AttemptResult(outcome, **result), now)
         self.attempts.append(attempt)
         return attempt.slot
 

@@ -3,9 +3,9 @@
 import pytest
 
 from tests.rules.simulator import Simulator, at, messages, parse
-from webcron.core import reconcile, scheduling
+from webcron.core import claims, outcomes, reconcile
+from webcron.core.claims import PassRules
 from webcron.core.models import AttemptResult, State
-from webcron.core.scheduling import PassRules
 from webcron.core.text import local_time
 
 MADRID = {"timezone": "Europe/Madrid"}
@@ -74,8 +74,8 @@ def chain(**follower):
     reconcile.apply_file(state, parse(*(one | {"command": "x"} for one in tasks)), at("00:00"))
 
     def run(name, now, outcome="ok", source="tick"):
-        if attempt := scheduling.claim(state, name, at(now), PassRules(source)):
-            scheduling.finish(state, name, attempt, AttemptResult(outcome), at(now))
+        if attempt := claims.claim(state, name, at(now), PassRules(source)):
+            outcomes.finish(state, name, attempt, AttemptResult(outcome), at(now))
         return attempt
 
     return run

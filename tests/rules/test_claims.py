@@ -3,17 +3,16 @@
 import pytest
 
 from tests.rules.simulator import Simulator, at, parse
-from webcron.core import queueing, scheduling
+from webcron.core import chains, claims, queueing
+from webcron.core.chains import has_follower_from_other_lane
+from webcron.core.claims import PassRules
 from webcron.core.models import MANUAL, QueuedRun, QueueSummary
-from webcron.core.scheduling import PassRules
 
 NOW = at("01:00")
 RUN = QueuedRun(1, "key", "job", "{}", NOW, NOW, NOW)
 CLAIMS = {
-    "slot": lambda state, lane: scheduling.claim(state, "job", NOW, PassRules(lane=lane)),
-    "by hand": lambda state, lane: scheduling.claim(
-        state, "job", NOW, PassRules(MANUAL, lane=lane)
-    ),
+    "slot": lambda state, lane: claims.claim(state, "job", NOW, PassRules(lane=lane)),
+    "by hand": lambda state, lane: claims.claim(state, "job", NOW, PassRules(MANUAL, lane=lane)),
     "queue": lambda state, lane: queueing.claim(state, RUN, NOW, PassRules(lane=lane)),
 }
 
@@ -74,11 +73,11 @@ def test_what_a_follower_owes_after_three_successes(keys, slots, dropped):
 def test_which_followers_get_a_runner_when_their_lane_comes_free(lane, since, now, expected):
     simulator = with_followers({"name": "main"}, {"name": "b", "lane": "b"})
     simulator.hit("01:00")
-    found = scheduling.has_follower_from_other_lane(simulator.state, lane, at(since), at(now))
+    found = has_follower_from_other_lane(simulator.state, lane, at(since), at(now))
     assert found is expected
 
 
 def test_a_follower_that_was_erased_since_the_last_sync_is_left_out():
     simulator = with_followers({"name": "erased"}, {"name": "kept"})
     del simulator.state.tasks["erased"]
-    assert [one.task.name for one in scheduling.followers(simulator.state, "job")] == ["kept"]
+    assert [one.task.name for one in chains.followers(simulator.state, "job")] == ["kept"]

@@ -7,12 +7,15 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 from msgspec.structs import replace
 
 from tests.rules.simulator import Simulator, at, parse
-from webcron.core import alerts, health, scheduling
+from webcron.core import alerts, claims, health, outcomes
+from webcron.core.claims import PassRules
 from webcron.core.digest import compose
+from webcron.core.due import clock_was_corrected, next_due
 from webcron.core.duetimes import due_times
 from webcron.core.models import Alert, AttemptResult, Problem, RequestState, RunningAttempt
+from webcron.core.outcomes import INTERRUPTED
 from webcron.core.schedules import Once
-from webcron.core.scheduling import PassRules
+from webcron.core.turns import due_tasks
 from webcron.core.upkeep import run_upkeep
 from webcron.tasksfile.parse import parse_file
 
@@ -70,10 +73,10 @@ def test_the_nightly_sync():
 def test_what_follows_an_outcome_at_three(keys, attempt, result, due, failures, failing):
     state = Simulator(**SYNC | keys).state
     state.tasks["job"] = state.tasks["job"].with_failure(attempts=attempt - 1)
-    running = scheduling.claim(state, "job", at("02:40"), PassRules())
-    scheduling.finish(state, "job", running, result, at("03:00"))
+    running = claims.claim(state, "job", at("02:40"), PassRules())
+    outcomes.finish(state, "job", running, result, at("03:00"))
     record = state.tasks["job"]
-    assert (scheduling.next_due(record), record.failure.attempts, record.failure.message) == (
+    assert (next_due(record), record.failure.attempts, record.failure.message) == (
         at(due),
         failures,
         failing,
@@ -150,7 +153,7 @@ def test_alerts_about_problems():
         "14:00": "",
         "15:00": "",
     }.items():
-        alerts.queue_due(simulator.state, [Problem("file", p, key=p) for p in problems], at(now))
+        alerts.add_due(simulator.state, [Problem("file", p, key=p) for p in problems], at(now))
     assert simulator.titles() == ["1 problem", "2 problems", "1 problem", "recovered"]
 
 
@@ -184,10 +187,10 @@ def test_flapping_sends_four_messages_an_hour_at_most_and_the_last_is_true(succe
     simulator, now = Simulator(every="5m"), at("00:00")
     for success in successes:
         simulator.hit(now, "ok" if success else "failed")
-        alerts.queue_due(simulator.state, [], now)
+        alerts.add_due(simulator.state, [], now)
         assert success or simulator.titles()[-1] == "job failed"
         now += 300
-    alerts.queue_due(simulator.state, [], now + 3600)
+    alerts.add_due(simulator.state, [], now + 3600)
     times = [alert.created for alert in simulator.state.alerts]
     assert all(later - time >= 3600 for time, later in zip(times, times[4:], strict=False))
     assert not times or simulator.state.alerts[-1].good_news == successes[-1]
@@ -200,7 +203,7 @@ def test_a_problem_that_changes_its_wording_alerts_once():
     )
     for length in range(len(text) + 1):
         simulator.load("00:00", parsed := parse_file(text[:length].encode(), "tasks.json"))
-        alerts.queue_due(simulator.state, parsed.problems, at("00:00") + length)
+        alerts.add_due(simulator.state, parsed.problems, at("00:00") + length)
     assert simulator.titles() == ["1 problem", "recovered"]
 
 
@@ -297,19 +300,17 @@ class TaskLifecycle(RuleBasedStateMachine):
     @rule(back=st.sampled_from([60, 3000, 40000]))
     def set_the_clock_back(self, back):
         self.now -= back
-        if scheduling.clock_was_corrected(self.simulator.record, self.now):
+        if clock_was_corrected(self.simulator.record, self.now):
             self.started = {slot for slot in self.started if slot <= self.now}
         run_upkeep(self.simulator.state, self.now)
 
     @rule()
     def lose_the_runner(self):
-        attempt = scheduling.claim(self.simulator.state, "job", self.now, PassRules())
+        attempt = claims.claim(self.simulator.state, "job", self.now, PassRules())
         if isinstance(attempt, RunningAttempt):
             self.started.add(attempt.slot)
             self.worker_and_runner_agree()
-            scheduling.finish(
-                self.simulator.state, "job", attempt, scheduling.INTERRUPTED, self.now
-            )
+            outcomes.finish(self.simulator.state, "job", attempt, INTERRUPTED, self.now)
 
     @invariant()
     def worker_and_runner_agree(self):
@@ -318,14 +319,14 @@ class TaskLifecycle(RuleBasedStateMachine):
         state = before.copy()
         run_upkeep(state, self.now)
         if attempt := state.tasks["job"].running:
-            scheduling.finish(state, "job", attempt, scheduling.INTERRUPTED, self.now)
-        for name in scheduling.due_tasks(state, self.now, PassRules()):
-            assert scheduling.claim(state, name, self.now, PassRules())
-        alerts.queue_due(state, health.assess(state, requests, [], self.now), self.now)
+            outcomes.finish(state, "job", attempt, INTERRUPTED, self.now)
+        for name in due_tasks(state, self.now, PassRules()):
+            assert claims.claim(state, name, self.now, PassRules())
+        alerts.add_due(state, health.assess(state, requests, [], self.now), self.now)
         alerts.claim_due(state, self.now, 20)
         has_work = due_times(before, requests, [], self.now).due_lanes(self.now)
         assert bool(has_work) == (state != before)
-        alerts.queue_due(before, health.assess(before, requests, [], self.now), self.now)
+        alerts.add_due(before, health.assess(before, requests, [], self.now), self.now)
         before.alerts = []  # Delivered, or they would be due at every step.
 
     @invariant()

@@ -3,9 +3,11 @@ import random
 import pytest
 
 from tests.rules.simulator import Simulator, at, parse
-from webcron.core import health, reconcile, scheduling
+from webcron.core import claims, health, outcomes, reconcile
+from webcron.core.claims import PassRules
+from webcron.core.duetimes import next_work
 from webcron.core.models import AttemptResult, RequestState, State
-from webcron.core.scheduling import PassRules
+from webcron.core.turns import due_tasks
 from webcron.core.upkeep import run_upkeep
 
 
@@ -155,8 +157,8 @@ def test_longest_overdue_first_then_file_order():
         parse(*({"name": n, "daily": t, "command": "x"} for n, t in times.items())),
         at("00:00"),
     )
-    assert scheduling.due_tasks(state, at("04:00"), PassRules()) == ["b", "c", "a"]
-    assert scheduling.next_work(state, [], at("00:00"), False) == {"main": at("02:00")}
+    assert due_tasks(state, at("04:00"), PassRules()) == ["b", "c", "a"]
+    assert next_work(state, [], at("00:00"), False) == {"main": at("02:00")}
 
 
 def test_overdue_counts_from_the_first_missed_slot():
@@ -297,8 +299,8 @@ def test_a_task_that_often_waits_for_another_is_told_of_lanes():
     reconcile.apply_file(state, parse(*jobs), at("00:00"))
     for now in map(at, ("01:00", "02:00", "03:00")):
         for name, start, seconds in (("dump", now, 180), ("mail", now + 180, 1)):
-            attempt = scheduling.claim(state, name, start, PassRules())
-            scheduling.finish(
+            attempt = claims.claim(state, name, start, PassRules())
+            outcomes.finish(
                 state, name, attempt, AttemptResult("ok", seconds=seconds), start + seconds
             )
     [warning] = [p for p in health.assess(state, RequestState(), [], now) if p.level == "warning"]

@@ -7,11 +7,14 @@ import pytest
 from hypothesis import settings
 
 from tests.rules.simulator import at, parse
-from webcron.core import alerts, health, hits, reconcile, scheduling
+from webcron.core import alerts, claims, health, hits, outcomes, reconcile
+from webcron.core.claims import PassRules
+from webcron.core.due import clock_was_corrected, next_due
 from webcron.core.duetimes import due_times
 from webcron.core.models import AttemptResult, RequestState, RunningAttempt, State
 from webcron.core.schedules import is_at_most_daily
-from webcron.core.scheduling import PassRules
+from webcron.core.slots import count_unrun
+from webcron.core.turns import due_tasks
 from webcron.core.upkeep import run_upkeep
 
 HOUR, DAY = 3600, 86400
@@ -66,12 +69,12 @@ class Simulation:
         state, now = self.state, self.now
         hits.add_hit(self.requests, now)
         if not due_times(state, self.requests, [], now).due_lanes(now):
-            assert scheduling.due_tasks(state, now, PassRules()) == []
+            assert due_tasks(state, now, PassRules()) == []
             return
         run_upkeep(state, now)
-        for name in scheduling.due_tasks(state, now, PassRules()):
+        for name in due_tasks(state, now, PassRules()):
             before = state.tasks[name]
-            claimed = scheduling.claim(state, name, now, PassRules())
+            claimed = claims.claim(state, name, now, PassRules())
             is_retry = before.position.retry_at and claimed.slot == before.position.slot
             # A task's first slot may be from before webcron knew it.
             is_own = claimed.slot > before.position.schedule_since
@@ -80,13 +83,13 @@ class Simulation:
                 self.starts[name, claimed.slot] += not is_retry
                 fails = self.eventful and self.rng.random() < 0.2
                 outcome = self.rng.choice(["failed", "interrupted"]) if fails else "ok"
-                scheduling.finish(state, name, claimed, AttemptResult(outcome), now)
-        alerts.queue_due(state, self.problems(now), now)
+                outcomes.finish(state, name, claimed, AttemptResult(outcome), now)
+        alerts.add_due(state, self.problems(now), now)
         self.sent, state.alerts = self.sent + state.alerts, []
 
     def not_yet_accounted(self, name):
         record = self.state.tasks[name]
-        overdue = scheduling.count_unrun(record, self.now + 0.001) if record.is_active else 0
+        overdue = count_unrun(record, self.now + 0.001) if record.is_active else 0
         ran_early = (record.position.slot or 0) > self.now
         return overdue + record.position.dropped_slots - ran_early
 
@@ -104,7 +107,7 @@ def test_every_slot_is_accounted_for_and_undone_work_is_reported(seed, pinger):
         reported = {problem.task for problem in site.problems(site.now)}
         assert (None in reported) == (gap >= hits.stopped_after(site.requests))
         for name, record in site.state.tasks.items():
-            due = max(scheduling.next_due(record) or site.now, record.position.schedule_since)
+            due = max(next_due(record) or site.now, record.position.schedule_since)
             is_undone = site.now - due > late_after or record.last_run.skips >= 3
             assert name in reported or not (
                 record.is_active and (is_undone or record.failure.message)
@@ -130,9 +133,7 @@ def test_no_slot_starts_twice_when_the_clock_changes(seed):
         if site.rng.random() < 0.01:
             change = site.rng.choice([-600, -2 * HOUR, -7 * HOUR, -23 * HOUR, 5 * HOUR, 3 * DAY])
             site.now += change
-            corrections += any(
-                scheduling.clock_was_corrected(r, site.now) for r in site.state.tasks.values()
-            )
+            corrections += any(clock_was_corrected(r, site.now) for r in site.state.tasks.values())
     repeated = {name for (name, _), count in site.starts.items() if count > 1}
     assert not any(is_at_most_daily(site.state.tasks[name].schedule) for name in repeated)
     assert corrections or not repeated

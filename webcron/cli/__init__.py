@@ -9,7 +9,7 @@ import click
 import webcron
 from webcron.cli import bundle, data, queue, runs, setup, tasks
 from webcron.cli.common import tasks_option
-from webcron.scheduler.control import NoSuchTask
+from webcron.manage.control import NoSuchTask
 from webcron.store import StoreError
 from webcron.tasksfile.edit import EditRefused
 

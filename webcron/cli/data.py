@@ -9,7 +9,7 @@ import click
 
 from webcron.cli.common import LOCK_TIMEOUT, load_settings, validate_base_url
 from webcron.core.text import one_line, plural
-from webcron.scheduler.restore import restore_site
+from webcron.manage.restore import restore_site
 from webcron.store import Store, files
 from webcron.store.backup import CONTENTS, COPY_PREFIX, copy_to_file, make_backup
 from webcron.store.base import STATE

@@ -8,8 +8,8 @@ import click
 
 from webcron.cli.common import json_option, load_settings, print_table
 from webcron.core.text import format_time, quoted, shorten
-from webcron.scheduler import queue
-from webcron.scheduler.status import Status
+from webcron.manage import queue
+from webcron.manage.status import Status
 from webcron.tasksfile import jsonc, values
 
 MAX_ROWS = 50

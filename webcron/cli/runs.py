@@ -14,10 +14,10 @@ from webcron.cli.common import (
 )
 from webcron.core.models import FAILURES, MANUAL
 from webcron.core.text import one_line, plural
-from webcron.scheduler import control
-from webcron.scheduler.dispatch import Dispatcher
-from webcron.scheduler.status import Status
-from webcron.scheduler.trial import send_trial_alert
+from webcron.dispatch.dispatcher import Dispatcher
+from webcron.manage import control
+from webcron.manage.status import Status
+from webcron.manage.testalert import send_trial_alert
 
 STOP_TIMEOUT = 10
 _STATUS_TEXT = {"idle": "Nothing was due.", "busy": "Another pass is under way."}

@@ -19,7 +19,7 @@ from webcron.cli.common import (
     print_problems,
     validate_base_url,
 )
-from webcron.scheduler.status import Status
+from webcron.manage.status import Status
 from webcron.settings import MIN_TOKEN_LENGTH, Settings
 from webcron.store.files import open_private
 from webcron.tasksfile.keys import TASK_KEYS

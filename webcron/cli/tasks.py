@@ -16,8 +16,8 @@ from webcron.cli.common import (
 from webcron.core.models import FAILURES, TaskState
 from webcron.core.schedules import After, OnDemand
 from webcron.core.text import format_missed, format_relative, format_time, iso, plural
-from webcron.scheduler.control import find_task
-from webcron.scheduler.status import Status
+from webcron.manage.control import find_task
+from webcron.manage.status import Status
 from webcron.store.base import HISTORY_LENGTH
 from webcron.tasksfile import values
 from webcron.tasksfile.keys import json_schema

@@ -118,7 +118,7 @@ def _problems_due(state: State, current: dict[str, str], now: float) -> float | 
     return 0 if is_new or now <= told.alerted_at - REPEAT_AFTER else told.alerted_at + REPEAT_AFTER
 
 
-def queue_due(state: State, problems: list[Problem], now: float) -> None:
+def add_due(state: State, problems: list[Problem], now: float) -> None:
     """Queue the alert about the site's problems, and the recovery notices that were held back."""
     for name, record in state.tasks.items():
         if record.failure.alert.recovery:

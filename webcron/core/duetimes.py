@@ -2,7 +2,8 @@
 
 from msgspec import Struct, field
 
-from webcron.core import health, scheduling
+from webcron.core import alerts, health
+from webcron.core.due import clock_was_corrected, next_queued_start, ready_at, requested_at
 from webcron.core.models import MAIN_LANE, UPKEEP_LANE, Problem, RequestState, State
 from webcron.core.text import shorten_bytes
 
@@ -37,7 +38,7 @@ def due_times(
     """`is_synced` says whether the state reflects the present tasks file and "notify" URLs."""
     problems = health.assess(state, requests, host_problems, now)
     stay_awake = state.options.stay_awake if allows_timer else 0
-    work_at = scheduling.next_work(state, problems, now, no_early_start=bool(stay_awake))
+    work_at = next_work(state, problems, now, no_early_start=bool(stay_awake))
     # Only a pass clears a launch, so a failed one is repeated even if nothing else is due.
     work_at |= dict.fromkeys([*requests.launches, *([] if is_synced else [UPKEEP_LANE])], 0)
     if not is_synced and not state.meta.file_digest:  # Migrating a store needs this lane's lock.
@@ -49,3 +50,26 @@ def due_times(
         state.file_error and shorten_bytes(state.file_error, MAX_MESSAGE_BYTES),
         stay_awake,
     )
+
+
+def next_work(
+    state: State, problems: list[Problem], now: float, no_early_start: bool
+) -> dict[str, float]:
+    """When a pass next has something to do, for each lane that will have anything."""
+    work: list[tuple[str, float | None]] = []
+    has_file = not state.file_error
+    for record in state.tasks.values():
+        if record.running:  # Its runner may be dead. Only the lane's lock can tell.
+            work.append((record.running.lane, 0))
+        elif clock_was_corrected(record, now):
+            work.append((record.task.lane, 0))
+        elif has_file:
+            work.append((record.task.lane, ready_at(record, no_early_start)))
+            work.append((record.task.lane, next_queued_start(state, record)))
+            work.append((record.task.lane, requested_at(record)))
+    work.append((UPKEEP_LANE, alerts.next_work(state, problems, now)))
+    earliest: dict[str, float] = {}
+    for lane, time in work:
+        if time is not None:
+            earliest[lane] = min(time, earliest.get(lane, time))
+    return earliest

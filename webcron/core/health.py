@@ -9,9 +9,10 @@ from os.path import dirname
 from msgspec.structs import replace
 
 from webcron.core import hits
+from webcron.core.claims import RECENT_RUNS
+from webcron.core.due import next_due, next_queued_start
 from webcron.core.models import FAILURES, Meta, Problem, RequestState, State, TaskState
 from webcron.core.schedules import After
-from webcron.core.scheduling import RECENT_RUNS, next_due, queue_due
 from webcron.core.text import format_time, plural, quoted
 
 NO_HIT = "No hit has come yet: point an uptime monitor or a page at webcron."
@@ -164,7 +165,7 @@ def _queue_problems(
             yield Problem("removed", message, name, since=since)
             if now < since:
                 yield Problem("removed", message, name, level="warning")
-        elif (due := queue_due(state, record)) is not None:
+        elif (due := next_queued_start(state, record)) is not None:
             blocker = running.get(record.task.lane)
             problem = _overdue(record, max(due, run.queued_at), late_after, blocker, requests, now)
             yield replace(

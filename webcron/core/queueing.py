@@ -2,6 +2,8 @@
 
 from msgspec.structs import replace
 
+from webcron.core.claims import PassRules
+from webcron.core.due import next_due, next_queued_start
 from webcron.core.models import (
     FAILURES,
     QUEUE,
@@ -11,7 +13,7 @@ from webcron.core.models import (
     State,
     Task,
 )
-from webcron.core.scheduling import PassRules, is_final_failure, next_due, queue_due, retry_time
+from webcron.core.outcomes import is_final_failure, retry_time
 
 
 def due_runs(state: State, lane: str, now: float) -> list[QueuedRun]:
@@ -20,7 +22,7 @@ def due_runs(state: State, lane: str, now: float) -> list[QueuedRun]:
     for run in state.queue.first_waiting.values():
         record = state.by_id(run.task)
         if record and record.task.lane == lane and not record.running:
-            due = queue_due(state, record)
+            due = next_queued_start(state, record)
             runs += [run] if due is not None and due <= now else []
     return [] if state.file_error else sorted(runs, key=lambda run: (run.due, run.id))
 

@@ -28,7 +28,7 @@ from webcron.core.schedules import (
     time_zone,
     truncate_to_ms,
 )
-from webcron.core.scheduling import cancel_retries, count_unrun, plan_next_slot, unused_slot_after
+from webcron.core.slots import cancel_retries, count_unrun, plan_next_slot, unused_slot_after
 from webcron.core.text import local_time
 from webcron.core.upkeep import used_spans
 

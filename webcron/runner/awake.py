@@ -140,4 +140,4 @@ def _start_timer(
         )
         descriptors = [number for number in (lock, args.server_log) if number is not None]
         argument = msgspec.json.encode(timer).decode()
-        spawn(settings, "webcron.scheduler.timer", argument, descriptors).close()
+        spawn(settings, "webcron.dispatch.timer", argument, descriptors).close()

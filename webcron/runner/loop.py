@@ -9,7 +9,13 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from webcron.core import scheduling
+from webcron.attempt.environment import RunEnvironment
+from webcron.attempt.execute import Attempt
+from webcron.attempt.processgroup import ProcessGroup
+from webcron.attempt.supervisor import Supervisor
+from webcron.core import chains, claims, outcomes
+from webcron.core.claims import PassRules
+from webcron.core.due import requested_at
 from webcron.core.models import (
     MANUAL,
     AttemptResult,
@@ -18,15 +24,13 @@ from webcron.core.models import (
     State,
     TaskState,
 )
+from webcron.core.outcomes import INTERRUPTED, STOPPED, history_entry
 from webcron.core.schedules import truncate_to_ms
-from webcron.core.scheduling import PassRules
 from webcron.core.text import quoted
-from webcron.runner.attempt import Attempt, RunEnvironment
+from webcron.core.turns import due_tasks, fits_budget, has_backlog
+from webcron.delivery.sender import Sender
 from webcron.runner.log import log_line, log_text
-from webcron.runner.processgroup import ProcessGroup
 from webcron.runner.protocol import Progress, RunnerArgs
-from webcron.runner.sender import Sender
-from webcron.runner.supervisor import Supervisor
 from webcron.store import StoreError, live
 from webcron.store.local import task_signal
 from webcron.store.requeststate import end_launch
@@ -47,7 +51,9 @@ class Pass:
         self._args, self.lane, self._supervisor, self._sender = args, lane, supervisor, sender
         self.state_store, self._store = state_store, state_store.store
         self._began, self._attempts = time.monotonic(), 0
-        self._environment = RunEnvironment(args, state_store.state.options)
+        self._environment = RunEnvironment(
+            args.tasks, state_store.state.options, background=args.background
+        )
         self._task_signal = task_signal(os.environ["WEBCRON_STORE"])
         self._can_record = True
         self._left_out: set[str] = set()  # Due tasks that this pass can't start.
@@ -83,9 +89,9 @@ class Pass:
         result = self.recorded_result(record, attempt)
         if result is None:
             was_stopped = live.is_stop_requested(self._store, attempt)
-            result = scheduling.STOPPED if was_stopped else scheduling.INTERRUPTED
+            result = STOPPED if was_stopped else INTERRUPTED
             result = replace(result, output=live.read_output(self._store, attempt))
-            self._publish(record, scheduling.history_entry(record.task.name, attempt, result))
+            self._publish(record, history_entry(record.task.name, attempt, result))
         self.finish(record, attempt, result)
 
     def _is_first(self) -> bool:
@@ -121,9 +127,9 @@ class Pass:
             # Hits during the pass were answered "busy", so it also takes what has fallen due since.
             due = [
                 name
-                for name in scheduling.due_tasks(state, current_time(), self.rules())
+                for name in due_tasks(state, current_time(), self.rules())
                 if name not in self._left_out
-                and (name not in done or scheduling.has_backlog(state.tasks[name], began))
+                and (name not in done or has_backlog(state.tasks[name], began))
                 and (state.tasks[name].position.triggers or not self._args.followers_only)
             ]
             if not self._args.followers_only and self.take_queue_turn(due):
@@ -146,7 +152,7 @@ class Pass:
     def _run_requested(self) -> None:
         """Manual runs that found this lane busy."""
         for name, record in list(self.state_store.state.tasks.items()):
-            if scheduling.requested_at(record) is None:
+            if requested_at(record) is None:
                 continue
             is_ours = record.task.lane == self.lane and name not in self._left_out
             if is_ours and self.may_start(name) and not self._run_task(name, MANUAL):
@@ -159,16 +165,14 @@ class Pass:
         if self._is_first():
             return True
         task, budget, args = state.tasks[name].task, state.options.budget, self._args
-        fits = scheduling.fits_budget(task, budget, self._budget_left(), args.background)
+        fits = fits_budget(task, budget, self._budget_left(), args.background)
         return fits and not args.one_task
 
     def _run_task(self, name: str, source: str) -> bool:
         """Returns whether the task has moved on in its schedule."""
         before, claimed = self.claim(
             name,
-            lambda s: scheduling.claim(
-                s, name, current_time(), replace(self.rules(), source=source)
-            ),
+            lambda s: claims.claim(s, name, current_time(), replace(self.rules(), source=source)),
         )
         if before and isinstance(claimed, HistoryEntry):
             self._publish(before, claimed)
@@ -183,9 +187,9 @@ class Pass:
     def finish(self, before: TaskState, attempt: RunningAttempt, result: AttemptResult) -> None:
         def edit(state: State) -> None:
             if result.never_began:
-                scheduling.release(state, before, attempt)
+                claims.release(state, before, attempt)
             else:
-                scheduling.finish(
+                outcomes.finish(
                     state, state.name_for_id(before.id), attempt, result, current_time()
                 )
 
@@ -197,7 +201,7 @@ class Pass:
 
     def _start_followers(self, name: str) -> None:
         """Those of this lane get their turn in this pass, unless it is for a manual run."""
-        lanes = {one.task.lane for one in scheduling.followers(self.state_store.state, name)}
+        lanes = {one.task.lane for one in chains.followers(self.state_store.state, name)}
         if self._args.manual:
             self.has_followers_left = bool(lanes)
         elif lanes - {self.lane} and self._budget_left() > 0 and not self._args.one_task:
@@ -242,7 +246,9 @@ class Pass:
         state = self.state_store.state
         # A pause or an edit during this pass can bring in a newer file, with other secrets.
         if self._environment.options != state.options:
-            self._environment = RunEnvironment(self._args, state.options)
+            self._environment = RunEnvironment(
+                self._args.tasks, state.options, background=self._args.background
+            )
         attempt = Attempt(
             state.by_id(record.id) or record,
             self._environment,
@@ -262,7 +268,7 @@ class Pass:
             name = quoted(record.task.name)
             self.error = f"Task {name} could not start, and keeps its slot: {result.message}."
         else:
-            self._publish(record, scheduling.history_entry(record.task.name, claim, result))
+            self._publish(record, history_entry(record.task.name, claim, result))
         self._start_lanes_for_queued_runs()
         return result
 

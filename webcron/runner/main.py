@@ -11,16 +11,17 @@ from itertools import islice
 
 import msgspec
 
+from webcron.attempt.supervisor import Supervisor
+from webcron.attempt.watchdog import fork_watchdog
+from webcron.core.chains import has_follower_from_other_lane
+from webcron.core.due import next_queued_start
 from webcron.core.duetimes import DueTimes, due_times
 from webcron.core.models import MAIN_LANE, UPKEEP_LANE, State
-from webcron.core.scheduling import has_follower_from_other_lane, queue_due
 from webcron.core.upkeep import run_upkeep
+from webcron.delivery.notifycheck import is_checked
+from webcron.delivery.sender import Sender
 from webcron.runner.loop import Pass
-from webcron.runner.notifycheck import is_checked
 from webcron.runner.protocol import PROTOCOL, Progress, RunnerArgs
-from webcron.runner.sender import Sender
-from webcron.runner.supervisor import Supervisor
-from webcron.runner.watchdog import fork_watchdog
 from webcron.store import Lock, Store, StoreError, open_store
 from webcron.store.requeststate import end_launch, read_request_state, record_hit
 from webcron.store.state import StateStore
@@ -94,7 +95,9 @@ class Runner:
     def _lanes_with_queued_runs(self) -> set[str]:
         state, now = self._state_store.state, time.time()
         records = state.tasks.values()
-        return {one.task.lane for one in records if (queue_due(state, one) or math.inf) <= now}
+        return {
+            one.task.lane for one in records if (next_queued_start(state, one) or math.inf) <= now
+        }
 
     def _lock_each(self, lanes: Iterable[str]) -> Iterator[Lock]:
         """Only hits, the timer and queued runs may ask a busy lane's runner for another pass.
@@ -159,7 +162,10 @@ class Runner:
 
     def _run_pass(self, lock: Lock, due: DueTimes) -> None:
         args, store, state_store = self._args, self._store, self._state_store
-        supervisor, sender = Supervisor(store, fork_watchdog(store)), Sender(args, state_store)
+        supervisor = Supervisor(store, fork_watchdog(store))
+        sender = Sender(
+            state_store, args.hit_at, background=args.background, manual=bool(args.manual)
+        )
         sender.has_work = UPKEEP_LANE in due.due_lanes(time.time())
         Progress(lock.lane, os.getpid(), due=due if args.request else None).send()
         state_store.refresh()  # The lane's last holder may have written since we read.

@@ -6,8 +6,9 @@ both. The claim is saved first and cleared last, and `recover` completes what a 
 
 from msgspec.structs import replace
 
-from webcron.core import queueing, scheduling
+from webcron.core import claims, queueing
 from webcron.core.models import QUEUE, AttemptResult, QueuedRun, RunningAttempt, TaskState
+from webcron.core.outcomes import INTERRUPTED
 from webcron.runner.loop import Pass, current_time
 
 
@@ -21,7 +22,7 @@ class QueuePass(Pass):
             # Its claim is gone if state.json was replaced while it ran.
             if record and record.task.lane == self.lane and not record.running:
                 attempt = RunningAttempt(run.slot, run.attempt, 0, 0, QUEUE, 0, queue_id=run.id)
-                self.finish(record, attempt, scheduling.INTERRUPTED)
+                self.finish(record, attempt, INTERRUPTED)
         super().run()
 
     def take_queue_turn(self, scheduled: list[str]) -> bool:
@@ -53,14 +54,14 @@ class QueuePass(Pass):
             self._taken[run.id] = replace(run, started=attempt.started)
             self.finish(before, attempt, self.run_attempt(before, attempt, run.args))
         else:
-            state_store.update(lambda state: scheduling.release(state, before, attempt))
+            state_store.update(lambda state: claims.release(state, before, attempt))
             state_store.refresh_queue()
 
     def recover(self, record: TaskState, attempt: RunningAttempt) -> None:
         was_not_taken = attempt.queue_id is not None and attempt.queue_id not in self._taken
         if was_not_taken and self.recorded_result(record, attempt) is None:
             self.state_store.update(
-                lambda s: scheduling.release(s, record.with_last_run(running=None), attempt)
+                lambda s: claims.release(s, record.with_last_run(running=None), attempt)
             )
         else:
             super().recover(record, attempt)

@@ -12,9 +12,9 @@ from pathlib import Path
 import msgspec
 
 import webcron
+from webcron.attempt.interpreter import AHEAD_OF_STDLIB, has_packages
 from webcron.core.secrets import FROM_ENV_FILE
 from webcron.core.text import utf8
-from webcron.runner.interpreter import AHEAD_OF_STDLIB, has_packages
 from webcron.runner.protocol import RunnerArgs
 from webcron.settings import Settings, working_folder
 from webcron.settings.environment import inherited_variables

@@ -13,8 +13,8 @@ from msgspec import Struct, convert
 from webcron.core.models import MAIN_LANE, HistoryEntry, QueuedRun, State
 from webcron.store import snapshot
 from webcron.store.base import HISTORY_LENGTH, STATE, Store, StoreError
+from webcron.store.format1 import convert_format_1
 from webcron.store.jsonstream import read_members
-from webcron.store.migrate import convert_format_1
 from webcron.store.requeststate import read_request_state, update_request_state
 from webcron.store.state import JOURNAL, StateStore, new_store_id, replace_state
 from webcron.store.userstate import PREFIX, UserState

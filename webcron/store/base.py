@@ -5,7 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 
@@ -171,3 +171,8 @@ def decode_entries(bodies: Iterable[bytes]) -> Iterator[HistoryEntry]:
         except ValueError:
             continue  # A damaged entry must not hide the others.
         yield entry
+
+
+def in_order(table: dict[int, Any]) -> list[Any]:
+    """The documents of a TinyDB table."""
+    return [table[document_id] for document_id in sorted(table)]

@@ -47,7 +47,7 @@ class FolderStore(Store):
             ) from None
 
     @contextmanager
-    def writing(self, name: str) -> Iterator[str]:
+    def _writing(self, name: str) -> Iterator[str]:
         """Yields the path of a file in the store, and creates the folders above it."""
         with self._explaining_errors("write"):
             if os.geteuid() == 0:
@@ -75,14 +75,14 @@ class FolderStore(Store):
     def compare_and_swap(
         self, name: str, old: bytes | None, new: bytes, *, durable: bool = True
     ) -> bool:
-        with self.writing(name) as path, files.locked(self._path("write.lock")):
+        with self._writing(name) as path, files.locked(self._path("write.lock")):
             if self.read(name) != old:
                 return False
             files.write_atomically(path, [new], durable=durable)
         return True
 
     def write(self, name: str, chunks: Iterable[bytes], *, durable: bool = True) -> None:
-        with self.writing(name) as path:
+        with self._writing(name) as path:
             files.write_atomically(path, chunks, durable=durable)
 
     def read_chunks(self, name: str) -> Iterator[bytes]:
@@ -145,7 +145,7 @@ class FolderStore(Store):
 
     def log(self, line: str) -> None:
         with (
-            self.writing("webcron.log") as path,
+            self._writing("webcron.log") as path,
             open(path, "ab", opener=files.open_private) as log,
         ):
             log.write(f"{line}\n".encode())
@@ -160,7 +160,7 @@ class FolderStore(Store):
         from webcron.store.queue import Queue
         from webcron.store.sqlite import SQLiteDatabase
 
-        return Queue(SQLiteDatabase(self, QUEUE_FILE))
+        return Queue(SQLiteDatabase(self._path(QUEUE_FILE), lambda: self._writing(QUEUE_FILE)))
 
     def keep_queue_open(self) -> None:
         # A runner closes SQLite before each fork, and the last one to close rewrites the file.
@@ -169,7 +169,7 @@ class FolderStore(Store):
                 self.open_queue().size()
 
     def try_lock(self, lane: str) -> Lock | None:
-        with self.writing(_lock_file(lane)) as path:
+        with self._writing(_lock_file(lane)) as path:
             if (descriptor := files.try_lock(path)) is None:
                 return None
         self.locks.append(lock := Lock(lane, str(descriptor)))

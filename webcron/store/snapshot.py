@@ -1,14 +1,13 @@
 """state.json: the whole state as a TinyDB database, with the tables meta, tasks and alerts."""
 
 from contextlib import suppress
-from typing import Any
 
 import msgspec
 from msgspec import Struct, to_builtins
 from msgspec.structs import asdict
 
 from webcron.core.models import Alert, Meta, State, TaskState
-from webcron.store.base import STATE, StoreError
+from webcron.store.base import STATE, StoreError, in_order
 
 FORMAT = 2
 DAMAGE_ERRORS = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
@@ -31,10 +30,6 @@ class _Tables(Struct):
     meta: dict[int, _Header]
     tasks: dict[int, TaskState]
     alerts: dict[int, Alert]
-
-
-def in_order(table: dict[int, Any]) -> list[Any]:
-    return [table[document_id] for document_id in sorted(table)]
 
 
 def decode(raw: bytes) -> Snapshot:
@@ -61,7 +56,7 @@ def _decode_other_format(raw: bytes) -> Snapshot:
         )
     if meta["format"] == FORMAT:
         raise ValueError("it is of this format, and did not decode")
-    from webcron.store.migrate import convert_format_1
+    from webcron.store.format1 import convert_format_1
 
     return Snapshot(convert_format_1(raw).state, format=meta["format"])
 

@@ -3,14 +3,13 @@
 import os
 import sqlite3
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from webcron.store import files
 from webcron.store.base import StoreError
-from webcron.store.folder import FolderStore
 from webcron.store.queue import SCHEMA
 
 BUSY_TIMEOUT = 10
@@ -66,8 +65,9 @@ os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_c
 
 
 class SQLiteDatabase:
-    def __init__(self, store: FolderStore, name: str) -> None:
-        self._store, self._name, self._path = store, name, os.path.join(store.folder, name)
+    def __init__(self, path: str, writing: Callable[[], AbstractContextManager[object]]) -> None:
+        """`writing` creates the store's folder, and explains an OSError."""
+        self._path, self._writing = path, writing
 
     def query(self, sql: str, values: dict[str, object]) -> list[tuple[Any, ...]]:
         with self._connection() as connection:
@@ -97,7 +97,7 @@ class SQLiteDatabase:
                 f"The queue needs SQLite 3.24 or later, and this Python has "
                 f"{sqlite3.sqlite_version}. Use another Python, or a PostgreSQL store."
             )
-        with self._store.writing(self._name):
+        with self._writing():
             if not (path := Path(self._path)).exists():
                 with files.locked(path.with_name("queue.lock")):
                     _create(path)

@@ -2,7 +2,7 @@
 
 from flask import Flask
 
-from webcron.scheduler.dispatch import Dispatcher
+from webcron.dispatch.dispatcher import Dispatcher
 from webcron.settings import Settings, TasksPath
 from webcron.web.dashboard import dashboard_app
 from webcron.web.routes import Routes

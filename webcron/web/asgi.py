@@ -9,7 +9,7 @@ from typing import Any, cast
 from urllib.parse import quote
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from webcron.scheduler.dispatch import Dispatcher
+from webcron.dispatch.dispatcher import Dispatcher
 from webcron.settings import Settings, TasksPath
 from webcron.web.routes import OWN_PATHS
 from webcron.web.wsgi import (

@@ -14,7 +14,7 @@ def cgi(tasks: "TasksPath" = None) -> None:
     """Serve the request that this process was started for."""
     # Imports make no garbage. Frozen, their objects are not searched when Python exits either.
     gc.disable()
-    from webcron.scheduler.dispatch import Dispatcher
+    from webcron.dispatch.dispatcher import Dispatcher
     from webcron.settings import Settings
     from webcron.web.routes import Routes
 

@@ -8,10 +8,10 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 import msgspec
 
 from webcron.core.text import FLAG_WORDS, utf8
-from webcron.scheduler.dispatch import DEFAULT_WAIT, MAX_WAIT, Dispatcher
-from webcron.scheduler.launch import Reply
-from webcron.scheduler.pageviews import PageViews
-from webcron.scheduler.status import Status
+from webcron.dispatch.dispatcher import DEFAULT_WAIT, MAX_WAIT, Dispatcher
+from webcron.dispatch.launch import Reply
+from webcron.dispatch.pageviews import PageViews
+from webcron.manage.status import Status
 from webcron.settings import MIN_TOKEN_LENGTH
 from webcron.web.request import (
     has_token,

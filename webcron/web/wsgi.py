@@ -5,7 +5,7 @@ from functools import cache
 from inspect import signature
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from webcron.scheduler.dispatch import Dispatcher
+from webcron.dispatch.dispatcher import Dispatcher
 from webcron.settings import Settings, TasksPath
 from webcron.web.routes import Routes
 

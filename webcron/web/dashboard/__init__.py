@@ -8,7 +8,7 @@ from werkzeug.exceptions import HTTPException, RequestEntityTooLarge
 from werkzeug.middleware.proxy_fix import ProxyFix
 
 from webcron.core import text
-from webcron.scheduler.control import NoSuchTask
+from webcron.manage.control import NoSuchTask
 from webcron.settings import Settings
 from webcron.store import StoreError
 from webcron.tasksfile import MAX_FILE_SIZE

@@ -12,9 +12,9 @@ from flask.typing import ResponseReturnValue
 from flask_wtf import CSRFProtect
 from flask_wtf.csrf import CSRFError
 
+from webcron.core import ratelimit
 from webcron.core.models import RequestState
 from webcron.core.text import format_duration, utf8
-from webcron.scheduler import ratelimit
 from webcron.settings import MIN_PASSWORD_LENGTH, Settings
 from webcron.store import StoreError
 from webcron.store.requeststate import read_request_state, update_request_state

@@ -11,8 +11,8 @@ from flask.typing import ResponseReturnValue
 from webcron.core import reconcile
 from webcron.core.schedules import Once
 from webcron.core.text import quoted
-from webcron.scheduler import control, edits
-from webcron.scheduler.status import Status
+from webcron.manage import control, edits
+from webcron.manage.status import Status
 from webcron.store import StoreError
 from webcron.tasksfile import jsonc
 from webcron.tasksfile.edit import EditRefused, FileChanged, TasksFileEditor, to_json

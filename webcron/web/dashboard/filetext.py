@@ -9,7 +9,7 @@ from typing import Any
 from flask import Blueprint, flash, g, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
-from webcron.scheduler import edits
+from webcron.manage import edits
 from webcron.store import StoreError
 from webcron.tasksfile import LAST_GOOD_FILE, TasksFile
 from webcron.tasksfile.edit import NO_TASKS, EditRefused, decode, line_of, previous_path, save_file

@@ -9,7 +9,7 @@ from flask import Blueprint, flash, g, redirect, render_template, request, url_f
 from flask.typing import ResponseReturnValue
 
 from webcron.core.text import plural
-from webcron.scheduler import edits
+from webcron.manage import edits
 from webcron.store import StoreError
 from webcron.tasksfile import MAX_FILE_SIZE, importers
 from webcron.tasksfile.edit import EditRefused, TasksFileEditor

@@ -3,9 +3,9 @@
 from flask import Blueprint, flash, g, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
-from webcron.scheduler import control
-from webcron.scheduler.queue import cancel_runs, retry_run
-from webcron.scheduler.status import Status
+from webcron.manage import control
+from webcron.manage.queue import cancel_runs, retry_run
+from webcron.manage.status import Status
 from webcron.store import StoreError
 from webcron.web.dashboard.views import ROWS, page_of
 

@@ -7,8 +7,8 @@ from typing import Any
 from flask import Blueprint, Response, flash, g, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
-from webcron.scheduler.restore import restore_site
-from webcron.scheduler.trial import send_trial_alert
+from webcron.manage.restore import restore_site
+from webcron.manage.testalert import send_trial_alert
 from webcron.store import StoreError
 from webcron.store.backup import (
     CHUNK_SIZE,

@@ -14,9 +14,9 @@ from webcron.core import health
 from webcron.core.models import FAILURES, MANUAL, HistoryEntry, Problem, Task, TaskState
 from webcron.core.secrets import MASK
 from webcron.core.text import plain_output, plural, shorten
-from webcron.scheduler import control
-from webcron.scheduler.dispatch import DEFAULT_WAIT
-from webcron.scheduler.status import Status
+from webcron.dispatch.dispatcher import DEFAULT_WAIT
+from webcron.manage import control
+from webcron.manage.status import Status
 from webcron.web import snippets
 
 ROWS, BARS, SLOTS = 50, 16, 5

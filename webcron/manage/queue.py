@@ -11,10 +11,10 @@ from typing import Any
 from webcron.api import due_time
 from webcron.core.models import QueuedRun, State, Task, TaskState
 from webcron.core.text import iso, one_line, quoted
-from webcron.scheduler.control import NoSuchTask, announce_change, find_task
-from webcron.scheduler.dispatch import dispatcher_for
-from webcron.scheduler.duecache import DATABASE_CACHE_SECONDS, FileSignature, file_signature
-from webcron.scheduler.launch import hand_over, runner_args
+from webcron.dispatch.dispatcher import dispatcher_for
+from webcron.dispatch.duecache import DATABASE_CACHE_SECONDS, FileSignature, file_signature
+from webcron.dispatch.launch import hand_over, runner_args
+from webcron.manage.control import NoSuchTask, announce_change, find_task
 from webcron.settings import Settings, TasksPath
 from webcron.store import Store, StoreError, files
 from webcron.store.local import local_folder, signal_change, task_signal

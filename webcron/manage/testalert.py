@@ -2,14 +2,14 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from webcron.scheduler.status import Status
+from webcron.manage.status import Status
 from webcron.settings import Settings
 from webcron.store import StoreError
 
 
 def send_trial_alert(settings: Settings) -> list[tuple[str, bool, str]]:
     """For each URL: its label, whether the alert arrived, and the answer."""
-    from webcron.runner.notify import destinations, send_trial
+    from webcron.delivery.notify import destinations, send_trial
 
     state = Status(settings).state
     if not state.options.notify:

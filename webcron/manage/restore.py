@@ -3,7 +3,7 @@
 from typing import IO
 
 from webcron.core.text import plural
-from webcron.scheduler.control import announce_change
+from webcron.manage.control import announce_change
 from webcron.settings import Settings
 from webcron.store import Store
 from webcron.store.backup import restore_backup

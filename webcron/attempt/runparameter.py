@@ -7,8 +7,8 @@ from datetime import datetime
 from zoneinfo import ZoneInfo
 
 from webcron.api import Run
+from webcron.attempt.messages import ChildMessage, TaskError, failed
 from webcron.core.models import AttemptResult, TaskState
-from webcron.runner.protocol import ChildMessage, TaskError, failed
 from webcron.store.userstate import check_json, check_size, to_json
 
 

@@ -15,8 +15,8 @@ from typing import NoReturn
 
 from msgspec import Struct
 
-from webcron.runner.processgroup import TAIL_SIZE, ProcessGroup
-from webcron.runner.protocol import CHANNEL
+from webcron.attempt.messages import CHANNEL
+from webcron.attempt.processgroup import TAIL_SIZE, ProcessGroup
 from webcron.store import Store
 
 KILL_DELAY = 2  # From SIGTERM to SIGKILL.

@@ -8,20 +8,20 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from webcron.core import ratelimit
 from webcron.core.duetimes import DueTimes, due_times
 from webcron.core.health import RUNNER_DIED
 from webcron.core.hits import add_hit
 from webcron.core.models import Launch, RequestState
-from webcron.runner.notifycheck import is_checked
-from webcron.scheduler import ratelimit
-from webcron.scheduler.duecache import (
+from webcron.delivery.notifycheck import is_checked
+from webcron.dispatch.duecache import (
     DueCache,
     FileSignature,
     file_signature,
     new_cache,
     watched_files,
 )
-from webcron.scheduler.launch import Reply, hand_over, runner_args
+from webcron.dispatch.launch import Reply, hand_over, runner_args
 from webcron.settings import Settings, TasksPath, working_folder
 from webcron.store import Lock, Store, StoreError
 from webcron.store.requeststate import (

@@ -10,16 +10,15 @@ from importlib import import_module
 import msgspec
 from msgspec.structs import replace
 
-from webcron.core import secrets
-from webcron.core.models import AttemptResult, Options, Task, TaskState
-from webcron.core.scheduling import STOPPED
+from webcron.attempt.environment import RunEnvironment
+from webcron.attempt.messages import Answer, ChildMessage, TaskError, failed, never_began
+from webcron.attempt.processgroup import TAIL_SIZE, ProcessGroup
+from webcron.attempt.supervisor import Supervisor
+from webcron.core.models import AttemptResult, Task, TaskState
+from webcron.core.outcomes import STOPPED
 from webcron.core.secrets import Masker, UnsetVariable, expand
 from webcron.core.text import format_duration, iso, one_line, shorten
-from webcron.runner import interpreter
-from webcron.runner.processgroup import TAIL_SIZE, ProcessGroup
-from webcron.runner.protocol import Answer, ChildMessage, RunnerArgs, TaskError, failed, never_began
-from webcron.runner.supervisor import Supervisor
-from webcron.store import Store, StoreError, is_database, live
+from webcron.store import Store, StoreError, live
 
 MAX_OUTPUT = 8 * 1024
 MAX_MESSAGE = 500
@@ -32,41 +31,6 @@ _INTERRUPTIONS = {
     "lease": "stopped, because the lock in the database could not be renewed",
     "signal": "stopped, because webcron's runner was told to shut down",
 }
-
-
-class RunEnvironment:
-    """What the attempts of a pass have in common."""
-
-    def __init__(self, args: RunnerArgs, options: Options) -> None:
-        self.options, self.background = options, args.background
-        self.folder = os.path.dirname(args.tasks)
-        self.variables = dict(os.environ)
-        ahead = self.variables.get(interpreter.AHEAD_OF_STDLIB, "").split(":")
-        self.import_path = [self.folder, *filter(os.path.isabs, ahead)]
-        names = (*options.variables, "WEBCRON_TOKEN", "WEBCRON_PASSWORD")
-        hidden = [self.variables.get(name, "") for name in names]
-        if is_database(store := self.variables["WEBCRON_STORE"]):
-            hidden.append(store)
-        self.mask = Masker(
-            [*hidden, *(part for one in hidden for part in secrets.secret_parts(one))]
-        )
-        # The changes to each task's environment. Work is slower in a fork, so it is done here.
-        left_out = (
-            *secrets.OWN_SECRETS,
-            secrets.FROM_ENV_FILE,
-            interpreter.AHEAD_OF_STDLIB,
-            "WEBCRON_ARGS",
-        )
-        self.removed = [name for name in left_out if name in self.variables]
-        self.added = interpreter.path_variables(store) | {
-            # Not WEBCRON_STORE, which would also apply if the task works on another tasks file.
-            "WEBCRON_RUNNER_STORE": store,
-            "WEBCRON_RUNNER_TASKS": args.tasks,
-        }
-        if "WEBCRON_TASKS" in self.variables:  # It may be relative to the server's working folder.
-            self.added["WEBCRON_TASKS"] = args.tasks
-        if "PYTHONUNBUFFERED" not in self.variables:  # Or a timeout would lose what was printed.
-            self.added["PYTHONUNBUFFERED"] = "1"
 
 
 class Attempt:
@@ -91,7 +55,7 @@ class Attempt:
         try:  # Before the fork, so that later tasks don't load the zone or the module again.
             self._variables = self._own_variables()
             if self._task.call:
-                import_module("webcron.runner.call")
+                import_module("webcron.attempt.call")
         except Exception as error:
             return _load_failure(error)
         try:
@@ -186,7 +150,7 @@ class Attempt:
             elif task.url is not None:
                 ChildMessage(_request(task, environment.variables)).send()
             else:
-                from webcron.runner.call import call_function
+                from webcron.attempt.call import call_function
 
                 sys.path[:0] = dict.fromkeys([os.getcwd(), *environment.import_path])
                 args = expand(task.args, environment.variables)
@@ -226,7 +190,7 @@ def masked_output(group: ProcessGroup, mask: Masker) -> str:
 
 def _request(task: Task, variables: dict[str, str]) -> AttemptResult:
     try:
-        from webcron.runner.url import request_url
+        from webcron.attempt.url import request_url
     except Exception as error:
         return _load_failure(error)
     return AttemptResult("ok", request_url(task, variables))

@@ -24,7 +24,7 @@ def is_checked(state: State, environment: Mapping[str, str]) -> bool:
 
 def check_notify(state: State, environment: Mapping[str, str]) -> None:
     if not is_checked(state, environment):
-        from webcron.runner.notify import destinations
+        from webcron.delivery.notify import destinations
 
         state.meta.notify_digest = _digest(state, environment)
         state.meta.notify_problems = [

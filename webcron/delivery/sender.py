@@ -6,11 +6,10 @@ import select
 import time
 from contextlib import suppress
 
+from webcron.attempt.supervisor import KILL_DELAY, Supervisor
 from webcron.core import alerts, health
 from webcron.core.models import Alert, State
-from webcron.runner.notifycheck import check_notify
-from webcron.runner.protocol import RunnerArgs
-from webcron.runner.supervisor import KILL_DELAY, Supervisor
+from webcron.delivery.notifycheck import check_notify
 from webcron.store import StoreError
 from webcron.store.requeststate import read_request_state
 from webcron.store.state import StateStore
@@ -21,16 +20,19 @@ GATHER_DELAYS = (4, 15, 60)  # For more failures to join the first, second and l
 
 
 class Sender:
-    def __init__(self, args: RunnerArgs, state_store: StateStore) -> None:
-        self._args, self._state_store, self._store = args, state_store, state_store.store
+    def __init__(
+        self, state_store: StateStore, hit_at: float, *, background: bool, manual: bool
+    ) -> None:
+        self._state_store, self._store = state_store, state_store.store
+        self._hit_at, self._background, self._manual = hit_at, background, manual
         self._delays = iter(GATHER_DELAYS)
         self._gathering_until = 0.0
         self.has_work = False  # An alert was due when the pass began, and may not be queued yet.
         self._pass_pipes: list[int] = []  # Closing them tells the helpers that the pass is over.
 
     def _deadline(self) -> float:
-        reply_by = self._args.hit_at + self._state_store.state.options.budget + REPLY_MARGIN
-        return math.inf if self._args.background else reply_by
+        reply_by = self._hit_at + self._state_store.state.options.budget + REPLY_MARGIN
+        return math.inf if self._background else reply_by
 
     def claim(self) -> list[Alert]:
         """Queue what is due, and return the alerts that this process is to deliver."""
@@ -38,10 +40,10 @@ class Sender:
 
         def edit(state: State) -> list[Alert]:
             check_notify(state, os.environ)
-            if self._args.manual:
+            if self._manual:
                 return []
             now = time.time()
-            alerts.queue_due(
+            alerts.add_due(
                 state, health.assess(state, requests, state.meta.host_problems, now), now
             )
             has_time = self._deadline() - now >= MIN_TIMEOUT
@@ -51,9 +53,9 @@ class Sender:
 
     def deliver(self, due: list[Alert], supervisor: Supervisor) -> None:
         if due:
-            from webcron.runner.notify import deliver
+            from webcron.delivery.notify import deliver
 
-            limit = time.time() + (TIMEOUT if self._args.background else FOREGROUND_TIMEOUT)
+            limit = time.time() + (TIMEOUT if self._background else FOREGROUND_TIMEOUT)
             with suppress(StoreError):
                 deliver(due, self._state_store, supervisor, min(limit, self._deadline()))
                 self._state_store.compact()
@@ -62,11 +64,11 @@ class Sender:
         """Call before each task. If an alert waits, a forked helper sends it meanwhile."""
         now, queue = time.time(), self._state_store.state.alerts
         waiting = [alert for alert in queue if alert.try_at <= now]
-        if not (waiting or self.has_work) or now < self._gathering_until or self._args.manual:
+        if not (waiting or self.has_work) or now < self._gathering_until or self._manual:
             return
         self.has_work = False
         self._state_store.flush()  # Or the helper would inherit the change, and save it too.
-        is_left_over = any(alert.created < self._args.hit_at for alert in waiting)
+        is_left_over = any(alert.created < self._hit_at for alert in waiting)
         delay = 0 if is_left_over else next(self._delays, GATHER_DELAYS[-1])
         self._gathering_until = now + max(delay, 1)
         pass_ended, pass_pipe = os.pipe()
@@ -81,7 +83,7 @@ class Sender:
         os.close(pass_ended)
         os.close(helper_pipe)
         # An alert that the last hit had no time for goes first.
-        if is_left_over and not self._args.background and not all(a.error for a in waiting):
+        if is_left_over and not self._background and not all(a.error for a in waiting):
             select.select([helper_ended], [], [], MIN_TIMEOUT)
         os.close(helper_ended)
 

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import msgspec
 
+from webcron.dispatch.duecache import FileSignature, file_signature
 from webcron.runner import awake
 from webcron.runner.spawn import spawn_runner, without_hit
-from webcron.scheduler.duecache import FileSignature, file_signature
 from webcron.settings import Settings
 from webcron.store import StoreError, files
 from webcron.store.local import change_signal, local_path

@@ -5,9 +5,9 @@ import threading
 import time
 
 from webcron.core.text import one_line
-from webcron.scheduler.dispatch import PAGE_BACK_OFF, Dispatcher
-from webcron.scheduler.duecache import FileSignature, new_cache
-from webcron.scheduler.launch import Reply, RunnerProcess, runner_args
+from webcron.dispatch.dispatcher import PAGE_BACK_OFF, Dispatcher
+from webcron.dispatch.duecache import FileSignature, new_cache
+from webcron.dispatch.launch import Reply, RunnerProcess, runner_args
 from webcron.store.requeststate import RequestInfo
 
 DATABASE_BUSY_BACK_OFF = 5

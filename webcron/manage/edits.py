@@ -4,8 +4,8 @@ import time
 
 from webcron.core.models import State, TaskState
 from webcron.core.text import quoted
-from webcron.scheduler.control import NoSuchTask, announce_change
-from webcron.scheduler.status import Status
+from webcron.manage.control import NoSuchTask, announce_change
+from webcron.manage.status import Status
 from webcron.settings import Settings
 from webcron.store import StoreError
 from webcron.store.state import update_state

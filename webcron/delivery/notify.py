@@ -14,13 +14,13 @@ import msgspec
 from apprise.conversion import convert_between
 from msgspec.structs import replace
 
+from webcron.attempt.messages import ask_runner
+from webcron.attempt.processgroup import ProcessGroup
+from webcron.attempt.supervisor import Supervisor
 from webcron.core import alerts
 from webcron.core.digest import compose
 from webcron.core.models import Alert
 from webcron.core.secrets import UnsetVariable, expand
-from webcron.runner.processgroup import ProcessGroup
-from webcron.runner.protocol import ask_runner
-from webcron.runner.supervisor import Supervisor
 from webcron.store.state import StateStore
 
 # Apprise's log lines quote the URLs, which are secrets.

@@ -6,12 +6,12 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from webcron.core import reconcile
+from webcron.core.due import requested_at
 from webcron.core.models import MANUAL, State, TaskState
-from webcron.core.scheduling import requested_at
 from webcron.core.text import quoted
+from webcron.dispatch.launch import Reply, RunnerProcess, hand_over, runner_args
+from webcron.manage.status import Status
 from webcron.runner import awake
-from webcron.scheduler.launch import Reply, RunnerProcess, hand_over, runner_args
-from webcron.scheduler.status import Status
 from webcron.settings import Settings
 from webcron.store import Lock, Store, StoreError, live
 from webcron.store.local import local_path, signal_change

@@ -13,9 +13,9 @@ from webcron.core.duetimes import MAX_MESSAGE_BYTES, DueTimes
 from webcron.core.health import RUNNER_DIED
 from webcron.core.models import HistoryEntry
 from webcron.core.text import shorten_bytes
+from webcron.dispatch import serverlog
 from webcron.runner.protocol import Progress, RunnerArgs
 from webcron.runner.spawn import spawn_runner
-from webcron.scheduler import serverlog
 from webcron.settings import Settings
 from webcron.store import Store, StoreError
 

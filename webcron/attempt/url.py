@@ -13,9 +13,9 @@ from urllib.parse import urlsplit
 import requests
 
 import webcron
+from webcron.attempt.messages import TaskError
 from webcron.core.models import Task
 from webcron.core.secrets import expand
-from webcron.runner.protocol import TaskError
 
 MAX_REDIRECTS = 5
 

@@ -8,13 +8,14 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from webcron.core import health, scheduling
+from webcron.core import health
+from webcron.core.due import next_due, next_queued_start, requested_at
 from webcron.core.models import HistoryEntry, Problem, RequestState, State, TaskState
 from webcron.core.secrets import variables
 from webcron.core.text import format_duration, quoted
 from webcron.core.upkeep import run_upkeep
-from webcron.runner.notifycheck import check_notify
-from webcron.scheduler.dispatch import MAX_WAIT
+from webcron.delivery.notifycheck import check_notify
+from webcron.dispatch.dispatcher import MAX_WAIT
 from webcron.settings import Settings
 from webcron.settings.environment import read_environment
 from webcron.settings.hosts import release_link_above
@@ -92,8 +93,8 @@ class Status:
 
     def next_run(self, record: TaskState) -> float | None:
         """On its schedule, from the queue, or by request."""
-        times = [scheduling.next_due(record), scheduling.queue_due(self.state, record)]
-        times.append(scheduling.requested_at(record))
+        times = [next_due(record), next_queued_start(self.state, record)]
+        times.append(requested_at(record))
         return min((time for time in times if time is not None), default=None)
 
     def problems(self, *, setup_only: bool = False) -> list[str]:

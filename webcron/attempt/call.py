@@ -16,9 +16,9 @@ from types import ModuleType
 from typing import Any
 
 from webcron.api import GiveUp, Reschedule, due_time
+from webcron.attempt.messages import ChildMessage, TaskError, failed
+from webcron.attempt.runparameter import RunParameter
 from webcron.core.models import AttemptResult, TaskState
-from webcron.runner.protocol import ChildMessage, TaskError, failed
-from webcron.runner.runparameter import RunParameter
 
 
 def call_function(record: TaskState, args: dict[str, Any], app: str | None) -> None:

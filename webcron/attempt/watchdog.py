@@ -11,8 +11,8 @@ import socket
 import time
 from contextlib import suppress
 
-from webcron.runner.processgroup import ProcessGroup
-from webcron.runner.supervisor import KILL_DELAY, WATCHDOG_MESSAGE, Supervisor, WatchdogLink
+from webcron.attempt.processgroup import ProcessGroup
+from webcron.attempt.supervisor import KILL_DELAY, WATCHDOG_MESSAGE, Supervisor, WatchdogLink
 from webcron.store import Store, StoreError, live
 from webcron.store.state import StateStore
 

@@ -1,0 +1,42 @@
+"""The variables, import path and masked secrets that the attempts of a pass share."""
+
+import os
+
+from webcron.attempt import interpreter
+from webcron.core import secrets
+from webcron.core.models import Options
+from webcron.core.secrets import Masker
+from webcron.store import is_database
+
+
+class RunEnvironment:
+    def __init__(self, tasks: str, options: Options, *, background: bool) -> None:
+        self.options, self.background = options, background
+        self.folder = os.path.dirname(tasks)
+        self.variables = dict(os.environ)
+        ahead = self.variables.get(interpreter.AHEAD_OF_STDLIB, "").split(":")
+        self.import_path = [self.folder, *filter(os.path.isabs, ahead)]
+        names = (*options.variables, "WEBCRON_TOKEN", "WEBCRON_PASSWORD")
+        hidden = [self.variables.get(name, "") for name in names]
+        if is_database(store := self.variables["WEBCRON_STORE"]):
+            hidden.append(store)
+        self.mask = Masker(
+            [*hidden, *(part for one in hidden for part in secrets.secret_parts(one))]
+        )
+        # The changes to each task's environment. Work is slower in a fork, so it is done here.
+        left_out = (
+            *secrets.OWN_SECRETS,
+            secrets.FROM_ENV_FILE,
+            interpreter.AHEAD_OF_STDLIB,
+            "WEBCRON_ARGS",
+        )
+        self.removed = [name for name in left_out if name in self.variables]
+        self.added = interpreter.path_variables(store) | {
+            # Not WEBCRON_STORE, which would also apply if the task works on another tasks file.
+            "WEBCRON_RUNNER_STORE": store,
+            "WEBCRON_RUNNER_TASKS": tasks,
+        }
+        if "WEBCRON_TASKS" in self.variables:  # It may be relative to the server's working folder.
+            self.added["WEBCRON_TASKS"] = tasks
+        if "PYTHONUNBUFFERED" not in self.variables:  # Or a timeout would lose what was printed.
+            self.added["PYTHONUNBUFFERED"] = "1"

@@ -1,0 +1,56 @@
+"""The messages between a task's process and the runner. Each is a line of JSON."""
+
+import msgspec
+from msgspec import Struct, field
+
+from webcron.core.models import AttemptResult
+
+CHANNEL = 3  # The descriptor on which a task's process talks to the runner.
+MAX_SENT_MESSAGE = 100_000  # Far more than is stored, so that a secret is masked before the cut.
+
+
+class TaskError(Exception):
+    """The attempt has failed. The message explains it, and no traceback is needed."""
+
+
+class Answer(Struct, omit_defaults=True):
+    """From the runner to a task's process."""
+
+    error: str = ""
+    user_state: str = "{}"  # This and `shared` are JSON, and are sent only on request.
+    shared: str = "{}"
+
+
+class ChildMessage(Struct, omit_defaults=True):
+    """From a task's process to the runner."""
+
+    result: AttemptResult | None = None  # None for `run.save()`.
+    user_state: str | None = None  # `run.state` as JSON, if it has changed.
+    shared_changed: str | None = None  # A JSON object of the keys of `run.shared` that changed.
+    shared_removed: list[str] = field(default_factory=list)
+    wants_saved: bool = False  # A request for `run.state` and `run.shared`.
+
+    def send(self) -> Answer:
+        answer = Answer(**msgspec.json.decode(ask_runner(msgspec.json.encode(self))))
+        if answer.error:
+            raise TaskError(answer.error)
+        return answer
+
+
+def failed(message: str, *, gave_up: bool = False) -> AttemptResult:
+    text = message[:MAX_SENT_MESSAGE].encode(errors="replace").decode()
+    return AttemptResult("failed", text, gave_up=gave_up)
+
+
+def never_began(cause: str) -> AttemptResult:
+    return AttemptResult("failed", cause, never_began=True)
+
+
+def ask_runner(message: bytes) -> bytes:
+    """In a supervised process: send the runner one line, and wait for its answer."""
+    with open(CHANNEL, "wb", closefd=False) as writer:
+        writer.write(message + b"\n")
+    with open(CHANNEL, "rb", closefd=False) as reader:
+        if not (answer := reader.readline()):
+            raise ConnectionError("webcron's runner is gone")
+    return answer[:-1]

@@ -1,0 +1,1 @@
+"""Delivering alerts. Which alerts there are is decided in `core`."""

@@ -1,0 +1,1 @@
+"""Starting passes: for a hit, the timer or a queued run."""

@@ -1,1 +1,0 @@
-"""The web worker's side: whether anything is due, starting a runner, status and control."""
