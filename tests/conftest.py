@@ -77,9 +77,20 @@ def browser():
 
 
 @pytest.fixture
-def old_release(tmp_path):
-    """The environment in which `webcron` is release 0.1.0."""
-    with tarfile.open(DATA / "release-0.1.0.tar.gz") as archive:
-        archive.extraction_filter = lambda member, _: member
-        archive.extractall(tmp_path / "old")
-    return os.environ | {"PYTHONPATH": str(tmp_path / "old")}
+def release(tmp_path):
+    """Gives the environment in which `webcron` is an earlier release."""
+
+    def unpack(version):
+        with tarfile.open(DATA / f"release-{version}.tar.gz") as archive:
+            archive.extraction_filter = lambda member, _: member
+            archive.extractall(tmp_path / version)
+        return os.environ | {"PYTHONPATH": str(tmp_path / version)}
+
+    return unpack
+
+
+@pytest.fixture
+def waiting_site(any_site):
+    """With background off, a queued run waits for a hit."""
+    any_site.set(WEBCRON_BACKGROUND="off")
+    return any_site

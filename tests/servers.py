@@ -94,6 +94,7 @@ class Postgres:
 
     def start(self):
         arguments = f"-D data -h 127.0.0.1 -p {self.port} -k {self.folder} -c log_connections=on"
+        arguments += " -c extra_float_digits=0"  # As on Supabase.
         self.process = self._run(
             self.programs / "postgres", *arguments.split(), f"--fsync={self.fsync}"
         )

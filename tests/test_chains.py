@@ -1,8 +1,13 @@
 """Tasks that run "after" another, on real processes."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
+import webcron
 from tests.harness import blocking_task, task, wait_until
+from tests.test_alerts import bodies, hook
+from webcron.manage import manual
 
 
 @pytest.mark.parametrize("background", ["on", "off"])
@@ -47,3 +52,79 @@ def test_a_task_that_is_renamed_while_it_runs_ends_well_and_starts_its_follower(
     site.write("go", "")
     site.wait_for_runners()
     assert [e.outcome for e in site.history("new")] == ["ok"] and site.lines() == ["next"]
+
+
+WRITES = "echo half > file; sleep 0.05; echo $WEBCRON_SLOT > file"
+READS = "sleep 0.05; echo $WEBCRON_SLOT $(cat file) >> ran"
+
+
+@pytest.mark.parametrize("follower", [{}, {"catch_up": 7}, {"lane": "b"}])
+def test_each_missed_slot_goes_through_the_whole_chain(any_site, follower):
+    site = any_site
+    site.tasks(
+        task("export", cron="@yearly", catch_up=5, command=WRITES),
+        task("pack", after="export", command=READS, **follower),
+    )
+    site.tick()
+    site.set_position("export", next_slot=946684800.0, schedule_since=0)
+    assert [run["task"] for run in site.json("tick")["runs"]] == ["export", "pack"] * 5
+    pairs = [line.split() for line in site.lines()]
+    assert len({slot for slot, _ in pairs}) == 5 and all(slot == seen for slot, seen in pairs)
+
+
+@pytest.mark.parametrize("how", ["schedule", "hand", "queue"])
+def test_a_retry_never_sees_what_a_later_run_of_its_leader_left(site, web, how):
+    site.tasks(
+        task("export", command="echo half > file; test ! -e broken && echo whole > file"),
+        task("upload", after="export", command="test -e broken && cat file >> ran", retries=1),
+        notify=hook(web),
+    )
+    assert site.outcomes() == [("export", "ok"), ("upload", "failed")]
+    site.write("broken", "")
+    if how == "schedule":
+        site.make_due("export")
+        site.tick()
+    else:
+        site.cli("run" if how == "hand" else "enqueue", "export", code=int(how == "hand"))
+    wait_until(lambda: any("upload failed" in body for body in bodies(web)))
+    status = site.status()
+    assert status.next_run(status.tasks["upload"]) is None and not site.lines()
+    assert any('"export" started again' in problem for problem in status.problems())
+
+
+def test_a_chain_goes_on_past_the_budget(site):
+    site.tasks(
+        task("a"), task("other"), task("b", after="a"), task("c", after="b", lane="c"), budget=0.001
+    )
+    assert site.json("tick")["pending"] == 1 and site.lines() == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("how", ["schedule", "hand", "queue"])
+def test_a_leader_waits_for_its_running_follower_and_then_needs_no_hit(site, how):
+    site.tasks(task("export"), blocking_task("upload", after="export", lane="b"))
+    site.tick(wait=0)
+    site.task_pid()
+    if how == "schedule":
+        site.make_due("export")
+        assert site.tick().status == "busy"
+    elif how == "hand":
+        assert not manual.request_run(site.settings, "export", "", 25).runs
+    else:
+        webcron.enqueue("export", tasks=site.path)
+    site.write("go", "")
+    wait_until(lambda: len(site.history("export")) == 2)
+    upload = site.history("upload")[-1]
+    assert site.history("export")[0].started >= upload.started + upload.seconds - 0.002
+
+
+def test_tick_waits_for_a_follower_that_another_pass_takes(site):
+    others = [blocking_task("long", lane="b"), task("upload", after="export", lane="b")]
+    site.tasks(*others, task("export", once="2100-01-01", command="touch exported"))
+    site.tick(wait=0)
+    site.task_pid()
+    site.make_due("export")
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(site.json, "tick")
+        wait_until(lambda: site.history("export"))
+        site.write("go", "")
+        assert [run["task"] for run in reply.result()["runs"]] == ["export", "upload"]

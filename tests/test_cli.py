@@ -55,7 +55,10 @@ def test_tick_status_and_history(any_site):
         == "name schedule next_due last_run last_outcome paused lane running"
     )
     bad, good = site.json("history")
-    assert " ".join(bad) == "task slot attempt started seconds outcome message output source missed"
+    assert (
+        " ".join(bad)
+        == "task slot attempt started seconds outcome message output source missed key"
+    )
     assert (bad["message"], good["output"]) == ("exit status 3", "hello\n")
     assert good["started"] == status["tasks"][0]["last_run"]
     assert "Unhealthy" in site.cli("status", code=1).stdout
@@ -187,11 +190,9 @@ def test_a_file_with_no_optional_key_loads_no_optional_module(site):
     loaded = [
         name for name in f"{in_worker} {site.history()[0].output}".split() if "webcron" in name
     ]
-    optional = (
-        r"queue|sqlite|awake|timer|followup|postgres|notify$|digest|migrate|backup|\.web|parse"
-    )
+    optional = r"queue|sqlite|awake|timer|postgres|notify$|digest|migrate|backup|\.web|parse"
     assert (
-        "webcron.runner.loop" in loaded
+        "webcron.runner.lanepass" in loaded
         and [name for name in loaded if re.search(optional, name)] == []
     )
 

@@ -87,7 +87,7 @@ def test_reschedule_and_give_up(site, raised, outcome, due_in):
     )
     entry = site.run_one(call="jobs:job", retries=3)
     assert entry.outcome == outcome and ("caught" in entry.message) == ("1M" in raised)
-    due = next_due(site.status().tasks["one"])
+    due = next_due(state := site.status().state, state.tasks["one"])
     assert due == pytest.approx(time.time() + due_in, abs=30)
 
 

@@ -188,6 +188,7 @@ def test_a_file_taken_in_beside_a_pass_has_its_secrets_masked(site):
         blocking_task("long"), task("new", command="echo $X", env={"X": "${KEY}"}), budget=60
     )
     site.cli("pause", "long")
+    site.tick()
     site.write("go", "")
     assert wait_until(lambda: site.history("new"))[0].output == "***\n"
 

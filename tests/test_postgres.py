@@ -6,6 +6,7 @@ from functools import partial
 
 import psycopg
 import pytest
+from msgspec.structs import replace
 
 import webcron
 from tests.harness import DATA, TOKEN, Site, alive, blocking_task, parent_of, send, task, wait_until
@@ -271,13 +272,30 @@ def test_a_run_that_would_wait_again_gives_way_to_one_that_is_being_queued(site,
     queue_site(site)(key="same")
     with site.store() as store, psycopg.connect(database) as other, ThreadPoolExecutor() as pool:
         [run] = queue = store.open_queue()
-        queue.take(run, 0)
+        queue.claim(run, run := replace(run, token="ours"))
         other.execute(
             "INSERT INTO webcron_queue SELECT id + 1, key, task, args, slot, due, queued_at, "
             "'waiting', attempt, started, failed_at, 'newer' FROM webcron_queue"
         )
-        finished = pool.submit(queue.finish, run, run)
+        finished = pool.submit(queue.finish, run)
         wait_until(lambda: other.execute(WAITING_FOR_LOCKS).fetchone() == (1,))
         other.commit()
         finished.result()
-        assert [run.message for run in queue] == ["newer"]
+        assert [(run.message, run.state) for run in queue] == [
+            ("", "cancelled"),
+            ("newer", "waiting"),
+        ]
+
+
+def test_a_lapsed_holder_can_neither_claim_nor_finish_a_queued_run(site, postgres, database):
+    queue_site(site)(key="one")
+    with site.store() as store:
+        [run] = queue = store.open_queue()
+        store.try_lock("main")
+        ours = replace(run, token="ours")
+        assert queue.claim(run, ours)
+        postgres.query(database, "DELETE FROM webcron_lease")
+        for write in (partial(queue.claim, ours), queue.finish):
+            with pytest.raises(StoreError, match="another process"):
+                write(replace(ours, state="done", lane="other"))
+        assert [(run.state, run.lane) for run in queue] == [("running", "main")]

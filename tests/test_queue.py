@@ -1,21 +1,27 @@
 """Runs from the app's own code, on real processes."""
 
+import errno
+import io
 import json
 import random
 import signal
+import sqlite3
 import subprocess
 import sys
 import time
 from collections import Counter
+from contextlib import closing
 from datetime import UTC, datetime
+from pathlib import Path
 
 import pytest
 from freezegun import freeze_time
+from msgspec.structs import replace
 
 import webcron
-from tests.harness import blocking_task, free_port, send, snippet, task, wait_until
-from tests.test_alerts import hook, titles
+from tests.harness import blocking_task, free_port, program, send, snippet, task, wait_until
 from webcron.dispatch.dispatcher import Dispatcher
+from webcron.store.local import local_path
 
 NOTE_ARGS = 'echo "$WEBCRON_TASK $WEBCRON_ARGS" >> ran'
 
@@ -26,14 +32,17 @@ def job(name="job", **keys):
 
 def queued(site):
     with site.store() as store:
-        return [(run.key, run.state) for run in store.open_queue()]
+        return [
+            (run.key, run.state)
+            for run in store.open_queue()
+            if run.state not in ("done", "cancelled")
+        ]
 
 
-@pytest.fixture
-def waiting_site(any_site):
-    """With background off, a queued run waits for a hit."""
-    any_site.set(WEBCRON_BACKGROUND="off")
-    return any_site
+def enqueue(site, name, count):
+    """With the keys and arguments 0, 1 and so on."""
+    for number in range(count):
+        webcron.enqueue(name, {"number": number}, key=str(number), tasks=site.path)
 
 
 def test_a_run_that_is_due_starts_without_a_hit_and_its_arguments_are_literal(any_site):
@@ -103,14 +112,16 @@ def test_a_wrong_call_queues_nothing(site, name, keys, message):
 def test_a_full_queue_and_a_store_that_is_down(any_site, monkeypatch):
     site = any_site
     site.tasks(job())
-    monkeypatch.setattr("webcron.store.queue.MAX_RUNS", 2)
-    for key in "abab":
+    monkeypatch.setattr("webcron.core.queuehealth.MAX_RUNS", 5)
+    site.tick()
+    for key in "abcdab":
         webcron.enqueue("job", after="1d", key=key, tasks=site.path)
+    assert "has 4 runs" in site.status().warnings()[0] and site.status().problems() == []
+    webcron.enqueue("job", after="1d", tasks=site.path)
     with pytest.raises(ValueError, match="full"):
         webcron.enqueue("job", after="1d", tasks=site.path)
-    assert webcron.cancel("a", tasks=site.path) and webcron.enqueue(
-        "job", after="1d", tasks=site.path
-    )
+    assert "queue is full" in site.status().problems()[0] and webcron.cancel("a", tasks=site.path)
+    webcron.enqueue("job", after="1d", tasks=site.path)
     monkeypatch.setenv("WEBCRON_STORE", f"postgres://127.0.0.1:{free_port()}/x")
     with pytest.raises(webcron.StoreError):
         webcron.enqueue("job", tasks=site.path)
@@ -124,29 +135,6 @@ def test_a_later_run_starts_at_the_first_hit_after_its_time_in_any_worker(any_si
     site.cli("enqueue", "job", "--after", "0.5s", "--args", '{"n": 1}')
     wait_until(lambda: worker.hit("tick", 25).runs, 10)
     assert site.lines() == ['job {"n":1}'] and site.history()[0].started >= site.history()[0].slot
-
-
-def test_retries_then_failed_for_good_then_retried_by_hand_or_cancelled(waiting_site, web):
-    site = waiting_site
-    site.tasks(job(command="test -e fine", retries=1, retry_delay=0), notify=hook(web))
-    for key in "ab":
-        webcron.enqueue("job", key=key, tasks=site.path)
-    assert [len(site.outcomes()) for _ in range(3)] == [2, 2, 0]
-    assert queued(site) == [("a", "failed"), ("b", "failed")] and titles(web) == [
-        "webcron: job failed"
-    ]
-    assert 'queued run "b"' in site.status().problems()[0]
-    assert not webcron.cancel("b", tasks=site.path) and 'run "a"' in site.status().problems()[0]
-    site.cli("backup", "copy.json")
-    site.write("fine", "")
-    site.cli("retry", "a")
-    assert site.status().problems() and site.outcomes() == [("job", "ok")]
-    assert site.status().problems() == queued(site) == []
-    site.cli("restore", "copy.json")
-    assert queued(site) == [("a", "failed")]
-    webcron.enqueue("job", tasks=site.path)
-    assert site.outcomes() == [("job", "ok")] and site.status().problems() == []
-    assert any('run "a"' in line for line in site.status().warnings())
 
 
 def test_reschedule_min_gap_max_late_and_followers(site):
@@ -285,18 +273,27 @@ def test_a_run_of_a_new_task_starts_when_its_busy_lane_is_free(site):
 
 
 @pytest.mark.parametrize("change", [{"args": [2]}, {"after": "1h"}, None])
-def test_a_run_that_is_replaced_or_cancelled_after_its_claim_is_not_taken(waiting_site, change):
+def test_a_run_that_is_replaced_or_cancelled_since_it_was_read_is_not_claimed(waiting_site, change):
     site = waiting_site
     site.tasks(job())
     webcron.enqueue("job", key="x", tasks=site.path)
     with site.store() as store:
-        [claimed] = queue = store.open_queue()
+        [seen] = queue = store.open_queue()
         if change:
             webcron.enqueue("job", key="x", tasks=site.path, **change)
         else:
             webcron.cancel("x", tasks=site.path)
-        assert not queue.take(claimed, time.time())
+        assert not queue.claim(seen, replace(seen, token="new"))
     assert queued(site) == ([("x", "waiting")] if change else [])
+
+
+def test_a_task_has_one_running_run_and_a_claim_may_be_repeated(waiting_site):
+    waiting_site.tasks(job())
+    enqueue(waiting_site, "job", 2)
+    with waiting_site.store() as store:
+        one, other = queue = store.open_queue()
+        claims = [queue.claim(run, replace(run, token=run.key)) for run in (one, one, other)]
+    assert claims == [True, True, False]
 
 
 def test_an_old_sqlite_is_named(site, monkeypatch):
@@ -305,3 +302,129 @@ def test_an_old_sqlite_is_named(site, monkeypatch):
     with pytest.raises(webcron.StoreError, match=r"needs SQLite 3\.24"):
         webcron.enqueue("job", tasks=site.path)
     assert site.tick().error is None
+
+
+def test_a_key_replaces_a_run_of_the_same_task_only_and_cancel_takes_all(waiting_site):
+    site = waiting_site
+    site.tasks(job("mail"), job("invoice"))
+    for name in ("mail", "invoice", "mail"):
+        webcron.enqueue(name, key="order-17", tasks=site.path)
+    assert sorted(site.outcomes()) == [("invoice", "ok"), ("mail", "ok")]
+    for name in ("mail", "invoice"):
+        webcron.enqueue(name, key="order-17", tasks=site.path)
+    assert webcron.cancel("order-17", tasks=site.path) and queued(site) == []
+
+
+def test_queued_runs_leave_the_state_alone_and_still_show_as_the_tasks_last_run(site):
+    site.write("jobs.py", "def job(run, number): print(run.last_success and 'after a success')")
+    site.tasks(job(call="jobs:job"))
+    site.tick()
+    stored = [site.state_file, site.state_file.with_name("journal.json")]
+    before = [path.read_bytes() for path in stored]
+    enqueue(site, "job", 2)
+    wait_until(lambda: len(site.history()) == 2)
+    site.wait_for_runners()
+    assert [path.read_bytes() for path in stored] == before
+    assert [entry.output for entry in site.history()] == ["after a success\n", "None\n"]
+    assert site.json("status")["tasks"][0]["last_outcome"] == "ok"
+
+
+def test_a_queued_run_takes_at_most_two_fsyncs(site):
+    strace = [program("strace"), "-fo", site.folder / "calls", "-e", "trace=fsync,fdatasync"]
+    site.set(WEBCRON_BACKGROUND="off")
+    site.tasks(job(call="builtins:dict"), budget=600)
+    site.tick()
+    enqueue(site, "job", 40)
+    subprocess.run([*strace, sys.executable, "-m", "webcron", "tick"], cwd=site.folder, check=True)
+    assert queued(site) == [] and 40 <= sum("sync(" in line for line in site.lines("calls")) <= 80
+
+
+def test_a_run_whose_claim_is_always_refused_ends_the_pass_with_a_problem(site):
+    site.set(WEBCRON_BACKGROUND="off")
+    site.tasks(job())
+    enqueue(site, "job", 1)
+    with closing(sqlite3.connect(site.state_file.with_name("queue.sqlite"))) as database:
+        database.execute(
+            "CREATE TRIGGER no BEFORE UPDATE ON webcron_queue BEGIN SELECT RAISE(IGNORE); END"
+        )
+    site.set(WEBCRON_BACKGROUND="on")
+    assert "can't be saved" in site.tick().error
+    site.wait_for_runners()
+    assert "can't be saved" in site.status().problems()[0]
+
+
+@pytest.mark.parametrize("cause", ["not a database", "built without it"])
+def test_scheduled_tasks_go_on_beside_a_queue_that_cannot_be_read(site, monkeypatch, cause):
+    site.tasks(job(), task("scheduled"))
+    site.cli("enqueue", "job", "--after", "1h")
+    if cause == "not a database":
+        site.write(".webcron/queue.sqlite", "damaged" * 100)
+    else:
+        monkeypatch.setenv(
+            "PYTHONPATH",
+            str(
+                site.write(
+                    "lib/sitecustomize.py", "import sys; sys.modules['_sqlite3'] = None"
+                ).parent
+            ),
+        )
+    site.cli("tick")
+    assert site.lines() == ["scheduled"] and cause in site.cli("status", code=1).stdout
+    assert cause in site.cli("enqueue", "job", code=1).stderr
+
+
+def test_a_disk_that_is_too_full_for_the_queue_is_named(site, monkeypatch):
+    site.run_one()
+
+    class NearlyFull(io.BytesIO):
+        def write(self, data):
+            if len(data) > 50_000:
+                raise OSError(errno.ENOSPC, "No space left on device")
+
+    site.write(".webcron/queue.sqlite", "unreadable" * 100)
+    monkeypatch.setattr("tempfile.TemporaryFile", lambda dir: NearlyFull())
+    problems = site.status().problems()
+    assert problems and all("the disk is full" in one and "move it" not in one for one in problems)
+
+
+def test_with_no_folder_for_signals_each_hit_asks_the_database(site, postgres):
+    site.set(WEBCRON_STORE=postgres.new_database(), WEBCRON_BACKGROUND="off")
+    site.tasks(job())
+    (blocked := Path(local_path(site.settings.store))).write_text("a file in the folder's place")
+    worker = Dispatcher(site.settings)
+    wait_until(lambda: time.time() > site.path.stat().st_ctime + 0.05)
+    assert [worker.hit("tick", 25).status for _ in range(2)] == ["idle", "idle"]
+    site.cli("enqueue", "job")
+    status = worker.hit("tick", 25).status
+    blocked.unlink()
+    assert status == "ran"
+
+
+def test_with_background_off_quick_runs_use_half_the_budget_and_the_rest_is_counted(site):
+    site.set(WEBCRON_BACKGROUND="off")
+    site.tasks(job(command="sleep 0.1", timeout="5m"), budget=4)
+    enqueue(site, "job", 60)
+    reply = site.tick()
+    assert reply.runs[-1].started - reply.runs[0].started > 1
+    assert reply.pending == 60 - len(reply.runs) > 30 and {r.outcome for r in reply.runs} == {"ok"}
+
+
+def test_with_background_off_what_a_task_queues_runs_or_is_counted(site):
+    site.set(WEBCRON_BACKGROUND="off")
+    site.write(
+        "jobs.py", "from webcron import enqueue\ndef job(): enqueue('own'); enqueue('other')"
+    )
+    site.tasks(task("job", call="jobs:job"), job("own", timeout=1), job("other", lane="b"))
+    reply = site.tick()
+    assert ([run.task for run in reply.runs], reply.pending) == (["job", "own"], 1)
+
+
+def test_stop_and_live_output_reach_a_queued_run(any_site):
+    site = any_site
+    site.tasks(blocking_task("job", on_demand=True, retries=1, retry_delay=0))
+    enqueue(site, "job", 1)
+    wait_until(lambda: (s := site.status()).live_output(s.tasks["job"]))
+    site.cli("stop", "job")
+    site.wait_for_runners()
+    with site.store() as store:
+        assert [run.state for run in store.open_queue()] == ["cancelled"]

@@ -174,7 +174,7 @@ def keep_hitting(server, stop):
 
 @pytest.mark.parametrize("store", ["folder", "postgres"])
 @pytest.mark.parametrize("seed", SEEDS)
-def test_soak(site, store, seed, old_release):
+def test_soak(site, store, seed, release):
     process_table()
     program("flock")
     with ExitStack() as stack:
@@ -182,7 +182,7 @@ def test_soak(site, store, seed, old_release):
         site.set(WEBCRON_STORE=postgres and postgres.new_database())
         site.write("jobs.py", JOBS)
         site.tasks(TASKS[0], TASKS[5])
-        site.cli("tick", env=old_release)
+        site.cli("tick", env=release(f"0.{2 - seed % 2}.0"))
         site.tasks(*TASKS, **TOP)
         faults = Faults(site, server := site.gunicorn(workers=2), postgres, seed)
         hitter = threading.Thread(target=keep_hitting, args=(server, stop := threading.Event()))
@@ -199,23 +199,15 @@ def test_soak(site, store, seed, old_release):
             faults.expire_dead_lease()
             faults.read_history()
             state = site.status().state
-            starts = [
-                r.last_run.started or 0 for name, r in state.tasks.items() if name != "queued"
-            ]
-            return (
-                len(starts) == len(TASKS) - 1
-                and min(starts) > calm
-                and not state.queue.first_waiting
-            )
+            starts = [state.last_run(record).started or 0 for record in state.tasks.values()]
+            return len(starts) == len(TASKS) and min(starts) > calm and not state.queue.waiting
 
         wait_until(all_run_again, 60 + len(faults.queued))  # A busy lane's queue lags.
         stop.set()
         hitter.join()
         site.wait_for_runners()
         status, attempts = site.status(), Counter(site.lines())
-        assert status.problems(setup_only=True) == [] and not any(
-            r.running for r in status.tasks.values()
-        )
+        assert status.problems(setup_only=True) == status.state.all_running() == []
         assert [attempt for attempt, count in attempts.items() if count > 1] == []
         assert site.lines("overlaps") == []
         failed = {run["key"] for run in site.json("queue") if run["state"] == "failed"}

@@ -37,7 +37,7 @@ def test_one_holds_the_lock_at_a_time(any_site):
         assert lock and not other.try_lock("main")
         assert other.try_lock("slow") and not one.try_lock("slow")
         with pytest.raises(StoreError, match="Another pass"):
-            other.wait_for_lock("main", 0)
+            other.wait_for_locks(["main"], 0)
         one.unlock(lock)
         assert other.try_lock("main")
 
@@ -76,7 +76,7 @@ def test_history_is_capped_and_apart_for_each_name(any_site):
         (lambda raw: b"[1]", "damaged"),
         (lambda raw: raw.replace(b'"tasks"', b'"tusks"'), "damaged"),
         (lambda raw: raw.replace(b'"outcome":"ok"', b'"outcome":5'), "damaged"),
-        (lambda raw: raw.replace(b'"format":2', b'"format":99'), "newer"),
+        (lambda raw: raw.replace(b'"format":3', b'"format":99'), "newer"),
     ],
 )
 def test_damaged_state_runs_nothing_and_is_left_as_it_is(any_site, damage, message):

@@ -1,12 +1,11 @@
 """stay_awake."""
 
+import json
 import signal
 import time
-from pathlib import Path
 
 from tests.harness import alive, send, task, wait_until
 from webcron.dispatch.dispatcher import Dispatcher
-from webcron.runner.awake import read_due
 
 
 def test_tasks_run_between_hits_until_the_span_is_over(any_site):
@@ -22,7 +21,7 @@ def test_tasks_run_between_hits_until_the_span_is_over(any_site):
     assert first.source == "cli" and site.status().requests.last_hit == last_hit
 
 
-def test_there_is_one_small_timer_and_the_next_hit_replaces_a_killed_one(any_site):
+def test_there_is_one_timer_and_the_next_hit_replaces_a_killed_one(any_site):
     site = any_site
     site.tasks(task("job", every="10m"), stay_awake="1h")
     worker = Dispatcher(site.settings)
@@ -31,7 +30,6 @@ def test_there_is_one_small_timer_and_the_next_hit_replaces_a_killed_one(any_sit
         assert site.tick().status == worker.hit("tick", 25).status == "idle"
     wait_until(lambda: len(site.processes()) == 1)
     [timer] = site.timers()
-    assert "psycopg" not in Path(f"/proc/{timer}/maps").read_text()
     send(signal.SIGKILL, timer)
     wait_until(lambda: not alive(timer) and worker.hit("tick", 0) and site.timers())
 
@@ -79,7 +77,7 @@ def test_it_outlasts_a_tasks_file_that_is_missing_for_a_moment(site):
     site.tick()
     wait_until(lambda: len(site.processes()) == 1)
     site.path.unlink()
-    wait_until(lambda: read_due(site.state_file.parent).error)
+    wait_until(lambda: json.loads(site.state_file.read_text())["meta"]["1"].get("file_missing"))
     site.tasks(task("new"), stay_awake="1h")
     wait_until(lambda: "new" in site.lines())
 

@@ -1,21 +1,24 @@
-"""Stores and backups of each format, and release 0.1.0, which these tests really run."""
+"""Stores and backups of each format, and the earlier releases, which these tests really run."""
 
 import json
 import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
-from tests.harness import DATA, REPO, TOKEN, blocking_task, free_port, task, wait_until
+from tests.harness import DATA, REPO, blocking_task, free_port, send, task, wait_until
+from tests.test_queue import job, queued
 from webcron.core.models import RunningAttempt
 from webcron.core.schedules import Every
 from webcron.store.base import STATE
-from webcron.store.migrate import COPY
 
 FIXTURE = DATA / "format-1"
+VERSIONS = {1: "0.1.0", 2: "0.2.0"}
 COUNTER = "def count(run): run.state['n'] = run.shared['n'] = run.state.get('n', 0) + 1"
 
 
@@ -50,8 +53,9 @@ def open_whole(site, request):
         expected = json.loads((fixture / "store" / STATE).read_text())
         for old, new in zip(expected["tasks"].values(), stored["tasks"].values(), strict=True):
             old.pop("kept", None)
+            old.get("last_run", {}).pop("queued_end", None)  # It only served the lane's turns.
             assert [value for value in values_in(old) if value not in values_in(new)] == []
-        assert stored["meta"]["1"]["format"] == 2 and len(stored["alerts"]) == 1
+        assert stored["meta"]["1"]["format"] == 3 and len(stored["alerts"]) == 1
 
     return open_fixture
 
@@ -79,12 +83,13 @@ def test_format_1_opens_in_mid_attempt_and_after_a_changed_schedule(site):
     stored["tasks"]["1"] |= {"running": running, "used_before": used_before}
     site.write(f".webcron/{STATE}", json.dumps(stored))
     record = site.status().state.tasks["counter"]
-    assert record.running == RunningAttempt(60, 1, 61, 76, "tick", 1)
+    assert record.claim == RunningAttempt(60, 1, 61, 76, "tick", 1)
     assert record.position.used_before == [(0, 60, Every(60, 0))]
 
 
-def test_a_site_goes_on_where_it_stood(any_site, old_release, web):
-    site, web.refuse = any_site, True
+@pytest.mark.parametrize("format", VERSIONS)
+def test_a_site_goes_on_where_it_stood(any_site, release, web, format):
+    site, web.refuse, old_release = any_site, True, release(VERSIONS[format])
     site.write("jobs.py", COUNTER)
     tasks = [task("count", call="jobs:count"), task("once", once="2020-01-01"), task("paused")]
     tasks += [task("retried", command="false", retries=1), task("failed", command="false")]
@@ -100,12 +105,12 @@ def test_a_site_goes_on_where_it_stood(any_site, old_release, web):
 
     for command in ("check", "history", "backup copy.json", "next count"):
         site.cli(*command.split())
-    assert tasks_now() == before and stored_format(site) == 1
+    assert tasks_now() == before and stored_format(site) == format
     site.cli("restore", "copy.json", env=old_release)
     with site.store() as store:
         old_state = store.read(STATE)
-        assert site.outcomes() == [] and store.read(COPY) == old_state
-    assert tasks_now() == before and stored_format(site) == 2 and len(site.history()) == 5
+        assert site.outcomes() == [] and store.read(f"state.format-{format}.json") == old_state
+    assert tasks_now() == before and stored_format(site) == 3 and len(site.history()) == 5
     web.refuse = False
     site.make_alerts_due()
     site.make_due("count")
@@ -113,70 +118,123 @@ def test_a_site_goes_on_where_it_stood(any_site, old_release, web):
     assert b"failed failed" in web.requests[-1].body and web.requests[-1].code == 200
 
 
-def test_the_migration_waits_for_an_old_runner(any_site, old_release):
-    site = any_site
-    site.tasks(blocking_task("long"))
-    subprocess.run(
-        [sys.executable, "-c", "import webcron; webcron.tick(0)"], cwd=site.folder, env=old_release
-    )
+@pytest.mark.parametrize("format", VERSIONS)
+def test_the_migration_waits_for_an_old_runner(any_site, release, format):
+    site, code = any_site, "import webcron; webcron.tick(0)"
+    site.tasks(blocking_task("long", **({"lane": "slow"} if format > 1 else {})))
+    subprocess.run([sys.executable, "-c", code], cwd=site.folder, env=release(VERSIONS[format]))
     site.task_pid()
-    assert site.tick().status == "busy"
-    assert "Another pass" in site.cli("pause", "long", code=1).stderr and stored_format(site) == 1
+    assert site.tick().status == "busy" and stored_format(site) == format
     site.write("go", "")
     site.wait_for_runners()
-    assert site.outcomes() == [] and stored_format(site) == 2
+    assert site.outcomes() == [] and stored_format(site) == 3
     assert [entry.outcome for entry in site.history()] == ["ok"]
+
+
+QUEUE_OF_FORMAT_2 = """
+import webcron
+webcron.enqueue("mail", [1], key="failed")
+webcron.enqueue("mail", [2], key="later", after="1d")
+webcron.enqueue("long", key="running")
+webcron.enqueue("long", key="waiting")
+"""
+
+
+@pytest.mark.parametrize("way", ["in place", "backup", "beside its runner"])
+def test_a_queue_of_format_2_goes_on_where_it_stood(any_site, release, request, way):
+    site, old = any_site, release("0.2.0")
+    if site.settings.in_database:  # Release 0.2.0 starts no queued run without this.
+        postgres, url = request.getfixturevalue("postgres"), site.settings.store
+        postgres.query(url, f"ALTER DATABASE {url.rpartition('/')[2]} SET extra_float_digits = 1")
+    site.tasks(job("mail", command="false"), blocking_task("long", on_demand=True), budget=60)
+    subprocess.run([sys.executable, "-c", QUEUE_OF_FORMAT_2], cwd=site.folder, env=old, check=True)
+    site.task_pid()
+    before = json.loads(site.cli("queue", "--json", env=old).stdout)
+    assert site.json("queue") == before and len(site.status().state.all_running()) == 1
+    site.cli(
+        "enqueue", "mail", "--after", "1d", "--key", "later", env=old
+    )  # Reading changed nothing.
+    if way == "beside its runner":
+        site.cli("enqueue", "long", "--key", "new")
+    else:
+        site.cli("backup", "copy.json", env=old)
+        send(signal.SIGKILL, *site.processes())
+        if site.settings.in_database:
+            postgres.query(url, "DELETE FROM webcron_lease")
+    site.write("go", "")
+    site.wait_for_runners()
+    if way == "backup":
+        site.set(WEBCRON_STORE="fresh")
+        site.cli("restore", "copy.json")
+    wait_until(lambda: site.tick().status == "idle")
+    interrupted = [] if way == "beside its runner" else [("running", "failed")]
+    assert queued(site) == [("failed", "failed"), ("later", "waiting"), *interrupted]
+    assert len(site.lines("pid")) == 3 - len(interrupted) and stored_format(site) == 3
+    assert len(site.status().problems()) == 1 + len(interrupted)
+    if way != "backup" and site.settings.in_database:
+        assert postgres.query(url, "SELECT count(*) FROM webcron_queue_format_2") == [(4,)]
+    elif way != "backup":
+        with closing(sqlite3.connect(site.state_file.with_name("queue.format-2.sqlite"))) as copy:
+            assert copy.execute("SELECT count(*) FROM webcron_queue").fetchone() == (4,)
 
 
 KILLED_AT_A_WRITE = """
 import os, sys
 from webcron.settings import Settings
-from webcron.store.migrate import migrate
+from webcron.store.state import StateStore
 
 store, writes = Settings().open_store(), iter(range(int(sys.argv[1])))
 
 def counted(write):
     def wrapper(*args):
         if next(writes, None) is None:
-            store.unlock(store.locks[0])  # Saves the test from waiting for a lease to expire.
+            store.close()  # Saves the test from waiting for a lease to expire.
             os.kill(os.getpid(), 9)
         return write(*args)
     return wrapper
 
 store.write, store.compare_and_swap = counted(store.write), counted(store.compare_and_swap)
-migrate(store)
+StateStore(store).migrate()
 """
 
 
-def test_the_migration_survives_a_kill_before_each_write_and_a_race(any_site, old_release):
-    site = any_site
+@pytest.mark.parametrize(("format", "writes"), [(1, 4), (2, 3)])
+def test_the_migration_survives_a_kill_before_each_write_and_a_race(
+    any_site, release, format, writes
+):
+    site, old_release = any_site, release(VERSIONS[format])
     site.write("jobs.py", COUNTER)
     site.tasks(task("count", call="jobs:count"))
     site.cli("tick", env=old_release)
-    for writes in range(4):
-        done = subprocess.run(
-            [sys.executable, "-c", KILLED_AT_A_WRITE, str(writes)], cwd=site.folder
+    if format == 2:
+        site.cli("enqueue", "count", "--after", "1d", "--key", "later", env=old_release)
+    for done in range(writes):
+        killed = subprocess.run(
+            [sys.executable, "-c", KILLED_AT_A_WRITE, str(done)], cwd=site.folder
         )
-        assert done.returncode == -signal.SIGKILL and stored_format(site) == 1
+        assert killed.returncode == -signal.SIGKILL and stored_format(site) == format
     site.cli("run", "count", env=old_release)
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(site.update_state, [lambda state: None] * 4))
     assert site.user_state("count") == site.user_state(None) == {"n": 2} and site.outcomes() == []
+    assert len(site.json("queue")) == format - 1
 
 
-def test_a_server_from_before_the_upgrade_asks_for_a_restart(any_site, old_release, tmp_path):
+@pytest.mark.parametrize(
+    ("any_site", "version"),
+    [("folder", "0.1.0"), ("folder", "0.2.0"), ("postgres", "0.2.0")],
+    indirect=["any_site"],
+)
+def test_a_server_from_before_the_upgrade_asks_for_a_restart(any_site, release, tmp_path, version):
     site, port = any_site, free_port()
     site.tasks()
     command = [sys.executable, "-m", "gunicorn", f"-b127.0.0.1:{port}", "--no-control-socket"]
-    server = site.start([*command, "webcron:create_app()"], port, env=old_release)
+    server = site.start([*command, "webcron:create_app()"], port, env=release(version))
     assert server.tick().ok
-    shutil.rmtree(tmp_path / "old/webcron")
-    shutil.copytree(REPO / "webcron", tmp_path / "old/webcron")
+    shutil.rmtree(tmp_path / version / "webcron")
+    shutil.copytree(REPO / "webcron", tmp_path / version / "webcron")
     site.tasks(task("job"))
-    reply = server.get(f"/tick?token={TOKEN}&wait=25")
+    reply = server.tick()
     assert reply.status_code == 503 and "restart the server" in reply.text
-    if site.settings.in_database:
-        image = f"/tick/image?key={site.settings.page_key}"
-        wait_until(lambda: server.get(image) and "restart the server" in server.log.read_text())
     site.wait_for_runners()
     assert site.outcomes() == [("job", "ok")]

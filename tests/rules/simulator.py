@@ -7,6 +7,7 @@ from webcron.core import claims, health, outcomes, reconcile
 from webcron.core.claims import PassRules
 from webcron.core.due import next_due
 from webcron.core.models import AttemptResult, HistoryEntry, RequestState, State
+from webcron.core.turns import next_round
 from webcron.core.upkeep import run_upkeep
 from webcron.tasksfile.parse import parse_file
 
@@ -25,6 +26,10 @@ def messages(parsed, level="problem"):
     return [problem.message for problem in parsed.problems if problem.level == level]
 
 
+def due_tasks(state, now, rules):
+    return [turn.name for turn in next_round(state, now, rules)]
+
+
 class Simulator:
     """A site with one task, named "job"."""
 
@@ -38,7 +43,7 @@ class Simulator:
 
     @property
     def next_due(self):
-        return next_due(self.record)
+        return next_due(self.state, self.record)
 
     def load(self, now, parsed):
         reconcile.apply_file(self.state, parsed, _moment(now))

@@ -2,10 +2,7 @@
 
 import pytest
 
-from tests.rules.simulator import Simulator, at, messages, parse
-from webcron.core import claims, outcomes, reconcile
-from webcron.core.claims import PassRules
-from webcron.core.models import AttemptResult, State
+from tests.rules.simulator import Simulator, at
 from webcron.core.text import local_time
 
 MADRID = {"timezone": "Europe/Madrid"}
@@ -66,41 +63,3 @@ def test_wall_clock_slots_are_counted_across_a_clock_change():
     simulator = Simulator(every="1d", start="2027-03-01 9:00", wall_clock=True, **MADRID)
     assert simulator.hit("2027-11-01 08:00") == at("2027-11-01 08:00")
     assert simulator.attempts[0].missed == 245
-
-
-def chain(**follower):
-    state = State()
-    tasks = [{"name": "dump", "cron": "@hourly"}, {"name": "upload", "after": "dump", **follower}]
-    reconcile.apply_file(state, parse(*(one | {"command": "x"} for one in tasks)), at("00:00"))
-
-    def run(name, now, outcome="ok", source="tick"):
-        if attempt := claims.claim(state, name, at(now), PassRules(source)):
-            outcomes.finish(state, name, attempt, AttemptResult(outcome), at(now))
-        return attempt
-
-    return run
-
-
-def test_a_follower_gets_its_leaders_slot_and_has_its_own_retries():
-    run = chain(retries=1)
-    assert run("dump", "01:05", "failed") and run("upload", "01:05") is None
-    assert run("dump", "02:05") and run("upload", "02:05", "failed").slot == at("02:00")
-    assert run("upload", "02:06") is None and run("upload", "02:10").attempt == 2
-    assert run("upload", "02:20") is None
-    assert run("dump", "02:30", source="manual") and run("upload", "02:31").slot == at("02:30")
-
-
-@pytest.mark.parametrize(
-    ("catch_up", "runs"), [(1, [("03:00", 2)]), (2, [("02:00", 1), ("03:00", 0)])]
-)
-def test_successes_that_pile_up_collapse(catch_up, runs):
-    run = chain(catch_up=catch_up)
-    assert all(run("dump", now) for now in ("01:00", "02:00", "03:00"))
-    entries = list(iter(lambda: run("upload", "03:01"), None))
-    assert [(e.slot, e.missed) for e in entries] == [(at(slot), missed) for slot, missed in runs]
-
-
-def test_only_the_tasks_of_a_circle_stop():
-    leaders = {"a": "b", "b": "c", "c": "a", "outside": "a"}
-    parsed = parse(*({"name": name, "after": by, "command": "x"} for name, by in leaders.items()))
-    assert list(parsed.tasks) == ["outside"] and len(messages(parsed)) == 3

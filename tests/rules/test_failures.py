@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 from msgspec.structs import replace
 
-from tests.rules.simulator import Simulator, at, parse
+from tests.rules.simulator import Simulator, at, due_tasks, parse
 from webcron.core import alerts, claims, health, outcomes
 from webcron.core.claims import PassRules
 from webcron.core.digest import compose
@@ -15,7 +15,6 @@ from webcron.core.duetimes import due_times
 from webcron.core.models import Alert, AttemptResult, Problem, RequestState, RunningAttempt
 from webcron.core.outcomes import INTERRUPTED
 from webcron.core.schedules import Once
-from webcron.core.turns import due_tasks
 from webcron.core.upkeep import run_upkeep
 from webcron.tasksfile.parse import parse_file
 
@@ -76,7 +75,7 @@ def test_what_follows_an_outcome_at_three(keys, attempt, result, due, failures, 
     running = claims.claim(state, "job", at("02:40"), PassRules())
     outcomes.finish(state, "job", running, result, at("03:00"))
     record = state.tasks["job"]
-    assert (next_due(record), record.failure.attempts, record.failure.message) == (
+    assert (next_due(state, record), record.failure.attempts, record.failure.message) == (
         at(due),
         failures,
         failing,
@@ -318,7 +317,7 @@ class TaskLifecycle(RuleBasedStateMachine):
         before, requests = self.simulator.state, RequestState(last_hit=self.now)
         state = before.copy()
         run_upkeep(state, self.now)
-        if attempt := state.tasks["job"].running:
+        if attempt := state.tasks["job"].claim:
             outcomes.finish(state, "job", attempt, INTERRUPTED, self.now)
         for name in due_tasks(state, self.now, PassRules()):
             assert claims.claim(state, name, self.now, PassRules())

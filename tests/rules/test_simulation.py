@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 from hypothesis import settings
 
-from tests.rules.simulator import at, parse
+from tests.rules.simulator import at, due_tasks, parse
 from webcron.core import alerts, claims, health, hits, outcomes, reconcile
 from webcron.core.claims import PassRules
 from webcron.core.due import clock_was_corrected, next_due
@@ -14,7 +14,6 @@ from webcron.core.duetimes import due_times
 from webcron.core.models import AttemptResult, RequestState, RunningAttempt, State
 from webcron.core.schedules import is_at_most_daily
 from webcron.core.slots import count_unrun
-from webcron.core.turns import due_tasks
 from webcron.core.upkeep import run_upkeep
 
 HOUR, DAY = 3600, 86400
@@ -107,7 +106,7 @@ def test_every_slot_is_accounted_for_and_undone_work_is_reported(seed, pinger):
         reported = {problem.task for problem in site.problems(site.now)}
         assert (None in reported) == (gap >= hits.stopped_after(site.requests))
         for name, record in site.state.tasks.items():
-            due = max(next_due(record) or site.now, record.position.schedule_since)
+            due = max(next_due(site.state, record) or site.now, record.position.schedule_since)
             is_undone = site.now - due > late_after or record.last_run.skips >= 3
             assert name in reported or not (
                 record.is_active and (is_undone or record.failure.message)

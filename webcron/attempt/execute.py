@@ -43,8 +43,8 @@ class Attempt:
         queued_args: str | None,
     ) -> None:
         self._queued_args = queued_args
-        assert record.running
-        self._record, self._task, self._running = record, record.task, record.running
+        assert record.claim
+        self._record, self._task, self._running = record, record.task, record.claim
         self._environment, self._store, self._store_id = environment, store, store_id
         self._timeout = round(self._running.deadline - self._running.started, 3)
         self._result: AttemptResult | None = None
@@ -158,7 +158,8 @@ class Attempt:
                     args |= msgspec.json.decode(self._queued_args)
                 call_function(self._record, args, environment.options.app)
         except (TaskError, UnsetVariable, OSError, ValueError) as error:
-            ChildMessage(failed(str(error))).send()
+            is_in_place = os.path.isdir(environment.folder)  # A deploy may just have deleted it.
+            ChildMessage((failed if is_in_place else never_began)(str(error))).send()
 
     def _prepare_process(self) -> None:
         task, environment = self._task, self._environment

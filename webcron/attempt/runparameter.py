@@ -14,7 +14,7 @@ from webcron.store.userstate import check_json, check_size, to_json
 
 class RunParameter:
     def __init__(self, record: TaskState) -> None:
-        task, running = record.task, record.running
+        task, running = record.task, record.claim
         zone = ZoneInfo(task.timezone)  # Also for UTC, because a function may read its `key`.
         assert running
         saved, success = ChildMessage(wants_saved=True).send(), record.last_run.success

@@ -48,9 +48,8 @@ def fork_watchdog(store: Store) -> WatchdogLink:
 def _stop_if_requested(store: Store, group: ProcessGroup) -> None:
     lanes = {lock.lane for lock in store.locks}
     with suppress(StoreError):
-        for record in StateStore(store).state.tasks.values():
-            attempt = record.running
-            if attempt and attempt.lane in lanes and live.is_stop_requested(store, attempt):
+        for _, attempt in StateStore(store).state.all_running():
+            if attempt.lane in lanes and live.is_stop_requested(store, attempt):
                 group.stop_reason = "request"
 
 

@@ -12,9 +12,8 @@ from webcron.core.text import one_line, plural
 from webcron.manage.restore import restore_site
 from webcron.store import Store, files
 from webcron.store.backup import CONTENTS, COPY_PREFIX, copy_to_file, make_backup
-from webcron.store.base import STATE
+from webcron.store.base import JOURNAL, STATE
 from webcron.store.requeststate import REQUEST_STATE
-from webcron.store.state import JOURNAL
 from webcron.tasksfile import MAX_FILE_SIZE, importers
 from webcron.tasksfile.edit import TasksFileEditor
 from webcron.tasksfile.importers.result import UnreadableFile

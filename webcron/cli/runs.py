@@ -15,9 +15,10 @@ from webcron.cli.common import (
 from webcron.core.models import FAILURES, MANUAL
 from webcron.core.text import one_line, plural
 from webcron.dispatch.dispatcher import Dispatcher
-from webcron.manage import control
+from webcron.manage import control, manual
 from webcron.manage.status import Status
 from webcron.manage.testalert import send_trial_alert
+from webcron.tasksfile.parse import name_of
 
 STOP_TIMEOUT = 10
 _STATUS_TEXT = {"idle": "Nothing was due.", "busy": "Another pass is under way."}
@@ -29,7 +30,7 @@ def tick(as_json: bool) -> None:
     """Run what is due, and wait for the end."""
     settings = load_settings()
     settings.background = True
-    reply = Dispatcher(settings).hit("cli", wait=None)
+    reply = manual.wait_for_chains(settings, Dispatcher(settings).hit("cli", wait=None))
     if as_json:
         print_json(reply.as_dict())
     else:
@@ -38,9 +39,7 @@ def tick(as_json: bool) -> None:
         if reply.error:
             raise click.ClickException(one_line(reply.error))
         if reply.pending or reply.status in _STATUS_TEXT:
-            click.echo(
-                _STATUS_TEXT.get(reply.status) or f"{plural(reply.pending, 'task')} pending."
-            )
+            click.echo(_STATUS_TEXT.get(reply.status) or f"{plural(reply.pending, 'run')} pending.")
         for problem in Status(settings).problems(setup_only=True):
             click.echo(f"Problem: {one_line(problem)}", err=True)
     sys.exit(bool(reply.error) or any(run.outcome in FAILURES for run in reply.runs))
@@ -52,11 +51,14 @@ def run(name: str) -> None:
     """Run a task now, and show its output."""
     settings = load_settings()
     settings.background = True
-    reply = control.run_now(settings, name, LOCK_TIMEOUT)
-    own = next((run for run in reply.runs if run.source == MANUAL), None)
+    reply = manual.run_now(settings, name, LOCK_TIMEOUT)
+    name = name_of({"name": name}) or name
+    own = next((run for run in reply.runs if run.source == MANUAL and run.task == name), None)
     if reply.error or not own:
         raise click.ClickException(
-            one_line(reply.error or "The task is running, or has changed meanwhile.")
+            one_line(
+                reply.error or "A task of its chain has to end first, or it has changed meanwhile."
+            )
         )
     status = Status(settings)
     entry = next(e for e in status.history([status.state.tasks[own.task]]) if e.source == MANUAL)

@@ -3,7 +3,6 @@
 import sys
 
 import click
-import msgspec
 
 from webcron.cli.common import (
     json_option,
@@ -13,7 +12,8 @@ from webcron.cli.common import (
     print_problems,
     print_table,
 )
-from webcron.core.models import FAILURES, TaskState
+from webcron.core.models import FAILURES, HistoryEntry, TaskState
+from webcron.core.queuehealth import run_name
 from webcron.core.schedules import After, OnDemand
 from webcron.core.text import format_missed, format_relative, format_time, iso, plural
 from webcron.manage.control import find_task
@@ -24,9 +24,10 @@ from webcron.tasksfile.keys import json_schema
 
 
 def _running(status: Status, record: TaskState) -> dict[str, str] | None:
-    if (output := status.live_output(record)) is None or record.running is None:
+    output, attempt = status.live_output(record), status.state.running(record)
+    if output is None or attempt is None:
         return None
-    return {"started": iso(record.running.started, record.task.timezone), "output": output}
+    return {"started": iso(attempt.started, record.task.timezone), "output": output}
 
 
 def _next_in_words(status: Status, record: TaskState) -> str:
@@ -96,9 +97,9 @@ def status_command(as_json: bool) -> None:
                 "name": name,
                 "schedule": record.task.schedule_text,
                 "next_due": (due := status.next_run(record)) and iso(due, record.task.timezone),
-                "last_run": record.last_run.started
-                and iso(record.last_run.started, record.task.timezone),
-                "last_outcome": record.last_run.outcome,
+                "last_run": (last := status.state.last_run(record)).started
+                and iso(last.started, record.task.timezone),
+                "last_outcome": last.outcome,
                 "paused": record.position.paused,
                 "lane": record.task.lane,
                 "running": _running(status, record),
@@ -124,8 +125,8 @@ def status_command(as_json: bool) -> None:
             [
                 name,
                 status.condition(record),
-                format_relative(record.last_run.started, now)
-                if record.last_run.started
+                format_relative(started, now)
+                if (started := status.state.last_run(record).started)
                 else "never",
                 _next_in_words(status, record),
                 record.task.schedule_text,
@@ -134,6 +135,12 @@ def status_command(as_json: bool) -> None:
         )
         print_table(["TASK", "STATE", "LAST RUN", "NEXT", "SCHEDULE"], rows)
     sys.exit(bool(problems))
+
+
+def _entry_as_json(entry: HistoryEntry, zone: str) -> dict[str, object]:
+    names = "task slot attempt started seconds outcome message output source missed key"
+    fields = {name: getattr(entry, name) for name in names.split()}
+    return fields | {"slot": iso(entry.slot, zone), "started": iso(entry.started, zone)}
 
 
 @click.command()
@@ -152,12 +159,7 @@ def history(name: str | None, as_json: bool) -> None:
         entries.sort(key=lambda entry: entry.started, reverse=True)
     zones = {name: record.task.timezone for name, record in status.state.tasks.items()}
     if as_json:
-        rows = msgspec.to_builtins(entries)
-        for row in rows:
-            row |= {
-                key: iso(row[key], zones.get(row["task"], "UTC")) for key in ("slot", "started")
-            }
-        print_json(rows)
+        print_json([_entry_as_json(entry, zones.get(entry.task, "UTC")) for entry in entries])
         return
     table = (
         [
@@ -166,7 +168,16 @@ def history(name: str | None, as_json: bool) -> None:
             str(e.attempt),
             e.outcome,
             f"{e.seconds:.2f}",
-            "; ".join(filter(None, [format_missed(e.missed) if e.missed else "", e.message])),
+            "; ".join(
+                filter(
+                    None,
+                    [
+                        format_missed(e.missed) if e.missed else "",
+                        f"run {run_name(e)}" if e.key else "",
+                        e.message,
+                    ],
+                )
+            ),
         ]
         for e in entries[:HISTORY_LENGTH]
     )

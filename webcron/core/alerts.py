@@ -11,6 +11,7 @@ from webcron.core.models import (
     Problem,
     RunningAttempt,
     State,
+    Task,
     TaskState,
 )
 from webcron.core.text import format_time, plural
@@ -26,7 +27,7 @@ OUTPUT_HEADING = "\n\nThe end of its output:\n"
 _NOT_ALERTED = ("failed", "no hit", "overdue", "alerts")
 
 
-def _add(state: State, subject: str, title: str, body: str, now: float, **flags: bool) -> None:
+def add(state: State, subject: str, title: str, body: str, now: float, **flags: bool) -> None:
     if not state.options.notify:
         return
     alert = replace(Alert(subject, f"webcron: {title}", body, now, now), **flags)
@@ -53,7 +54,9 @@ def _recovery_due(told: AlertState, now: float) -> float | None:
 def _send_recovery(state: State, subject: str, told: AlertState, now: float) -> AlertState:
     if not told.recovery or _wait_until(told.quiet_until, now) > now:
         return told
-    _add(state, subject, *told.recovery, now, good_news=True)
+    if subject and state.tasks[subject].id in state.queue.failed:
+        return told
+    add(state, subject, *told.recovery, now, good_news=True)
     return AlertState(began_at=told.began_at)
 
 
@@ -67,29 +70,67 @@ def after_attempt(
 ) -> TaskState:
     task, told = record.task, record.failure.alert
     if attempt.source == MANUAL and result.outcome == "ok" and told.alerted_at is not None:
-        # The person takes it for mended, so its next failure is news.
+        # After a manual success, alert on the next failure.
         return record.with_failure(alert=replace(told, alerted_at=now - REPEAT_AFTER))
     is_by_hand = attempt.source == MANUAL or result.outcome == "stopped"
     if is_by_hand or not state.options.notify or task.notify_on == "never":
         return record
-    name, when = task.name, format_time(attempt.started, task.timezone)
-    output = result.output if task.notify_on != "failure" else result.output[-MAX_OUTPUT_SHOWN:]
-    output = OUTPUT_HEADING + output if output.strip() else ""
-    has_failed, is_alerted = result.outcome in FAILURES, False
+    name, when, is_alerted = task.name, format_time(attempt.started, task.timezone), False
     if is_final:
         told, is_alerted = _went_wrong(told, now)
-    elif not has_failed and told.alerted_at is not None:
+    elif result.outcome not in FAILURES and told.alerted_at is not None:
         told = replace(told, recovery=_recovery_text(name, when, result))
         told = _send_recovery(state, name, told, now)
     if is_alerted:
-        tries = plural(attempt.attempt, "attempt")
-        body = f"{name} failed at {when}, after {tries}: {result.message or result.outcome}"
-        _add(state, name, f"{name} failed", body + output, now)
-    elif task.notify_on == "always" or (task.notify_on == "output" and output):
-        body = f"{name} ran at {when}: {result.outcome}. {result.message}".rstrip() + output
-        flags = {"is_report": True, "good_news": not has_failed}
-        _add(state, name, f"{name} ran: {result.outcome}", body, now, **flags)
+        output = result.output[-MAX_OUTPUT_SHOWN:] if task.notify_on == "failure" else result.output
+        cause = (result.message or result.outcome) + output_section(output)
+        _add_failure(state, record, attempt.attempt, cause, now)
+    else:
+        add_report(state, task, attempt, result, now)
     return record.with_failure(alert=told)
+
+
+def after_retries_ended(
+    state: State, record: TaskState, attempts: int, cause: str, now: float
+) -> TaskState:
+    if not state.options.notify or record.task.notify_on == "never":
+        return record
+    told, is_alerted = _went_wrong(record.failure.alert, now)
+    if is_alerted:
+        _add_failure(state, record, attempts, cause, now)
+    return record.with_failure(alert=told)
+
+
+def _add_failure(state: State, record: TaskState, attempts: int, cause: str, now: float) -> None:
+    name, when = record.task.name, format_time(record.last_run.started or now, record.task.timezone)
+    body = f"{name} failed at {when}, after {plural(attempts, 'attempt')}: {cause}"
+    add(state, name, f"{name} failed", body, now)
+
+
+def wants_report(task: Task, result: AttemptResult) -> bool:
+    is_wanted = task.notify_on == "always" or (task.notify_on == "output" and result.output.strip())
+    return bool(is_wanted) and result.outcome != "stopped"
+
+
+def add_report(
+    state: State,
+    task: Task,
+    attempt: RunningAttempt,
+    result: AttemptResult,
+    now: float,
+    run: str = "",
+) -> None:
+    """The message for "notify_on". `run` names a queued run."""
+    if wants_report(task, result):
+        when = format_time(attempt.started, task.timezone) + (run and f", for its queued run {run}")
+        body = f"{task.name} ran at {when}: {result.outcome}. {result.message}".rstrip()
+        flags = {"is_report": True, "good_news": result.outcome not in FAILURES}
+        title = f"{task.name} ran: {result.outcome}"
+        add(state, task.name, title, body + output_section(result.output), now, **flags)
+
+
+def output_section(output: str) -> str:
+    return OUTPUT_HEADING + output if output.strip() else ""
 
 
 def _recovery_text(name: str, when: str, result: AttemptResult) -> tuple[str, str]:
@@ -132,7 +173,7 @@ def add_due(state: State, problems: list[Problem], now: float) -> None:
             meta.problems_alerted = sorted({*current, *([] if is_due else meta.problems_alerted)})
             lines = list(dict.fromkeys(current.values()))
             body = "\n".join(lines[:MAX_PROBLEMS_SHOWN])
-            _add(state, "", plural(len(lines), "problem"), body, now)
+            add(state, "", plural(len(lines), "problem"), body, now)
     elif told.alerted_at is not None:
         body = f"No problem is left at {format_time(now, state.options.timezone)}."
         told = replace(told, recovery=told.recovery or ("recovered", body))
@@ -143,7 +184,11 @@ def add_due(state: State, problems: list[Problem], now: float) -> None:
 def next_work(state: State, problems: list[Problem], now: float) -> float | None:
     """When an alert next has to be queued or sent."""
     times = [_problems_due(state, _alertable(state, problems, now), now)]
-    times += [_recovery_due(record.failure.alert, now) for record in state.tasks.values()]
+    times += [
+        _recovery_due(record.failure.alert, now)
+        for record in state.tasks.values()
+        if record.failure.alert.recovery and record.id not in state.queue.failed
+    ]
     times += [_wait_until(alert.try_at, now) for alert in state.alerts]
     return min((time for time in times if time is not None), default=None)
 

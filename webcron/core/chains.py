@@ -1,29 +1,99 @@
-"""Tasks that run "after" another."""
+"""Tasks that run "after" another. A chain is one unit for each slot.
 
+Its steps pass their work on in files that webcron can't see. So a follower runs only between a
+success of its leader and that leader's next start.
+"""
+
+from webcron.core import alerts
+from webcron.core.due import gap_end, next_due
 from webcron.core.models import State, TaskState
+from webcron.core.schedules import After
+from webcron.core.slots import cancel_retries
+from webcron.core.text import quoted
 
 
-def followers(state: State, name: str) -> list[TaskState]:
-    # While the tasks file is broken, the index can name a task that has been erased.
-    records = map(state.tasks.get, state.meta.followers.get(name, ()))
-    return [record for record in records if record and record.is_active]
+def descendants(state: State, record: TaskState) -> list[TaskState]:
+    found, seen = [record], {record.task.name}
+    for leader in found:
+        for name in state.meta.followers.get(leader.task.name, ()):
+            # While the tasks file is broken, the index can have a circle, or an erased task.
+            if name in state.tasks and name not in seen:
+                seen.add(name)
+                found.append(state.tasks[name])
+    return found[1:]
 
 
-def has_follower_from_other_lane(state: State, lane: str, since: float, now: float) -> bool:
-    """Whether a success in another lane made a follower in `lane` due, from `since` to `now`."""
-    return any(
-        one.task.lane == lane and one.position.triggers and since <= (one.next_slot or 0) <= now
-        for name in state.meta.followers
-        if name in state.tasks and state.tasks[name].task.lane != lane
-        for one in followers(state, name)
-    )
+def ancestors(state: State, record: TaskState) -> list[TaskState]:
+    found = {record.task.name: record}
+    while isinstance(link := record.task.schedule, After) and link.task not in found:
+        if link.task not in state.tasks:
+            break
+        found[link.task] = record = state.tasks[link.task]
+    return [*found.values()][1:]
+
+
+def is_in_chain(state: State, record: TaskState) -> bool:
+    return isinstance(record.task.schedule, After) or record.task.name in state.meta.followers
+
+
+def is_next_step(state: State, record: TaskState) -> bool:
+    """Whether its leader's success has made it due, with no retry or "min_gap" in between."""
+    position = record.position
+    if not position.triggers or _is_unfinished(record):
+        return False
+    return next_due(state, record) == position.next_slot
+
+
+def _is_unfinished(record: TaskState) -> bool:
+    return record.position.retry_at is not None or record.position.reschedule_at is not None
+
+
+def blocker(state: State, record: TaskState, now: float) -> TaskState | None:
+    """What keeps a task from starting in any way: its own attempt, or a task of its chain."""
+    return record if state.running(record) else chain_blocker(state, record, now)
+
+
+def chain_blocker(state: State, record: TaskState, now: float) -> TaskState | None:
+    if not is_in_chain(state, record):
+        return None
+    below = descendants(state, record)
+    for other in (*ancestors(state, record), *below):
+        if state.running(other):
+            return other
+    return next((one for one in below if _holds_up(state, one, record, now)), None)
+
+
+def _holds_up(state: State, follower: TaskState, leader: TaskState, now: float) -> bool:
+    if next_due(state, follower) is None or gap_end(state, follower) > now:
+        return False
+    return leader.task.catch_up > 1 or not _is_unfinished(follower)
+
+
+def begin_leader(state: State, leader: TaskState, now: float) -> None:
+    """The leader may now replace what it left, so no follower goes on with an earlier slot."""
+    for record in descendants(state, leader):
+        position, cause = record.position, record.failure.retry_cause
+        if _is_unfinished(record):
+            cause = cause if position.retry_at else "it had rescheduled itself"
+            message = f"{cause or 'it failed'}, and {quoted(leader.task.name)} started again first"
+            attempts = max(record.failure.attempts, 1)
+            record = cancel_retries(record).with_position(reschedule_at=None)
+            record = alerts.after_retries_ended(state, record, attempts, message, now)
+            record = record.with_failure(message=message)
+        if position.triggers:
+            held = [*position.held_triggers, *position.triggers]
+            record = record.with_position(held_triggers=held, triggers=[], next_slot=None)
+        state.tasks[record.task.name] = record
 
 
 def trigger_followers(state: State, name: str, slot: float, now: float) -> None:
-    for record in followers(state, name):
-        position, slots = record.position, [*record.position.triggers, slot]
-        state.tasks[record.task.name] = record.with_position(
-            triggers=slots[-record.task.catch_up :],
-            dropped_slots=position.dropped_slots + max(0, len(slots) - record.task.catch_up),
-            next_slot=position.next_slot or now,
-        )
+    for record in map(state.tasks.get, state.meta.followers.get(name, ())):
+        if record and record.is_active:
+            position, keep = record.position, record.task.catch_up
+            slots = [*position.held_triggers, *position.triggers, slot]
+            state.tasks[record.task.name] = record.with_position(
+                triggers=slots[-keep:],
+                held_triggers=[],
+                dropped_slots=position.dropped_slots + max(0, len(slots) - keep),
+                next_slot=now,
+            )

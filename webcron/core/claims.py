@@ -6,6 +6,7 @@ from itertools import dropwhile
 from msgspec import Struct
 from msgspec.structs import replace
 
+from webcron.core import chains
 from webcron.core.due import is_due, next_due
 from webcron.core.models import MAIN_LANE, MANUAL, HistoryEntry, RunningAttempt, State, TaskState
 from webcron.core.schedules import MAX_COUNT
@@ -17,12 +18,13 @@ HELD_UP_AFTER = 30
 
 
 class PassRules(Struct, frozen=True):
-    """What a pass's circumstances change about a claim."""
+    """What a pass's circumstances change about its turns and claims."""
 
     source: str = "tick"
     lane: str = MAIN_LANE
     max_timeout: float = math.inf
     no_early_start: bool = False  # The timer is on, so the next hit doesn't matter.
+    wanted_at: float = math.inf  # The pass takes the scheduled work that was due by then.
 
 
 def claim(
@@ -35,11 +37,11 @@ def claim(
     record, source = state.tasks.get(name), rules.source
     if record is None or record.definition.broken or record.is_removed:
         return None
-    if record.running or record.task.lane != rules.lane:
+    if record.task.lane != rules.lane or chains.blocker(state, record, now):
         return None
     slot, number, missed = now, 1, 0
     if source != MANUAL:
-        if not is_due(record, now, rules.no_early_start):
+        if not is_due(state, record, now, rules.no_early_start):
             return None
         slot, number = slot_to_run(record, now, rules.no_early_start), record.failure.attempts + 1
         is_skipped = is_too_late(record, slot, now)
@@ -65,6 +67,7 @@ def claim(
         missed,
     )
     state.tasks[name] = record.with_last_run(running=attempt, started=now)
+    chains.begin_leader(state, record, now)
     return attempt
 
 
@@ -93,14 +96,16 @@ def _count_missed(
 
 def _held_up_by(state: State, record: TaskState, has_missed: bool, now: float) -> str:
     """The task of the same lane that ran for much of the time in which this one was due."""
-    due = max(next_due(record) or now, record.position.schedule_since, record.last_run.started or 0)
+    due = max(
+        next_due(state, record) or now, record.position.schedule_since, record.last_run.started or 0
+    )
     enough = min((now - due) / 2, HELD_UP_AFTER) if has_missed else HELD_UP_AFTER
     if now - due < enough:
         return ""
     overlaps = [
         (min(run.seconds, run.started + run.seconds - due), name)
         for name, other in state.tasks.items()
-        if (run := other.last_run).seconds >= enough
+        if (run := state.last_run(other)).seconds >= enough
         and run.started
         and other.task.lane == record.task.lane
     ]
@@ -111,9 +116,8 @@ def _held_up_by(state: State, record: TaskState, has_missed: bool, now: float) -
 def release(state: State, before: TaskState, attempt: RunningAttempt) -> None:
     """Undo the claim of an attempt that never began, so that the task keeps its slot."""
     record = state.by_id(before.id)
-    if record and record.running == attempt:
+    if record and record.claim == attempt:
         record = replace(record, last_run=before.last_run)
-        is_unchanged = record.is_active and record.position.schedule_since == attempt.schedule_since
-        if is_unchanged and not record.position.triggers:
+        if record.is_active and record.position.schedule_since == attempt.schedule_since:
             record = replace(record, position=before.position)
         state.tasks[record.task.name] = record

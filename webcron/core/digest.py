@@ -48,7 +48,8 @@ def _message(alerts: list[Alert], max_length: int) -> Message:
         [alert] = alerts
         summary = _summary(alert.body.partition(OUTPUT_HEADING)[0], max_length)
         return Message(alerts, alert.title, _fit(alert.body, max_length), summary, alert.good_news)
-    latest = {alert.subject: alert for alert in alerts}.values()
+    # By kind too, so that a recovery doesn't hide the failure before it.
+    latest = {(alert.subject, _kind(alert)): alert for alert in alerts}.values()
     # The names come first, because a service with a small limit shows little else.
     names = ", ".join(alert.title.removeprefix("webcron: ") for alert in latest)
     kinds = Counter(map(_kind, latest))

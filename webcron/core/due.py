@@ -1,13 +1,13 @@
 """When a task is due."""
 
-from webcron.core.models import State, TaskState
+from webcron.core.models import QueuedRun, State, TaskState
 from webcron.core.schedules import Every
 
 MAX_EARLY = 30
 CLOCK_CORRECTION = 3 * 3600
 
 
-def next_due(record: TaskState, *, early: float = 0) -> float | None:
+def next_due(state: State, record: TaskState, *, early: float = 0) -> float | None:
     """When the task should run next. A regular slot counts from `early` seconds before."""
     if record.definition.broken or not record.is_active:
         return None
@@ -17,28 +17,32 @@ def next_due(record: TaskState, *, early: float = 0) -> float | None:
     if due is None:
         slot = None if record.next_slot is None else record.next_slot - early
         due = min((time for time in (slot, position.retry_at) if time is not None), default=None)
-    return None if due is None else _after_min_gap(record, due)
+    return None if due is None else max(due, gap_end(state, record))
 
 
-def _after_min_gap(record: TaskState, due: float) -> float:
-    gap, started = record.task.min_gap, record.last_run.started
-    return max(due, started + gap) if gap and started is not None else due
+def gap_end(state: State, record: TaskState) -> float:
+    """Until when its "min_gap" keeps it from starting."""
+    gap = record.task.min_gap
+    return started + gap if gap and (started := state.last_run(record).started) else 0
 
 
 def requested_at(record: TaskState) -> float | None:
-    """When Run now was pressed, if that run is still to start."""
+    """When a manual run was asked for, if that run is still to start."""
     time = record.last_run.requested_at
-    if time is None or record.definition.broken or record.is_removed or record.running:
+    if time is None or record.definition.broken or record.is_removed:
         return None
     return time
 
 
+def waiting_runs(state: State, record: TaskState) -> list[QueuedRun]:
+    """The first of each kind, unless the task is broken or off."""
+    is_on = record.is_active and not record.definition.broken
+    return state.queue.waiting.get(record.id, []) if is_on else []
+
+
 def next_queued_start(state: State, record: TaskState) -> float | None:
-    """When the task's first run in the queue may start."""
-    run = state.queue.first_waiting.get(record.id)
-    if run is None or record.definition.broken or not record.is_active:
-        return None
-    return _after_min_gap(record, run.due)
+    runs = waiting_runs(state, record) if state.queue.waiting else None
+    return max(min(run.due for run in runs), gap_end(state, record)) if runs else None
 
 
 def early_tolerance(record: TaskState, no_early_start: bool) -> float:
@@ -51,14 +55,12 @@ def early_tolerance(record: TaskState, no_early_start: bool) -> float:
     )
 
 
-def ready_at(record: TaskState, no_early_start: bool) -> float | None:
-    return (
-        None if record.running else next_due(record, early=early_tolerance(record, no_early_start))
-    )
+def ready_at(state: State, record: TaskState, no_early_start: bool) -> float | None:
+    return next_due(state, record, early=early_tolerance(record, no_early_start))
 
 
-def is_due(record: TaskState, now: float, no_early_start: bool) -> bool:
-    ready = ready_at(record, no_early_start)
+def is_due(state: State, record: TaskState, now: float, no_early_start: bool) -> bool:
+    ready = ready_at(state, record, no_early_start)
     return ready is not None and ready <= now
 
 

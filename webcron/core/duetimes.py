@@ -2,7 +2,7 @@
 
 from msgspec import Struct, field
 
-from webcron.core import alerts, health
+from webcron.core import alerts, chains, health
 from webcron.core.due import clock_was_corrected, next_queued_start, ready_at, requested_at
 from webcron.core.models import MAIN_LANE, UPKEEP_LANE, Problem, RequestState, State
 from webcron.core.text import shorten_bytes
@@ -33,15 +33,15 @@ def due_times(
     now: float,
     *,
     is_synced: bool = True,
-    allows_timer: bool = False,
+    may_detach: bool = False,
 ) -> DueTimes:
     """`is_synced` says whether the state reflects the present tasks file and "notify" URLs."""
     problems = health.assess(state, requests, host_problems, now)
-    stay_awake = state.options.stay_awake if allows_timer else 0
+    stay_awake = state.options.stay_awake if may_detach else 0
     work_at = next_work(state, problems, now, no_early_start=bool(stay_awake))
     # Only a pass clears a launch, so a failed one is repeated even if nothing else is due.
     work_at |= dict.fromkeys([*requests.launches, *([] if is_synced else [UPKEEP_LANE])], 0)
-    if not is_synced and not state.meta.file_digest:  # Migrating a store needs this lane's lock.
+    if not is_synced and not state.meta.file_digest:  # A new store's tasks are likely to be here.
         work_at = {MAIN_LANE: 0}
     first = sorted((p for p in problems if p.level == "problem"), key=lambda p: p.since)
     return DueTimes(
@@ -56,17 +56,23 @@ def next_work(
     state: State, problems: list[Problem], now: float, no_early_start: bool
 ) -> dict[str, float]:
     """When a pass next has something to do, for each lane that will have anything."""
-    work: list[tuple[str, float | None]] = []
+    work: list[tuple[str, float | None]] = [(run.lane, 0) for run in state.queue.running.values()]
     has_file = not state.file_error
     for record in state.tasks.values():
-        if record.running:  # Its runner may be dead. Only the lane's lock can tell.
-            work.append((record.running.lane, 0))
+        if record.claim:  # Its runner may be dead. Only the lane's lock can tell.
+            work.append((record.claim.lane, 0))
         elif clock_was_corrected(record, now):
             work.append((record.task.lane, 0))
         elif has_file:
-            work.append((record.task.lane, ready_at(record, no_early_start)))
-            work.append((record.task.lane, next_queued_start(state, record)))
-            work.append((record.task.lane, requested_at(record)))
+            times = [ready_at(state, record, no_early_start), next_queued_start(state, record)]
+            times = [time for time in (*times, requested_at(record)) if time is not None]
+            # Whatever blocks it is due itself, and passes the hit on.
+            if times and not chains.blocker(state, record, now):
+                work += [(record.task.lane, time) for time in times]
+        if state.queue.failed or record.failure.queue_alert.awaits_recovery:
+            from webcron.core.queuehealth import alert_due
+
+            work.append((UPKEEP_LANE, alert_due(state, record, now)))
     work.append((UPKEEP_LANE, alerts.next_work(state, problems, now)))
     earliest: dict[str, float] = {}
     for lane, time in work:

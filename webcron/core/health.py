@@ -2,16 +2,24 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 from os.path import dirname
 
 from msgspec.structs import replace
 
-from webcron.core import hits
+from webcron.core import chains, hits
 from webcron.core.claims import RECENT_RUNS
 from webcron.core.due import next_due, next_queued_start
-from webcron.core.models import FAILURES, Meta, Problem, RequestState, State, TaskState
+from webcron.core.models import (
+    FAILURES,
+    Meta,
+    Problem,
+    RequestState,
+    RunningAttempt,
+    State,
+    TaskState,
+)
 from webcron.core.schedules import After
 from webcron.core.text import format_time, plural, quoted
 
@@ -44,15 +52,24 @@ def assess(
     late_after = state.options.late_after
     if late_after is None:
         late_after = hits.LATE_AFTER + hits.usual_gap(requests)
-    running = {r.running.lane: r for r in state.tasks.values() if r.running and is_running(r, now)}
+    running = {one.lane: record for record, one in state.all_running() if is_live(one, now)}
+
+    def overdue(record: TaskState, due: float) -> Problem:
+        blocker = chains.chain_blocker(state, record, now)
+        reason = _waiting_for(record, blocker, running.get(record.task.lane))
+        return _overdue(record, due, late_after, reason, requests, now)
+
     for record in state.tasks.values():
         if record.is_active:
             problems += _run_problems(record)
             # A task that will be overdue needs no forecast: a hit finds it due before that.
-            if (due := _overdue_from(record)) is not None and due + late_after <= now:
-                blocker = running.get(record.task.lane)
-                problems.append(_overdue(record, due, late_after, blocker, requests, now))
-    of_queue = _queue_problems(state, late_after, running, requests, now)
+            if (due := _overdue_from(state, record)) is not None and due + late_after <= now:
+                problems.append(overdue(record, due))
+    of_queue = list(_waiting_run_problems(state, late_after, overdue, now))
+    if state.queue.size or state.queue.error:
+        from webcron.core import queuehealth
+
+        of_queue += queuehealth.problems(state, now)
     problems += [replace(problem, in_queue=True) for problem in of_queue]
     return problems + _undelivered_alerts(state, now)
 
@@ -124,18 +141,26 @@ def _outlasts_its_slot(record: TaskState) -> bool:
     return slot + record.last_run.seconds > (record.schedule.after(slot) or math.inf)
 
 
+def _waiting_for(record: TaskState, in_chain: TaskState | None, in_lane: TaskState | None) -> str:
+    if in_chain:
+        return f"it waits for {quoted(in_chain.task.name)}, which is in its chain."
+    if in_lane and in_lane is not record:
+        return f'it waits for {quoted(in_lane.task.name)}, which could use a "lane" of its own.'
+    return ""
+
+
 def _overdue(
     record: TaskState,
     due: float,
     late_after: float,
-    blocker: TaskState | None,
+    waiting_for: str,
     requests: RequestState,
     now: float,
 ) -> Problem:
     name, last_hit = record.task.name, requests.last_hit or 0
     hits_arrive = last_hit >= due and now - last_hit <= late_after
-    if blocker and blocker is not record:
-        reason = f'it waits for {quoted(blocker.task.name)}, which could use a "lane" of its own.'
+    if waiting_for:
+        reason = waiting_for
     elif hits_arrive:
         reason = 'hits arrive, but no pass has reached it. Raise "budget", or ping more often.'
     else:
@@ -147,41 +172,26 @@ def _overdue(
     return Problem(cause, message, name, since=due + late_after)
 
 
-def _queue_problems(
-    state: State,
-    late_after: float,
-    running: dict[str, TaskState],
-    requests: RequestState,
-    now: float,
+def _waiting_run_problems(
+    state: State, late_after: float, overdue: Callable[[TaskState, float], Problem], now: float
 ) -> Iterator[Problem]:
-    for run in state.queue.first_waiting.values():
-        record, name = state.by_id(run.task), state.name_for_id(run.task)
+    for task_id, runs in state.queue.waiting.items():
+        record, name = state.by_id(task_id), state.name_for_id(task_id)
+        # A run that was queued for a time in the past is not late before it was queued.
+        first_due = min(max(run.due, run.queued_at) for run in runs)
         if record is None or record.is_removed:
             message = (
                 f"Task {quoted(name)} is no longer in the tasks file, but has queued runs. Put it "
                 "back, or cancel them: `webcron queue` and the dashboard list them."
             )
-            since = max(run.due, run.queued_at) + late_after
-            yield Problem("removed", message, name, since=since)
-            if now < since:
+            yield Problem("removed", message, name, since=first_due + late_after)
+            if now < first_due + late_after:
                 yield Problem("removed", message, name, level="warning")
         elif (due := next_queued_start(state, record)) is not None:
-            blocker = running.get(record.task.lane)
-            problem = _overdue(record, max(due, run.queued_at), late_after, blocker, requests, now)
+            problem = overdue(record, max(due, first_due))
             yield replace(
                 problem, message=f"The queue of task{problem.message.removeprefix('Task')}"
             )
-    for run in state.queue.last_failed.values():
-        record, name = state.by_id(run.task), state.name_for_id(run.task)
-        if record and record.is_active:
-            message = (
-                f"Task {quoted(name)} failed in its queued run {quoted(run.key)}: {run.message}"
-            )
-            if (record.last_run.success or 0) < (run.failed_at or 0):
-                yield Problem("failed", message, name)
-            elif run.state == "failed":
-                advice = "Later runs succeeded, but that one is not done: retry or cancel it."
-                yield Problem("failed", f"{message.rstrip('.')}. {advice}", name, level="warning")
 
 
 def _undelivered_alerts(state: State, now: float) -> list[Problem]:
@@ -195,32 +205,33 @@ def _undelivered_alerts(state: State, now: float) -> list[Problem]:
     return [problem, Problem("alerts", message, level="warning")] if is_warning else [problem]
 
 
-def is_running(record: TaskState, now: float) -> bool:
-    return record.running is not None and now < record.running.deadline + OVERRUN
+def is_live(attempt: RunningAttempt | None, now: float) -> bool:
+    return attempt is not None and now < attempt.deadline + OVERRUN
 
 
-def _overdue_from(record: TaskState) -> float | None:
-    due = record.running.deadline if record.running else next_due(record)
+def _overdue_from(state: State, record: TaskState) -> float | None:
+    due = attempt.deadline if (attempt := state.running(record)) else next_due(state, record)
     # A slot from before webcron knew the task says nothing about the pinger.
     return None if due is None else max(due, record.position.schedule_since)
 
 
-def condition(record: TaskState, causes: set[str], now: float) -> str:
+def condition(state: State, record: TaskState, causes: set[str], now: float) -> str:
     """A task's state in a word. `causes` are those of its present problems."""
+    attempt, outcome = state.running(record), state.last_run(record).outcome
     for word, applies in {
         "deleted": record.is_removed,
         "broken": record.definition.broken,
-        "running": is_running(record, now),
+        "running": is_live(attempt, now),
         "paused": record.position.paused,
         "disabled": not record.task.enabled,
         "failed": "failed" in causes,
         "late": causes & {"overdue", "starved"},
-        "interrupted": record.running,
+        "interrupted": attempt,
         "retrying": record.position.retry_at,
-        "ended": record.task.until and next_due(record) is None,
-        "new": not record.last_run.outcome,
+        "ended": record.task.until and next_due(state, record) is None,
+        "new": not outcome,
     }.items():
         if applies:
             return word
-    # A failure that gets here was a manual run, which doesn't count against health.
-    return "failed" if record.last_run.outcome in FAILURES else str(record.last_run.outcome)
+    # A failure that gets here doesn't count against health, such as that of a manual run.
+    return "failed" if outcome in FAILURES else str(outcome)

@@ -2,6 +2,7 @@
 
 from typing import Any, Literal, Self
 
+import msgspec
 from msgspec import Struct, field
 from msgspec.structs import replace
 
@@ -10,7 +11,9 @@ from webcron.core.schedules import Every, Once, Schedule, find_zone, next_slots
 Outcome = Literal["ok", "failed", "timeout", "interrupted", "skipped", "rescheduled", "stopped"]
 Level = Literal["problem", "warning"]
 FAILURES = ("failed", "timeout", "interrupted")
-MANUAL, QUEUE = "manual", "queue"  # Two of the sources of an attempt.
+RunState = Literal["waiting", "running", "done", "failed", "cancelled"]
+MANUAL, QUEUE, TIMER = "manual", "queue", "timer"  # Three of the sources of an attempt.
+PAGE_SOURCES = ("image", "include", "middleware")
 MAIN_LANE = "main"
 UPKEEP_LANE = ""  # It has no tasks. Its lock lets a sync or an alert go ahead while lanes are busy.
 
@@ -69,7 +72,6 @@ class RunningAttempt(Struct, frozen=True, omit_defaults=True):
     schedule_since: float
     lane: str = MAIN_LANE
     missed: int = 0
-    queue_id: int | None = None
 
 
 class AttemptResult(Struct, frozen=True, omit_defaults=True):
@@ -80,9 +82,11 @@ class AttemptResult(Struct, frozen=True, omit_defaults=True):
     gave_up: bool = False
     reschedule_at: float | None = None
     never_began: bool = False  # webcron or the host failed before any of the task's code ran.
+    value: str | None = None  # What a function returned, as JSON.
+    error_type: str = ""  # The dotted path of the exception that it raised.
 
 
-class HistoryEntry(Struct, frozen=True):
+class HistoryEntry(Struct, frozen=True, omit_defaults=True):
     task: str  # In the store, the task's id. Everywhere else, its name.
     slot: float
     attempt: int
@@ -93,6 +97,15 @@ class HistoryEntry(Struct, frozen=True):
     output: str
     source: str
     missed: int = 0  # How many earlier slots this attempt stood in for.
+    # These three say which queued run it belongs to.
+    key: str | None = None
+    args: str = ""
+    label: str = ""
+    # The rest of its result, in case its runner dies before it can act on that.
+    gave_up: bool = False
+    reschedule_at: float | None = None
+    value: str | None = None
+    error_type: str = ""
 
 
 class Definition(Struct, frozen=True, omit_defaults=True):
@@ -140,17 +153,20 @@ class Position(Struct, frozen=True, omit_defaults=True):
     dropped_slots: int = 0  # Overdue at an edit or a pause. The next run reports them as missed.
     previous: PreviousSchedule | None = None
     triggers: list[float] = field(default_factory=list)  # For `after`: the slots that are waiting.
+    # Those that were waiting when its leader started again. The leader's next success decides them.
+    held_triggers: list[float] = field(default_factory=list)
 
 
 class LastRun(Struct, frozen=True, omit_defaults=True):
+    """Of its scheduled and manual runs. `State.last_run` takes the queued ones into account."""
+
     running: RunningAttempt | None = None
     started: float | None = None
     scheduled_start: float | None = None  # The last start that was not a manual run.
     success: float | None = None  # The start of the last successful attempt.
     outcome: Outcome | None = None
     seconds: float = 0
-    queued_end: float = 0  # When its last run from the queue ended.
-    requested_at: float | None = None  # Run now was pressed while its lane was busy.
+    requested_at: float | None = None  # A manual run was asked for, and has yet to start.
     request_token: str = ""  # Of the last press, so that a double click counts once.
     skips: int = 0  # Skipped slots in a row.
     # For each of the last runs: the slots that it missed, and the task that held it up, if any.
@@ -167,10 +183,20 @@ class AlertState(Struct, frozen=True, omit_defaults=True):
     recovery: tuple[str, str] | None = None  # The title and body of that notice.
 
 
+class QueueAlertState(Struct, frozen=True, omit_defaults=True):
+    """What a person was last told about a task's failed queued runs."""
+
+    failures: int = 0  # `QueueTotals.failures` at the time.
+    sent_at: list[float] = field(default_factory=list)  # Of the last few alerts.
+    awaits_recovery: bool = False
+
+
 class Failure(Struct, frozen=True, omit_defaults=True):
     attempts: int = 0  # Failed attempts in a row. Reset when the retries are used up.
+    retry_cause: str = ""  # Of the last of those.
     message: str | None = None  # The cause of a final failure that no success has followed.
     alert: AlertState = AlertState()
+    queue_alert: QueueAlertState = QueueAlertState()
 
 
 class TaskState(Struct, frozen=True, omit_defaults=True):
@@ -189,7 +215,8 @@ class TaskState(Struct, frozen=True, omit_defaults=True):
         return self.definition.id or self.definition.task.name
 
     @property
-    def running(self) -> RunningAttempt | None:
+    def claim(self) -> RunningAttempt | None:
+        """Of a scheduled or manual attempt. `State.running` knows the queued ones too."""
         return self.last_run.running
 
     @property
@@ -277,6 +304,16 @@ class Meta(Struct, omit_defaults=True):
     problems_alert: AlertState = AlertState()
 
 
+class RunError(Struct, frozen=True):
+    """A failed attempt of a queued run."""
+
+    attempt: int
+    started: float
+    message: str
+    output: str
+    type: str = ""
+
+
 class QueuedRun(Struct, frozen=True):
     """A row of the queue."""
 
@@ -287,18 +324,60 @@ class QueuedRun(Struct, frozen=True):
     slot: float  # The due time that it was queued with.
     due: float  # Later than `slot` if it waits for a retry.
     queued_at: float
-    state: Literal["waiting", "running", "failed"] = "waiting"
+    state: RunState = "waiting"
     attempt: int = 1
     started: float = 0
     failed_at: float | None = None  # Stays set while a failed run is retried by hand.
-    message: str = ""
+    message: str = ""  # Of its last failed attempt.
+    priority: int = 0
+    label: str = ""  # What people call it, if its task runs many different functions.
+    waits_for_hit: bool = False  # Being due is not enough: a hit must come after that.
+    token: str = ""  # Random, and new with each claim or replacement.
+    lane: str = MAIN_LANE
+    deadline: float = 0
+    ended: float = 0
+    outcome: str = ""  # Of its last attempt. Empty while that runs.
+    no_retry: bool = False  # It was cancelled while it ran.
+    errors: str = "[]"  # JSON: a list of RunError.
+    value: str | None = None  # JSON.
+
+    @property
+    def running_attempt(self) -> RunningAttempt:
+        return RunningAttempt(
+            self.slot, self.attempt, self.started, self.deadline, QUEUE, 0, self.lane
+        )
+
+    @property
+    def error_list(self) -> list[RunError]:
+        return msgspec.json.decode(self.errors, type=list[RunError])
+
+
+class QueueTotals(Struct, frozen=True):
+    """What stays known of a task's queued runs when their rows are gone."""
+
+    task: str
+    started: float = 0  # This and the next two are of the last attempt that ended.
+    ended: float = 0
+    outcome: Outcome | None = None
+    success: float = 0
+    failures: int = 0  # How often a run has failed for good.
+
+
+class FailedRuns(Struct, frozen=True):
+    count: int  # Zero if all are being retried by hand.
+    newest: list[QueuedRun]  # The last few to fail, newest first.
 
 
 class QueueSummary(Struct, frozen=True):
     """All that the rules need to know of the queue, by task id."""
 
-    first_waiting: dict[str, QueuedRun] = field(default_factory=dict)
-    last_failed: dict[str, QueuedRun] = field(default_factory=dict)
+    # The earliest waiting run of each priority, with and without `waits_for_hit`.
+    waiting: dict[str, list[QueuedRun]] = field(default_factory=dict)
+    running: dict[str, QueuedRun] = field(default_factory=dict)
+    totals: dict[str, QueueTotals] = field(default_factory=dict)
+    failed: dict[str, FailedRuns] = field(default_factory=dict)
+    size: int = 0  # The runs that are waiting, running or failed.
+    error: str = ""  # Why the queue can't be read.
 
 
 class State(Struct):
@@ -317,6 +396,31 @@ class State(Struct):
         if self.meta.file_missing or self.meta.options is None:
             return next((problem.message for problem in self.meta.file_problems), None)
         return None
+
+    def running(self, record: TaskState) -> RunningAttempt | None:
+        """Its attempt that is under way, whether scheduled, manual or queued."""
+        run = self.queue.running.get(record.id)
+        return record.claim or (run.running_attempt if run else None)
+
+    def all_running(self) -> list[tuple[TaskState, RunningAttempt]]:
+        return [(one, attempt) for one in self.tasks.values() if (attempt := self.running(one))]
+
+    def last_run(self, record: TaskState) -> LastRun:
+        last = record.last_run
+        if totals := self.queue.totals.get(record.id):
+            last = replace(last, success=max(last.success or 0, totals.success) or None)
+            if totals.started > (last.started or 0):
+                seconds = totals.ended - totals.started
+                last = replace(
+                    last, started=totals.started, outcome=totals.outcome, seconds=seconds
+                )
+        run = self.queue.running.get(record.id)
+        return replace(last, started=run.started) if run else last
+
+    def lanes(self) -> set[str]:
+        """All whose lock a runner may hold."""
+        running = {attempt.lane for _, attempt in self.all_running()}
+        return {MAIN_LANE, *running, *(record.task.lane for record in self.tasks.values())}
 
     def tasks_with_lost_zone(self) -> list[str]:
         """Those not yet marked as broken. An update of the host, or a move, can drop a zone."""
@@ -352,6 +456,23 @@ class Launch(Struct, omit_defaults=True):
     error: str = ""
 
 
+class Release(Struct, frozen=True, omit_defaults=True):
+    """The tasks file that a runner was started for."""
+
+    path: str  # With its links resolved.
+    digest: str
+    in_shell: bool = False  # The runner has a shell's or script's environment, not the server's.
+
+
+class LaneRequest(Struct, frozen=True, omit_defaults=True):
+    """What the holder of a lane's lock is asked to do. See `core/wake.py`."""
+
+    release: Release  # The one that is to work on the lane.
+    wanted_at: float = 0
+    source: str = ""
+    has_successor: bool = False  # A runner of that release is waiting for the lock.
+
+
 class RequestState(Struct, omit_defaults=True):
     """What hits and logins record. No promise depends on it, so it may be lost."""
 
@@ -361,6 +482,9 @@ class RequestState(Struct, omit_defaults=True):
     document_root: str = ""
     proxy_seen: float = 0
     launches: dict[str, Launch] = field(default_factory=dict)  # By lane.
+    lanes: dict[str, LaneRequest] = field(default_factory=dict)
+    release: Release | None = None  # Of the last hit.
+    release_since: float = 0
     secret: str = ""  # The random key for hashing addresses.
     visitors: dict[str, float] = field(default_factory=dict)  # When each last waited for a task.
     logins: list[tuple[str, float]] = field(default_factory=list)  # Wrong passwords.

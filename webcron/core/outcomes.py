@@ -5,9 +5,9 @@ from webcron.core.chains import trigger_followers
 from webcron.core.models import (
     FAILURES,
     MANUAL,
-    QUEUE,
     AttemptResult,
     HistoryEntry,
+    QueuedRun,
     RunningAttempt,
     State,
     Task,
@@ -25,29 +25,34 @@ INTERRUPTED = AttemptResult(
 def finish(
     state: State, name: str, attempt: RunningAttempt, result: AttemptResult, now: float
 ) -> None:
-    """Apply an attempt's outcome, and queue the alert that it calls for."""
+    """Apply a scheduled or manual attempt's outcome, and add the alert that it calls for."""
     record = state.tasks.get(name)
-    if record and record.running == attempt:
+    if record and record.claim == attempt:
         is_final = is_final_failure(record.task, attempt, result)
         record = record.with_last_run(running=None, outcome=result.outcome, seconds=result.seconds)
-        if attempt.source == QUEUE:  # Its retry or failure is kept in the queue.
-            record = record.with_last_run(queued_end=now)
-            if result.outcome == "ok":
-                record = record.with_last_run(success=attempt.started).with_failure(message=None)
-        elif is_final:
-            record = record.with_failure(message=result.message or result.outcome, attempts=0)
+        if is_final:
+            record = cancel_retries(record).with_failure(message=result.message or result.outcome)
         else:
             record = _after_outcome(record, attempt, result, now)
         state.tasks[name] = alerts.after_attempt(state, record, attempt, result, is_final, now)
-        if result.outcome == "ok" and attempt.source != QUEUE:
+        if result.outcome == "ok":
             trigger_followers(state, name, attempt.slot, now)
 
 
-def history_entry(name: str, attempt: RunningAttempt, result: AttemptResult) -> HistoryEntry:
-    start = (name, attempt.slot, attempt.attempt, attempt.started, result.seconds)
-    return HistoryEntry(
-        *start, result.outcome, result.message, result.output, attempt.source, attempt.missed
-    )
+_RESULT_FIELDS = [name for name in AttemptResult.__struct_fields__ if name != "never_began"]
+
+
+def history_entry(
+    name: str, attempt: RunningAttempt, result: AttemptResult, run: QueuedRun | None = None
+) -> HistoryEntry:
+    fields = {field: getattr(result, field) for field in _RESULT_FIELDS}
+    fields |= {"key": run.key, "args": run.args, "label": run.label} if run else {}
+    fields |= {"source": attempt.source, "missed": attempt.missed}
+    return HistoryEntry(name, attempt.slot, attempt.attempt, attempt.started, **fields)
+
+
+def result_in(entry: HistoryEntry) -> AttemptResult:
+    return AttemptResult(**{field: getattr(entry, field) for field in _RESULT_FIELDS})
 
 
 def is_final_failure(task: Task, attempt: RunningAttempt, result: AttemptResult) -> bool:
@@ -74,7 +79,10 @@ def _after_outcome(
     if overridden:
         return record
     retry_at = retry_time(record.task, attempt, result, now)
-    return record.with_failure(attempts=attempt.attempt).with_position(retry_at=retry_at)
+    cause = result.message or result.outcome
+    return record.with_failure(attempts=attempt.attempt, retry_cause=cause).with_position(
+        retry_at=retry_at
+    )
 
 
 def retry_time(task: Task, attempt: RunningAttempt, result: AttemptResult, now: float) -> float:

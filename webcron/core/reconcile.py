@@ -56,7 +56,7 @@ def apply_file(state: State, parsed: ParsedFile, now: float) -> None:
             state.tasks[name] = state.tasks[name].with_definition(broken=True)
         return
     state.meta.options = parsed.options
-    before, state.tasks = _apply_renames(state.tasks, parsed), {}
+    before, state.tasks = _apply_renames(state, parsed), {}
     ids = {record.id for record in before.values()}
     for name, raw_entry in parsed.raw_entries.items():
         record = _bring_back(before.pop(name) if name in before else new_task(name, now, ids), now)
@@ -86,10 +86,10 @@ def note_file_read(meta: Meta, path: str, digest: str, now: float) -> None:
     meta.file_digest, meta.file_path = digest, path
 
 
-def _apply_renames(tasks: dict[str, TaskState], parsed: ParsedFile) -> dict[str, TaskState]:
+def _apply_renames(state: State, parsed: ParsedFile) -> dict[str, TaskState]:
     # The former name counts too, so that an older file in a rolling deploy finds its task.
+    tasks, renames = dict(state.tasks), {}
     former = {r.definition.former_name: name for name, r in tasks.items() if not r.is_removed}
-    tasks, renames = dict(tasks), {}
     for new in parsed.raw_entries:
         old, present = parsed.renamed_from.get(new, ""), tasks.get(new)
         if old not in tasks and present is None:
@@ -97,9 +97,9 @@ def _apply_renames(tasks: dict[str, TaskState], parsed: ParsedFile) -> dict[str,
         if old not in tasks or old in parsed.raw_entries:
             continue
         has_own_past = present and (
-            present.last_run.outcome or present.definition.former_name == old
+            state.last_run(present).outcome or present.definition.former_name == old
         )
-        if present and (present.running or (has_own_past and not present.is_removed)):
+        if present and (state.running(present) or (has_own_past and not present.is_removed)):
             continue
         record, renames[old] = tasks.pop(old), new
         task = replace(record.task, name=new)
@@ -204,9 +204,11 @@ def _drop_overdue(record: TaskState, until: float) -> TaskState:
     """Overdue slots that will never run are counted, for the next run to report."""
     overdue = count_unrun(record, until + 0.001) if record.is_active else 0
     position = record.position
-    dropped = position.dropped_slots + overdue + len(position.triggers)
+    dropped = position.dropped_slots + overdue + len(position.triggers + position.held_triggers)
     next_slot = None if position.triggers else position.next_slot
-    return record.with_position(dropped_slots=dropped, triggers=[], next_slot=next_slot)
+    return record.with_position(
+        dropped_slots=dropped, triggers=[], held_triggers=[], next_slot=next_slot
+    )
 
 
 def set_paused(record: TaskState, paused: bool, now: float) -> TaskState:

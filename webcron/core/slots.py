@@ -97,4 +97,4 @@ def use_slot(record: TaskState, slot: float, now: float) -> TaskState:
 
 
 def cancel_retries(record: TaskState) -> TaskState:
-    return record.with_failure(attempts=0).with_position(retry_at=None)
+    return record.with_failure(attempts=0, retry_cause="").with_position(retry_at=None)

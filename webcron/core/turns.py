@@ -1,42 +1,107 @@
-"""Whose turn it is in a lane."""
+"""Whose turn it is in a lane, and whether it fits into the pass's budget."""
 
+import math
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from webcron.core import chains
 from webcron.core.claims import PassRules
-from webcron.core.due import MAX_EARLY, is_due, next_due
-from webcron.core.models import State, Task, TaskState
+from webcron.core.due import MAX_EARLY, gap_end, is_due, next_due, requested_at, waiting_runs
+from webcron.core.models import MANUAL, QueuedRun, State, Task, TaskState
 
 
-def has_backlog(record: TaskState, since: float) -> bool:
-    """Whether it has a further slot from before `since`, or from the task that it follows."""
-    position = record.position
-    is_waiting = position.retry_at is not None or position.reschedule_at is not None
-    is_behind = record.task.catch_up > 1 and (record.next_slot or since) < since
-    return not is_waiting and (is_behind or bool(position.triggers))
+class Turn(NamedTuple):
+    kind: Literal["follower", "manual", "scheduled", "queued"]
+    name: str
+    run: QueuedRun | None = None
 
 
-def due_tasks(state: State, now: float, rules: PassRules) -> list[str]:
-    """The longest overdue first, then in file order. A backlog counts from its last turn."""
-
-    def waiting_since(record: TaskState) -> float:
-        last_turn = record.last_run.scheduled_start if record.task.catch_up > 1 else None
-        return max(next_due(record) or 0, last_turn or 0)
-
-    # A quick filter, because the first task waits for this. It must pass all that `is_due` does.
-    in_lane = [
+def next_round(state: State, now: float, rules: PassRules) -> list[Turn]:
+    """All that a pass could start now, in order. It asks again after a queued run or a leader."""
+    if state.file_error:
+        return []
+    # A quick filter, because the first task waits for this. It must pass all that has a turn.
+    records = [
         record
         for record in state.tasks.values()
         if (
-            (record.position.next_slot or 0) <= now + MAX_EARLY
+            (record.position.next_slot or math.inf) <= now + MAX_EARLY
             or record.position.retry_at is not None
             or record.position.reschedule_at is not None
+            or record.last_run.requested_at is not None
         )
         and record.task.lane == rules.lane
+        and not chains.blocker(state, record, now)
     ]
-    due = sorted(
-        (one for one in in_lane if is_due(one, now, rules.no_early_start)), key=waiting_since
+    steps = [one.task.name for one in records if chains.is_next_step(state, one)]
+    first = [Turn("follower", name) for name in steps]
+    first += [Turn("manual", one.task.name) for one in records if requested_at(one) is not None]
+    due = [one for one in records if _is_wanted(state, one, now, rules)]
+    due.sort(key=lambda record: _waiting_since(state, record))
+    scheduled = [Turn("scheduled", one.task.name) for one in due if one.task.name not in steps]
+    queued = [] if rules.source == MANUAL else _queued_turns(state, now, rules)
+    if queued and due and _queue_goes_first(state, queued, due[0]):
+        return first + queued + scheduled
+    return first + scheduled + queued
+
+
+def _is_wanted(state: State, record: TaskState, now: float, rules: PassRules) -> bool:
+    """A task gets one turn for each wanted-at time, and more only for a backlog."""
+    wanted_at, position = min(rules.wanted_at, now), record.position
+    if not is_due(state, record, wanted_at, rules.no_early_start):
+        return False
+    is_waiting = position.retry_at is not None or position.reschedule_at is not None
+    has_backlog = record.task.catch_up > 1 and (record.next_slot or math.inf) <= wanted_at
+    has_had_turn = rules.wanted_at <= (record.last_run.scheduled_start or 0) <= now
+    return not has_had_turn or (has_backlog and not is_waiting)
+
+
+def _waiting_since(state: State, record: TaskState) -> float:
+    """A backlog counts from its last turn."""
+    last_turn = record.last_run.scheduled_start if record.task.catch_up > 1 else None
+    return max(next_due(state, record) or 0, last_turn or 0)
+
+
+def _queued_turns(state: State, now: float, rules: PassRules) -> list[Turn]:
+    runs = []
+    for record in map(state.by_id, state.queue.waiting):
+        if record and record.task.lane == rules.lane and gap_end(state, record) <= now:
+            due = [
+                (run, record.task.name)
+                for run in waiting_runs(state, record)
+                if run.due <= (min(rules.wanted_at, now) if run.waits_for_hit else now)
+            ]
+            runs += due if due and not chains.blocker(state, record, now) else []
+    runs.sort(key=lambda pair: (-pair[0].priority, pair[0].due, pair[0].id))
+    return [Turn("queued", name, run) for run, name in runs]
+
+
+def _queue_goes_first(state: State, queued: list[Turn], oldest: TaskState) -> bool:
+    """The longest overdue goes first, but a scheduled task waits for one queued run at most."""
+    since = _waiting_since(state, oldest)
+    ends = (
+        totals.ended
+        for totals in state.queue.totals.values()
+        if (record := state.by_id(totals.task)) and record.task.lane == oldest.task.lane
     )
-    return [] if state.file_error else [record.task.name for record in due]
+    is_older = any(turn.run and turn.run.due < since for turn in queued)
+    return is_older and max(ends, default=0) < since
 
 
-def fits_budget(task: Task, budget: float, left: float, background: bool) -> bool:
-    """Whether a pass may start this task after another one. Without background it is cut to fit."""
-    return left > 0 if background else left > task.timeout or left >= 0.9 * budget
+def fits_budget(
+    turn: Turn,
+    task: Task,
+    budget: float,
+    left: float,
+    *,
+    background: bool,
+    longest_recent_run: Callable[[], float | None],
+) -> bool:
+    """Whether a pass may take this turn after another. Without background it is cut to fit."""
+    if background:
+        return left > 0 or turn.kind == "follower"
+    if left > task.timeout:
+        return True
+    if turn.run and left >= budget / 2 and (longest := longest_recent_run()) is not None:
+        return longest < budget / 2
+    return left >= 0.9 * budget

@@ -15,7 +15,11 @@ def run_upkeep(state: State, now: float) -> list[str]:
     expired = []
     for name, record in list(state.tasks.items()):
         removed_at = record.definition.removed_at
-        if removed_at is not None and now - removed_at > KEEP_REMOVED_FOR and not record.running:
+        if (
+            removed_at is not None
+            and now - removed_at > KEEP_REMOVED_FOR
+            and not state.running(record)
+        ):
             expired.append(record.id)
             del state.tasks[name]
         elif clock_was_corrected(record, now):

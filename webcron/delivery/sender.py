@@ -21,10 +21,10 @@ GATHER_DELAYS = (4, 15, 60)  # For more failures to join the first, second and l
 
 class Sender:
     def __init__(
-        self, state_store: StateStore, hit_at: float, *, background: bool, manual: bool
+        self, state_store: StateStore, hit_at: float, *, background: bool, is_hit: bool
     ) -> None:
         self._state_store, self._store = state_store, state_store.store
-        self._hit_at, self._background, self._manual = hit_at, background, manual
+        self._hit_at, self._background, self._is_hit = hit_at, background, is_hit
         self._delays = iter(GATHER_DELAYS)
         self._gathering_until = 0.0
         self.has_work = False  # An alert was due when the pass began, and may not be queued yet.
@@ -39,10 +39,13 @@ class Sender:
         requests = read_request_state(self._store)
 
         def edit(state: State) -> list[Alert]:
-            check_notify(state, os.environ)
-            if self._manual:
-                return []
+            if self._is_hit:  # A shell may lack the variables that the server has.
+                check_notify(state, os.environ)
             now = time.time()
+            if self._store.has_queue():
+                from webcron.core.queuehealth import add_due_alerts
+
+                add_due_alerts(state, now)
             alerts.add_due(
                 state, health.assess(state, requests, state.meta.host_problems, now), now
             )
@@ -64,7 +67,7 @@ class Sender:
         """Call before each task. If an alert waits, a forked helper sends it meanwhile."""
         now, queue = time.time(), self._state_store.state.alerts
         waiting = [alert for alert in queue if alert.try_at <= now]
-        if not (waiting or self.has_work) or now < self._gathering_until or self._manual:
+        if not (waiting or self.has_work) or now < self._gathering_until:
             return
         self.has_work = False
         self._state_store.flush()  # Or the helper would inherit the change, and save it too.

@@ -8,11 +8,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from webcron.core import ratelimit
+from webcron.core import ratelimit, wake
 from webcron.core.duetimes import DueTimes, due_times
 from webcron.core.health import RUNNER_DIED
 from webcron.core.hits import add_hit
-from webcron.core.models import Launch, RequestState
+from webcron.core.models import MAIN_LANE, PAGE_SOURCES, TIMER, Launch, Release, RequestState
 from webcron.delivery.notifycheck import is_checked
 from webcron.dispatch.duecache import (
     DueCache,
@@ -22,8 +22,10 @@ from webcron.dispatch.duecache import (
     watched_files,
 )
 from webcron.dispatch.launch import Reply, hand_over, runner_args
+from webcron.runner.protocol import Hit, RunnerArgs
+from webcron.runner.wakeup import lock_or_ask
 from webcron.settings import Settings, TasksPath, working_folder
-from webcron.store import Lock, Store, StoreError
+from webcron.store import Store, StoreError
 from webcron.store.requeststate import (
     RequestInfo,
     read_request_state,
@@ -31,6 +33,7 @@ from webcron.store.requeststate import (
     record_launch_error,
     update_request_state,
 )
+from webcron.store.snapshot import FORMAT
 from webcron.store.state import StateStore
 from webcron.tasksfile import TasksFile
 
@@ -54,18 +57,21 @@ class Dispatcher:
         return [*map(file_signature, self._files)]
 
     def is_idle(self) -> bool:
+        """For a hit, which it counts towards "stay_awake"."""
         cache, now = self.cache, time.time()
         if cache.due.stay_awake and not 0 <= now - self._awake_checked < CHECK_TIMER_EVERY:
             self._stay_awake(now)
+        return self.has_nothing_due(now)
+
+    def has_nothing_due(self, now: float) -> bool:
+        cache = self.cache
         return cache.created <= now < cache.idle_until and cache.signatures == self.signatures()
 
     def _stay_awake(self, now: float) -> None:
         from webcron.runner import awake
 
-        self._awake_checked = now
-        awake.extend(
-            self.settings, runner_args(self.settings, "timer"), self.cache.due, self.cache.created
-        )
+        self._awake_checked, release = now, Release(os.path.realpath(self.settings.tasks), "")
+        awake.extend(self.settings, runner_args(self.settings, TIMER, release), self.cache.due)
 
     def hit(
         self,
@@ -77,53 +83,63 @@ class Dispatcher:
         """`visitor` is the address behind a page view."""
         if self.is_idle():
             return Reply("idle")
-        try:
-            with self.settings.open_store() as store:
-                reply = self._dispatch(store, source, wait, request, visitor)
-        except StoreError as error:
-            self.cache = DueCache()
-            return Reply("error", error=str(error))
+        reply = self.wake(runner_args(self.settings, source), wait, request, visitor)
         if self.cache.due.stay_awake and reply.status in ("idle", "busy"):  # Else the runner does.
             self._stay_awake(time.time())
         return reply
 
+    def wake(
+        self,
+        args: RunnerArgs,
+        wait: float | None,
+        request: RequestInfo | None,
+        visitor: str | None = None,
+    ) -> Reply:
+        """Start the lanes that have work. With no `request`, this doesn't count as a hit."""
+        try:
+            with self.settings.open_store() as store:
+                return self._dispatch(store, args, wait, request, visitor)
+        except StoreError as error:
+            self.cache = DueCache()
+            return Reply("error", error=str(error))
+
     def _dispatch(
         self,
         store: Store,
-        source: str,
+        args: RunnerArgs,
         wait: float | None,
-        request: RequestInfo,
+        request: RequestInfo | None,
         visitor: str | None,
     ) -> Reply:
-        hit_at = time.time()
-        self._refresh_cache(store, request)
+        self.refresh_cache(store, args, request)
         tried: set[str] = set()
         is_busy = False
-        while lanes := [
-            lane for lane in self.cache.due.due_lanes(time.time()) if lane not in tried
-        ]:
+        while lanes := [one for one in self.cache.due.due_lanes(time.time()) if one not in tried]:
             if self._waited_recently(store, visitor):
                 break
             tried.add(lanes[0])
-            if (lock := store.lock_for_hit(lanes[0], background=self.settings.background)) is None:
+            args.wanted_at = time.time()
+            if (lock := lock_or_ask(store, lanes[0], args)) is None:
                 is_busy = True
                 continue
             # A pass may have ended since the cache was filled. No watched file shows that with a
             # database, or if the pass only cleared its launch, which the cache has as the time 0.
             may_be_stale = self.settings.in_database or not self.cache.due.work_at.get(lock.lane)
-            self._refresh_cache(store, request, force=may_be_stale)
+            self.refresh_cache(store, args, request, force=may_be_stale)
             if lock.lane in (due := self.cache.due).due_lanes(time.time()):
-                reply = self._start_pass(store, lock, due, source, hit_at, wait, visitor)
+                reply = self._start_pass(store, replace(args, lock=lock), due, wait, visitor)
                 return Reply("busy") if is_busy and reply.status == "idle" else reply
             store.unlock(lock)
             # An enqueue may have found us holding the lock.
             if self.signatures() != self.cache.signatures:
                 tried.remove(lock.lane)
-                self._refresh_cache(store, request)
+                self.refresh_cache(store, args, request)
         error = self.cache.due.error
         return Reply("busy") if is_busy else Reply("error" if error else "idle", error=error)
 
-    def _refresh_cache(self, store: Store, request: RequestInfo, *, force: bool = False) -> None:
+    def refresh_cache(
+        self, store: Store, args: RunnerArgs, request: RequestInfo | None, *, force: bool = False
+    ) -> None:
         # Taken first, so that a change that comes while we read shows as a new signature.
         signatures, now = self.signatures(), time.time()
         if not force and self.cache.is_fresh(now) and signatures == self.cache.signatures:
@@ -131,7 +147,11 @@ class Dispatcher:
         file, state_store = TasksFile(self.settings.tasks), StateStore(store)
         if file.missing and state_store.snapshot_raw is None:
             raise StoreError(file.error)  # Probably the wrong folder, so create no store in it.
-        state, requests = state_store.state, record_hit(store, request, now)
+        state = state_store.state
+        if request is None:
+            requests = read_request_state(store)
+        else:
+            requests = record_hit(store, request, args.release, args.event_at)
         host_problems = self.settings.host_problems(requests.document_root)
         is_synced = file.is_synced(state) and is_checked(state, self.settings.read_variables())
         due = due_times(
@@ -140,8 +160,12 @@ class Dispatcher:
             host_problems,
             now,
             is_synced=is_synced,
-            allows_timer=self.settings.allows_timer,
+            may_detach=self.settings.may_detach,
         )
+        if (
+            state_store.format < FORMAT
+        ):  # One runner migrates the store, and starts the other lanes.
+            due = replace(due, work_at={MAIN_LANE: 0})
         due = replace(due, revision=state_store.revision)
         self.cache = new_cache(self.settings, due, signatures, now)
 
@@ -151,56 +175,47 @@ class Dispatcher:
         return ratelimit.waited_recently(read_request_state(store), visitor, time.time())
 
     def _start_pass(
-        self,
-        store: Store,
-        lock: Lock,
-        due: DueTimes,
-        source: str,
-        hit_at: float,
-        wait: float | None,
-        visitor: str | None,
+        self, store: Store, args: RunnerArgs, due: DueTimes, wait: float | None, visitor: str | None
     ) -> Reply:
         settings, signatures, now = self.settings, self.signatures(), time.time()
-        launch = Launch(os.urandom(8).hex(), now)
-        back_off = 0 if source == "cli" else BACK_OFF if visitor is None else PAGE_BACK_OFF
-        requests = update_request_state(store, lambda r: _record_launch(r, lock, launch, back_off))
-        if (last := requests.launches[lock.lane]).id != launch.id:
+        assert args.lock
+        lane, launch = args.lock.lane, Launch(os.urandom(8).hex(), now)
+        requests = update_request_state(store, lambda r: _record_launch(r, lane, launch, args))
+        if (last := requests.launches[lane]).id != launch.id:
             return Reply("error", error=last.error or RUNNER_DIED)
-        args = runner_args(
-            settings,
-            source,
-            lock=lock,
-            due=replace(due, problems=[], error=None),  # Messages stay off the command line.
-            is_hit=True,
-            one_task=visitor is not None and not settings.background,
-            host_problems=settings.host_problems(requests.document_root),
-        )
-        args.hit_at = hit_at
+        # Messages stay off the command line.
+        due = replace(due, problems=[], error=None)
+        args.hit, args.wanted_at = Hit(settings.host_problems(requests.document_root), due), now
         try:
             runner = hand_over(settings, store, args, wait if settings.background else None)
         except StoreError as error:
-            record_launch_error(store, lock.lane, launch.id, str(error))
+            record_launch_error(store, lane, launch.id, str(error))
             raise
         reply = runner.reply
         if runner.due and settings.in_database:  # Or the next hit would wake the database to ask.
             self.cache = new_cache(settings, runner.due, signatures, now)
         with suppress(StoreError):
             if reply.error:
-                record_launch_error(store, lock.lane, launch.id, reply.error)
+                record_launch_error(store, lane, launch.id, reply.error)
             if visitor is not None and any(run.outcome != "skipped" for run in reply.runs):
                 update_request_state(store, lambda r: ratelimit.record_wait(r, visitor, now))
         return reply
 
 
 def _record_launch(
-    requests: RequestState, lock: Lock, launch: Launch, back_off: float
+    requests: RequestState, lane: str, launch: Launch, args: RunnerArgs
 ) -> RequestState:
     """In the store, because under CGI a worker remembers nothing from one hit to the next."""
-    failed = requests.launches.get(lock.lane)  # We hold the lock, so that runner is gone.
+    is_page = args.source in PAGE_SOURCES
+    back_off = 0 if args.source == "cli" else PAGE_BACK_OFF if is_page else BACK_OFF
+    failed = requests.launches.get(lane)  # We hold the lock, so that runner is gone.
     if not failed or not 0 <= launch.at - failed.at < back_off:
         launch.error = (failed.error or RUNNER_DIED) if failed else ""
-        requests.launches[lock.lane] = launch
-        add_hit(requests, launch.at)
+        requests.launches[lane] = launch
+        wake.occupy(requests, lane, args.release)
+        if args.source != TIMER:
+            add_hit(requests, launch.at)
+            wake.note_release(requests, args.release, args.event_at)
     return requests
 
 

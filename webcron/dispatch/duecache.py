@@ -7,8 +7,7 @@ from msgspec import Struct, field
 
 from webcron.core.duetimes import DueTimes
 from webcron.settings import Settings
-from webcron.store.base import STATE
-from webcron.store.local import change_signal
+from webcron.store.local import can_signal, change_signal
 from webcron.store.requeststate import RECORD_HITS_EVERY
 
 DATABASE_CACHE_SECONDS = 15 * 60  # Long, so that a database that sleeps when idle can do so.
@@ -28,9 +27,7 @@ class DueCache(Struct, frozen=True):
 
 
 def watched_files(settings: Settings) -> list[str]:
-    store = settings.store
-    state = change_signal(store) if settings.in_database else os.path.join(store, STATE)
-    return [str(settings.tasks), state]
+    return [str(settings.tasks), change_signal(settings.store)]
 
 
 def file_signature(path: str) -> FileSignature:
@@ -46,6 +43,8 @@ def new_cache(
 ) -> DueCache:
     """`signatures` and `now` must be from before the store was read."""
     lifetime = DATABASE_CACHE_SECONDS if settings.in_database else RECORD_HITS_EVERY
+    if settings.in_database and not can_signal(settings.store):
+        lifetime = 0  # Nothing could tell this worker of a queued run.
     expires = min([now + lifetime, *(t for t in map(_reliable_from, signatures) if t > now)])
     work_at = min(due.work_at.values(), default=math.inf)
     return DueCache(due, signatures, now, expires, 0 if due.error else min(expires, work_at))

@@ -11,13 +11,14 @@ from msgspec import Struct, field
 
 from webcron.core.duetimes import MAX_MESSAGE_BYTES, DueTimes
 from webcron.core.health import RUNNER_DIED
-from webcron.core.models import HistoryEntry
+from webcron.core.models import QUEUE, HistoryEntry, Release
 from webcron.core.text import shorten_bytes
 from webcron.dispatch import serverlog
-from webcron.runner.protocol import Progress, RunnerArgs
+from webcron.runner.protocol import Progress, RunnerArgs, release_of
 from webcron.runner.spawn import spawn_runner
 from webcron.settings import Settings
 from webcron.store import Store, StoreError
+from webcron.tasksfile import TasksFile
 
 MAX_REPLY_SIZE = 2000
 
@@ -55,6 +56,7 @@ class RunnerProcess:
         self.due: DueTimes | None = None
         self.pids: dict[str, int] = {}  # Of the lanes whose pass is under way.
         self._pending: dict[str, int] = {}
+        self._queued = 0
         self._unfinished, self._found_busy_lane = 1, False
         self._unread = self._last_stray_line = b""
         try:
@@ -88,7 +90,7 @@ class RunnerProcess:
     def _apply(self, progress: Progress) -> None:
         reply = self.reply
         self.due, reply.error = progress.due or self.due, reply.error or progress.error
-        self._unfinished += progress.more_runners - progress.ended
+        self._unfinished += progress.more_runners - progress.over
         self._found_busy_lane |= progress.busy
         if progress.pid:
             self.pids[progress.lane] = progress.pid
@@ -98,8 +100,12 @@ class RunnerProcess:
             serverlog.write(progress.log)
         if progress.pending is not None:
             self._pending[progress.lane] = progress.pending
-            reply.pending = sum(self._pending.values())
-        if progress.ended:
+        if progress.queued is not None:
+            self._queued = progress.queued
+        elif progress.run and progress.run.source == QUEUE:
+            self._queued = max(0, self._queued - 1)
+        reply.pending = sum(self._pending.values()) + self._queued
+        if progress.over:
             self.pids.pop(progress.lane, None)
         if self._unfinished:
             return
@@ -128,13 +134,19 @@ def hand_over(
     return runner
 
 
-def runner_args(settings: Settings, source: str, **fields: Any) -> RunnerArgs:
+def runner_args(settings: Settings, source: str, release: Release | None = None) -> RunnerArgs:
     return RunnerArgs(
         tasks=str(settings.tasks),
+        release=release or release_of(TasksFile(settings.tasks)),
         source=source,
-        hit_at=time.time(),
+        event_at=time.time(),
         background=settings.background,
-        allows_timer=settings.allows_timer,
+        may_detach=settings.may_detach,
         server_log=serverlog.descriptor(source),
-        **fields,
     )
+
+
+def args_without_hit(settings: Settings, source: str) -> RunnerArgs:
+    """For `enqueue` or a manual run. From a shell, its runner leaves a hit's work to the server."""
+    release = release_of(TasksFile(settings.tasks), in_shell=not serverlog.is_in_server())
+    return runner_args(settings, source, release)

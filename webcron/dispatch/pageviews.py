@@ -8,9 +8,11 @@ from webcron.core.text import one_line
 from webcron.dispatch.dispatcher import PAGE_BACK_OFF, Dispatcher
 from webcron.dispatch.duecache import FileSignature, new_cache
 from webcron.dispatch.launch import Reply, RunnerProcess, runner_args
+from webcron.runner.protocol import Hit
+from webcron.store.local import can_signal
 from webcron.store.requeststate import RequestInfo
 
-DATABASE_BUSY_BACK_OFF = 5
+DATABASE_BACK_OFF, FOLDER_BACK_OFF = 5, 0.05  # After finding a lane busy, which takes a write.
 
 
 class PageViews:
@@ -36,8 +38,11 @@ class PageViews:
             self._handle_reply(Reply("error", error=f"Unexpected {type(error).__name__}: {error}"))
 
     def _handle_reply(self, reply: Reply) -> None:
-        if reply.error or (reply.status == "busy" and self._settings.in_database):
-            seconds = PAGE_BACK_OFF if reply.error else DATABASE_BUSY_BACK_OFF
+        busy = DATABASE_BACK_OFF if self._settings.in_database else FOLDER_BACK_OFF
+        seconds = PAGE_BACK_OFF if reply.error else busy if reply.status == "busy" else 0
+        if self._settings.in_database and not can_signal(self._settings.store):
+            seconds = max(seconds, DATABASE_BACK_OFF)  # Or each page view would ask the database.
+        if seconds:
             self._back_off = (time.monotonic() + seconds, self._dispatcher.signatures())
         if reply.error and reply.error != self._logged_error:
             logging.getLogger("webcron").error("webcron: %s", one_line(reply.error))
@@ -52,9 +57,8 @@ class PageViews:
             if self._collect_last_runner() and not self._dispatcher.is_idle():
                 self._launched = self._dispatcher.signatures(), time.time()
                 problems = self._settings.host_problems(request.document_root)
-                args = runner_args(
-                    self._settings, source, request=request, is_hit=True, host_problems=problems
-                )
+                args = runner_args(self._settings, source)
+                args.hit, args.wanted_at = Hit(problems, request=request), args.event_at
                 self._runner = RunnerProcess(self._settings, args)
         finally:
             self._mutex.release()
@@ -76,7 +80,7 @@ class PageViews:
     def _has_work_beside(self, runner: RunnerProcess) -> bool:
         """Whether a lane other than the runner's own, or an edit, needs a runner now."""
         signatures, launched_at = self._launched
-        if runner.due is None or time.time() < launched_at + DATABASE_BUSY_BACK_OFF:
+        if runner.due is None or time.time() < launched_at + DATABASE_BACK_OFF:
             return False
         lanes = set(runner.due.due_lanes(time.time())) - runner.pids.keys()
         return bool(lanes) or signatures != self._dispatcher.signatures()

@@ -6,14 +6,20 @@ import sys
 from contextlib import suppress
 from functools import cache
 
+from webcron.core.models import PAGE_SOURCES
+
 _SERVERS = {"uvicorn", "hypercorn", "daphne", "granian", "waitress", "uwsgi", "mod_wsgi"}
 _SERVERS |= {"gunicorn.arbiter", "django.core.servers.basehttp"}
 _SERVER_VARIABLES = {"IN_PASSENGER", "WERKZEUG_SERVER_FD"}
-_HTTP_SOURCES = ("tick", "image", "include", "middleware")
+_HTTP_SOURCES = ("tick", *PAGE_SOURCES)
 
 
 def _is_lasting_server() -> bool:
     return any(name in sys.modules for name in _SERVERS) or any(map(os.getenv, _SERVER_VARIABLES))
+
+
+def is_in_server() -> bool:
+    return _is_lasting_server() or "GATEWAY_INTERFACE" in os.environ
 
 
 def is_wanted(source: str) -> bool:

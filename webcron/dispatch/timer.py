@@ -1,92 +1,80 @@
-"""The timer of "stay_awake": a sleeping process that starts runners between hits.
+"""The timer of "stay_awake": it sleeps, and then does what a hit does, without counting as one."""
 
-It never opens the store. Runners write the due times to a local file, which it watches.
-"""
-
+import fcntl
 import gc
 import os
 import signal
 import time
 from contextlib import suppress
-from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
-from webcron.dispatch.duecache import FileSignature, file_signature
+from webcron.core import wake
+from webcron.core.models import TIMER
+from webcron.dispatch.dispatcher import Dispatcher
+from webcron.dispatch.launch import Reply, runner_args
 from webcron.runner import awake
-from webcron.runner.spawn import spawn_runner, without_hit
+from webcron.runner.protocol import RunnerArgs, release_of
+from webcron.runner.wakeup import is_in_place
 from webcron.settings import Settings
-from webcron.store import StoreError, files
-from webcron.store.local import change_signal, local_path
+from webcron.store import StoreError
+from webcron.store.local import local_path
+from webcron.store.requeststate import read_request_state
+from webcron.tasksfile import TasksFile
 
 POLL_EVERY = 0.25
-COARSE_FILE_TIME = 0.02
-MIN_WAKE_INTERVAL = 0.5  # For one lane, so that a task that is always due can't spin.
-RECHECK_AFTER = 30  # A lane whose time has not moved has a long task, or its runner was killed.
+# While a lane has work, so that a task that is always due can't spin; and after an error.
+BUSY_INTERVAL, ERROR_INTERVAL = 0.5, 2
 
 
 def main(argument: str) -> None:
     gc.enable()
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    args = msgspec.json.decode(argument, type=awake.TimerArgs)
-    timer, lock = Timer(args), args.lock
-    if lock is None:
-        time.sleep(2 * POLL_EVERY)  # For the outdated timer to see its new tag, and exit.
-        lock = files.try_lock(timer.folder / awake.LOCK)
-    while lock is not None:
-        while timer.is_needed():
-            timer.wake_or_sleep()
-        os.close(lock)
-        # A hit that saw the lock held just now has started no timer, so look once more.
-        lock = files.try_lock(timer.folder / awake.LOCK) if timer.is_needed() else None
+    args, lock, span = msgspec.json.decode(argument, type=tuple[RunnerArgs, int, float])
+    timer = Timer(args, lock, span)
+    time.sleep(POLL_EVERY)  # What is due now belongs to the hit that started us.
+    with suppress(OSError):  # Its file or its release is gone, or another timer has the lock.
+        while True:
+            while timer.is_needed():
+                timer.wake_and_sleep()
+            fcntl.flock(lock, fcntl.LOCK_UN)
+            # Whoever saw the lock held just now has started no timer, so look once more.
+            if not timer.is_needed():
+                return
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 class Timer:
-    def __init__(self, args: awake.TimerArgs) -> None:
-        self._args, self._due, self._due_at = args, args.due, args.read_at
-        self._settings = Settings(args.runner.tasks)
-        self.folder = Path(local_path(self._settings.store))
-        self._watched = [args.runner.tasks, change_signal(self._settings.store)]
-        signatures = [*map(file_signature, self._watched)]
-        has_changed = signatures[0] is None or any(map(self._is_newer, signatures))
-        self._signatures = None if has_changed else signatures
-        self._due_signature: object = None
-        # For each lane: the due time that a runner was last started for, and when. What is due
-        # already belongs to the runner or the hit that started this timer.
-        started = args.runner.hit_at
-        in_progress = args.due.work_at.items() if args.has_runner else ()
-        self._woken = {lane: (at, started) for lane, at in in_progress if at <= started}
-
-    def _is_newer(self, signature: FileSignature) -> bool:
-        return signature is not None and signature[0] / 1e9 >= self._due_at - COARSE_FILE_TIME
+    def __init__(self, args: RunnerArgs, lock: int, span: float) -> None:
+        self._args, self._lock, self._span = args, lock, span
+        self._dispatcher = Dispatcher(Settings(args.tasks))
 
     def is_needed(self) -> bool:
-        signature = file_signature(str(self.folder / awake.DUE))
-        if signature and signature != self._due_signature:
-            self._due_signature = signature
-            if self._is_newer(signature):
-                self._due = awake.read_due(self.folder) or self._due
-        is_current = awake.read_tag(self.folder) == self._args.tag
-        return is_current and awake.has_work_in_span(self.folder, self._due)
+        file, now, release = os.fstat(self._lock), time.time(), self._args.release
+        path = os.path.join(local_path(self._dispatcher.settings.store), awake.LAST_HIT)
+        is_own = os.path.samestat(file, os.stat(path)) and is_in_place(self._args.tasks, release)
+        if not (is_own and file.st_mtime - 60 <= now <= file.st_mtime + self._span):
+            return False
+        if self._dispatcher.has_nothing_due(now):
+            due = self._dispatcher.cache.due
+            return bool(due.stay_awake) and awake.has_work(due, file.st_mtime + self._span)
+        with suppress(StoreError), self._dispatcher.settings.open_store() as store:
+            self._dispatcher.refresh_cache(store, self._args, None)
+            # Another machine may have had a later hit, with another tasks file.
+            release, requests = release_of(TasksFile(self._args.tasks)), read_request_state(store)
+            is_outdated = wake.is_outdated(requests, release, file.st_mtime + 1, now)
+            return bool(self._dispatcher.cache.due.stay_awake) and not is_outdated
+        return True
 
-    def wake_or_sleep(self) -> None:
-        now, signatures = time.time(), [*map(file_signature, self._watched)]
-        times = [self._wake_at(lane, at, now) for lane, at in self._due.work_at.items()]
-        if signatures == self._signatures and all(at > now for at in times):
-            time.sleep(min([POLL_EVERY, *(at - now + 0.001 for at in times)]))
-            return
-        has_changed, self._signatures = signatures != self._signatures, signatures
-        for lane in self._due.due_lanes(now):
-            self._woken[lane] = (self._due.work_at[lane], now)
-        with suppress(OSError, StoreError):  # The next hit meets the same error, and reports it.
-            spawn_runner(self._settings, without_hit(self._args.runner, "timer")).close()
-        time.sleep(POLL_EVERY if has_changed else 0)
-
-    def _wake_at(self, lane: str, due: float, now: float) -> float:
-        woken_for, woken_at = self._woken.get(lane, (None, 0))
-        if woken_at > now or (not due and woken_for != due):  # Zero: the lane's pass is under way.
-            woken_for, woken_at = self._woken[lane] = (due, now)
-        return (
-            woken_at + RECHECK_AFTER if woken_for == due else max(due, woken_at + MIN_WAKE_INTERVAL)
-        )
+    def wake_and_sleep(self) -> None:
+        if self._dispatcher.has_nothing_due(time.time()):
+            reply = Reply("idle")
+        else:
+            args = runner_args(self._dispatcher.settings, TIMER)
+            reply = self._dispatcher.wake(replace(args, server_log=self._args.server_log), 0, None)
+        pause = POLL_EVERY if reply.status == "idle" else BUSY_INTERVAL
+        now = time.time()
+        times = [at - now + 0.001 for at in self._dispatcher.cache.due.work_at.values() if at > now]
+        time.sleep(min([ERROR_INTERVAL if reply.error else pause, *times]))

@@ -45,7 +45,7 @@ def erase(settings: Settings, deleted: TaskState) -> None:
 
     def edit(state: State) -> str:
         if record := state.by_id(deleted.id):
-            if record.running:
+            if state.running(record):
                 raise StoreError(f"{quoted(deleted.task.name)} is still running: stop it first.")
             del state.tasks[record.task.name]
         state.meta.read_by = ""  # Forces the sync.

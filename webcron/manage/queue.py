@@ -9,16 +9,17 @@ from functools import lru_cache
 from typing import Any
 
 from webcron.api import due_time
+from webcron.core import queuehealth
 from webcron.core.models import QueuedRun, State, Task, TaskState
 from webcron.core.text import iso, one_line, quoted
 from webcron.dispatch.dispatcher import dispatcher_for
 from webcron.dispatch.duecache import DATABASE_CACHE_SECONDS, FileSignature, file_signature
-from webcron.dispatch.launch import hand_over, runner_args
+from webcron.dispatch.launch import args_without_hit, hand_over
 from webcron.manage.control import NoSuchTask, announce_change, find_task
+from webcron.runner.wakeup import lock_or_ask, occupy_lane
 from webcron.settings import Settings, TasksPath
-from webcron.store import Store, StoreError, files
-from webcron.store.local import local_folder, signal_change, task_signal
-from webcron.store.queue import MAX_RUNS
+from webcron.store import Store, StoreError
+from webcron.store.local import signal_change
 from webcron.store.state import StateStore
 from webcron.store.userstate import check_json
 from webcron.tasksfile import TasksFile
@@ -38,7 +39,7 @@ def enqueue(
 ) -> str:
     """Queue one run of a task: now, `after` a duration, or `at` a time. Returns its key.
 
-    A waiting run with the same `key` is replaced. A naive `at` is in the task's zone.
+    The task's waiting run with the same `key` is replaced. A naive `at` is in the task's zone.
     Raises ValueError for a wrong call or a full queue, and StoreError if the store is down.
     """
     return add_run(dispatcher_for(tasks).settings, name, args, after, at, key)
@@ -66,7 +67,9 @@ def add_run(
     due = due_time(after, at, task.timezone, now)
     with settings.open_store() as store:
         if not store.open_queue().add(QueuedRun(0, key, record.id, args_json, due, due, now)):
-            raise ValueError(f"The queue is full, with {MAX_RUNS:,} runs. Cancel some, or wait.")
+            raise ValueError(
+                f"The queue is full, with {queuehealth.MAX_RUNS:,} runs. Cancel some, or wait."
+            )
         if due <= now:
             _start_now(settings, store, task.lane)
     # Before any later time, each worker and the timer read the store again anyway.
@@ -114,13 +117,12 @@ def _encode_args(args: Any, task: Task) -> str:
 def _start_now(settings: Settings, store: Store, lane: str) -> None:
     """The run is saved, so nothing here may fail the call. At worst it waits for a hit."""
     signal_change(settings.store)
-    with suppress(StoreError, OSError):
-        if settings.background and settings.is_in_own_task:
-            local_folder(settings.store)
-            files.touch(task_signal(settings.store))
-            store.note_busy(lane, time.time())
-        elif settings.background and (lock := store.lock_for_hit(lane)):
-            hand_over(settings, store, runner_args(settings, "python", lock=lock, lanes=[lane]), 0)
+    # A task leaves this to its runner, so that its own variables reach no other task.
+    if settings.may_detach and not settings.is_in_own_task:
+        with suppress(StoreError, OSError):
+            args = args_without_hit(settings, "python")
+            if lock := lock_or_ask(store, lane, args):
+                hand_over(settings, store, occupy_lane(store, lock, args), 0)
 
 
 def cancel_runs(settings: Settings, key: str, only_state: str | None = None) -> list[str]:
@@ -132,10 +134,10 @@ def cancel_runs(settings: Settings, key: str, only_state: str | None = None) -> 
         runs = [
             run
             for run in queue.find(str(key))
-            if run.state != "running" and only_state in (None, run.state)
+            if run.state in ("waiting", "failed") and only_state in (None, run.state)
         ]
-        removed: list[str] = [run.state for run in runs if queue.cancel(run)]
-    if "failed" in removed:  # It changes the verdict.
+        removed: list[str] = [run.state for run in runs if queue.cancel(run, time.time())]
+    if removed:  # It can change the verdict.
         signal_change(settings.store)
     return removed
 

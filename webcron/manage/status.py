@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from webcron.core import health
+from webcron.core import chains, health
 from webcron.core.due import next_due, next_queued_start, requested_at
 from webcron.core.models import HistoryEntry, Problem, RequestState, State, TaskState
 from webcron.core.secrets import variables
@@ -28,7 +28,7 @@ from webcron.store.state import StateStore
 from webcron.tasksfile import TasksFile
 
 PROXY_WARNING_SECONDS = 86400
-_SETUP_CAUSES = ("store", "runner", "file", "two files", "notify", "host")
+_SETUP_CAUSES = ("store", "runner", "file", "two files", "notify", "host", "queue")
 
 
 class Status:
@@ -45,9 +45,8 @@ class Status:
             with settings.open_store() as store:
                 self.requests, self.state = read_request_state(store), StateStore(store).state
                 errors.append(_write_error(store))
-                for record in self.state.tasks.values():
-                    if record.running:
-                        self._live_output[record.id] = live.read_output(store, record.running)
+                for record, attempt in self.state.all_running():
+                    self._live_output[record.id] = live.read_output(store, attempt)
         except StoreError as error:
             self.store_error = str(error)
         run_upkeep(self.state, self.now)
@@ -72,15 +71,24 @@ class Status:
         return causes
 
     def condition(self, record: TaskState) -> str:
-        return health.condition(record, self._causes[record.task.name], self.now)
+        return health.condition(self.state, record, self._causes[record.task.name], self.now)
 
     def live_output(self, record: TaskState) -> str | None:
         """None unless it is running."""
-        return self._live_output.get(record.id) if health.is_running(record, self.now) else None
+        return (
+            self._live_output.get(record.id)
+            if health.is_live(self.state.running(record), self.now)
+            else None
+        )
 
-    def running_in(self, lane: str) -> TaskState | None:
-        running = (one for one in self.state.tasks.values() if health.is_running(one, self.now))
-        return next((one for one in running if one.running and one.running.lane == lane), None)
+    def waits_for(self, record: TaskState) -> TaskState | None:
+        """The task that has to end before this one can start."""
+        in_lane = (
+            other
+            for other, attempt in self.state.all_running()
+            if attempt.lane == record.task.lane and health.is_live(attempt, self.now)
+        )
+        return chains.blocker(self.state, record, self.now) or next(in_lane, None)
 
     def history(
         self, records: list[TaskState] | None, limit: int = HISTORY_LENGTH
@@ -93,7 +101,7 @@ class Status:
 
     def next_run(self, record: TaskState) -> float | None:
         """On its schedule, from the queue, or by request."""
-        times = [next_due(record), next_queued_start(self.state, record)]
+        times = [next_due(self.state, record), next_queued_start(self.state, record)]
         times.append(requested_at(record))
         return min((time for time in times if time is not None), default=None)
 

@@ -2,39 +2,56 @@
 
 import os
 from contextlib import suppress
+from typing import Any
 
 import msgspec
-from msgspec import Struct, field
+from msgspec import Struct
+from msgspec.structs import replace
 
 from webcron.core.duetimes import DueTimes
-from webcron.core.models import HistoryEntry, Problem
+from webcron.core.models import PAGE_SOURCES, HistoryEntry, Problem, Release
 from webcron.store import Lock
 from webcron.store.requeststate import RequestInfo
+from webcron.tasksfile import TasksFile
 
-PROTOCOL = 2
+PROTOCOL = 3
+
+
+class Hit(Struct, frozen=True):
+    """What only the first runner of a hit is told."""
+
+    host_problems: list[Problem]
+    due: DueTimes | None = None  # The worker's. They hold if the state's revision is the same.
+    request: RequestInfo | None = None  # Set if the worker has left it to the runner to record.
 
 
 class RunnerArgs(Struct, kw_only=True):
-    """From the worker to the runner. It goes on the command line, so it holds no secret."""
+    """To a runner. It goes on the command line, so it holds no secret."""
 
     protocol: int = PROTOCOL
     tasks: str
+    release: Release
     source: str
-    hit_at: float
-    lock: Lock | None = None  # With none, the runner takes a lock itself.
-    due: DueTimes | None = None  # The worker's. They hold if the state's revision is the same.
-    request: RequestInfo | None = None  # A hit that the worker has left to the runner to record.
-    is_hit: bool = False  # Not for the timer, a follow-up or a manual run.
+    event_at: float  # Of the hit, `enqueue` or Run now that this runner goes back to.
+    wanted_at: float = 0  # The scheduled work that was due by then is to run.
+    hit: Hit | None = None  # With it, the runner starts every lane that has work.
+    lock: Lock | None = None
+    waits_for: str | None = None  # A lane whose lock a runner of another release still holds.
+    is_follow_up: bool = False  # Another runner has started it.
     background: bool = True
-    allows_timer: bool = False
-    one_task: bool = False  # Run one task at most, because a visitor is waiting.
-    manual: str | None = None  # Run this task, due or not, and no other.
-    # If set, it starts only these lanes, and those with queued runs or followers that are due.
-    # Otherwise runners that no hit has asked for could keep starting each other.
-    lanes: list[str] | None = None
-    followers_only: bool = False  # Run only `after` tasks, because a success has made some due.
-    host_problems: list[Problem] | None = None  # Only a hit knows them.
+    may_detach: bool = False  # As the host has it, where `webcron tick` overrides `background`.
     server_log: int | None = None  # A descriptor.
+
+    @property
+    def has_waiting_visitor(self) -> bool:
+        return not self.background and self.source in PAGE_SOURCES
+
+    def follow_up(self, **changes: Any) -> "RunnerArgs":
+        return replace(replace(self, hit=None, lock=None, waits_for=None), **changes)
+
+
+def release_of(file: TasksFile, *, in_shell: bool = False) -> Release:
+    return Release(os.path.realpath(file.path), file.digest, in_shell)
 
 
 class Progress(Struct, omit_defaults=True):
@@ -42,12 +59,14 @@ class Progress(Struct, omit_defaults=True):
 
     lane: str = ""
     pid: int | None = None  # Of the lane's runner, when it starts.
-    more_runners: int = 0  # Each will report on this pipe too, up to its own `ended`.
+    more_runners: int = 0  # Each will report on this pipe too, up to its own `over`.
     run: HistoryEntry | None = None  # Without its message and output.
     log: str = ""  # For the worker to log, if the runner was given no log of its own.
-    pending: int | None = None
-    # The lock is free again, though alerts may still be on their way. Release 0.1.0 reads "over".
-    ended: bool = field(default=False, name="over")
+    pending: int | None = None  # The lane's due tasks.
+    queued: int | None = None  # The due runs in the queue, of all lanes.
+    # The lock is free again, though alerts may still be on their way. This name and `error` are
+    # the same in every release, so that any worker understands the request to restart.
+    over: bool = False
     busy: bool = False
     error: str | None = None
     due: DueTimes | None = None

@@ -1,75 +1,99 @@
-"""A pass's runs from the queue.
-
-The claim is in the state, and the run is in the queue's table, so one transaction can't cover
-both. The claim is saved first and cleared last, and `recover` completes what a crash leaves.
-"""
+"""A pass's runs from the queue. Each is claimed by one statement, and finished by one."""
 
 from msgspec.structs import replace
 
-from webcron.core import claims, queueing
-from webcron.core.models import QUEUE, AttemptResult, QueuedRun, RunningAttempt, TaskState
-from webcron.core.outcomes import INTERRUPTED
-from webcron.runner.loop import Pass, current_time
+from webcron.core import alerts, chains, queueing
+from webcron.core.claims import PassRules
+from webcron.core.due import waiting_runs
+from webcron.core.models import (
+    AttemptResult,
+    Definition,
+    Position,
+    QueuedRun,
+    State,
+    Task,
+    TaskState,
+)
+from webcron.delivery.sender import Sender
+from webcron.runner.executor import Executor, current_time
+from webcron.runner.recorder import Recorder
+from webcron.store.queue import new_token
+from webcron.store.state import StateStore
 
 
-class QueuePass(Pass):
-    def run(self) -> None:
-        self._queue, self._tried = self.state_store.store.open_queue(), set[int]()
+class QueuedRuns:
+    def __init__(
+        self, state_store: StateStore, executor: Executor, recorder: Recorder, sender: Sender
+    ) -> None:
+        self._state_store, self._queue = state_store, state_store.store.open_queue()
+        self._executor, self._recorder, self._sender = executor, recorder, sender
+        self._needs_sync = False
+
+    def run(self, seen: QueuedRun, task: Task, rules: PassRules) -> bool:
+        """Returns whether it could claim the run."""
+        self._state_store.flush()
+        run = queueing.claimed(seen, task, new_token(), current_time(), rules)
+        if not self._queue.claim(seen, run):
+            return False
+        record = self._begin(run)
+        result = record and self._executor.run(record, run.running_attempt, run)
+        if record and result and not result.never_began:
+            self._finish(run, record.task, result, current_time(), rules)
+        else:
+            self._queue.finish(replace(run, state="waiting", ended=current_time()))
+        self._needs_sync = True
+        return record is not None
+
+    def _begin(self, run: QueuedRun) -> TaskState | None:
+        """The run's task, unless it was paused, moved or held up before the claim was saved."""
+        state_store = self._state_store
+        state_store.refresh_tasks()
+        record = state_store.state.by_id(run.task)
+        if record is None or not chains.is_in_chain(state_store.state, record):
+            return record if queueing.may_begin(state_store.state, run, current_time()) else None
+
+        def begin(state: State) -> TaskState | None:
+            present = state.by_id(run.task)
+            if present is None or not queueing.may_begin(state, run, current_time()):
+                return None
+            chains.begin_leader(state, present, current_time())
+            return present
+
+        state_store.refresh_next_runs()
+        return state_store.update(begin)
+
+    def recover(self, run: QueuedRun, now: float, rules: PassRules) -> None:
+        state = self._state_store.state
+        record = state.by_id(run.task) or TaskState(Definition(Task(run.task), {}), Position(now))
+        result = self._recorder.result_of_dead_attempt(record, run.running_attempt, run)
+        self._finish(run, record.task, result, now, rules)
+        self._needs_sync = True
+        self._state_store.refresh_next_runs()
+
+    def _finish(
+        self, run: QueuedRun, task: Task, result: AttemptResult, now: float, rules: PassRules
+    ) -> None:
+        after = queueing.after_outcome(run, task, result, now, rules)
+        self._queue.finish(after)
+        queueing.add_to_totals(self._state_store.state, after)
+        if after.state == "failed":
+            self._sender.has_work = True
+        elif alerts.wants_report(task, result):
+            from webcron.core.queuehealth import run_name
+
+            attempt, name = run.running_attempt, run_name(run)
+            self._state_store.update(
+                lambda s: alerts.add_report(s, task, attempt, result, now, name)
+            )
+
+    def count_due(self) -> int:
+        state = self._state_store.state
+        counts = self._queue.count_due(current_time())
+        records = (record for record in map(state.by_id, counts) if record)
+        return sum(counts[record.id] for record in records if waiting_runs(state, record))
+
+    def close(self) -> None:
         self._queue.delete_expired(current_time())
-        self._taken = {run.id: run for run in self._queue.running()}
-        for run in list(self._taken.values()):
-            record = self.state_store.state.by_id(run.task)
-            # Its claim is gone if state.json was replaced while it ran.
-            if record and record.task.lane == self.lane and not record.running:
-                attempt = RunningAttempt(run.slot, run.attempt, 0, 0, QUEUE, 0, queue_id=run.id)
-                self.finish(record, attempt, INTERRUPTED)
-        super().run()
-
-    def take_queue_turn(self, scheduled: list[str]) -> bool:
-        """Run one from the queue, unless the `scheduled` tasks go first. Returns whether it did."""
-        state = self.state_store.state
-        # A run that is due again after its attempt waits for another pass.
-        runs = queueing.due_runs(state, self.lane, current_time())
-        runs = [run for run in runs if run.id not in self._tried]
-        if not runs or not queueing.goes_first(state, runs[0], scheduled):
-            return False
-        run = next((run for run in runs if self.may_start(state.name_for_id(run.task))), None)
-        self.has_queued_runs_left = run is None
-        if run is None:
-            self.report_pending(len(runs))
-            return False
-        self._run_queued(run)
-        return True
-
-    def _run_queued(self, run: QueuedRun) -> None:
-        state_store = self.state_store
-        name = state_store.state.name_for_id(run.task)
-        before, attempt = self.claim(
-            name, lambda state: queueing.claim(state, run, current_time(), self.rules())
-        )
-        if not (before and isinstance(attempt, RunningAttempt)):
-            state_store.refresh_queue()
-        elif self._queue.take(run, attempt.started):
-            self._tried.add(run.id)
-            self._taken[run.id] = replace(run, started=attempt.started)
-            self.finish(before, attempt, self.run_attempt(before, attempt, run.args))
-        else:
-            state_store.update(lambda state: claims.release(state, before, attempt))
-            state_store.refresh_queue()
-
-    def recover(self, record: TaskState, attempt: RunningAttempt) -> None:
-        was_not_taken = attempt.queue_id is not None and attempt.queue_id not in self._taken
-        if was_not_taken and self.recorded_result(record, attempt) is None:
-            self.state_store.update(
-                lambda s: claims.release(s, record.with_last_run(running=None), attempt)
-            )
-        else:
-            super().recover(record, attempt)
-
-    def finish(self, before: TaskState, attempt: RunningAttempt, result: AttemptResult) -> None:
-        if run := self._taken.pop(attempt.queue_id or 0, None):
-            self._queue.finish(
-                run, queueing.after_outcome(run, before.task, attempt, result, current_time())
-            )
-            self.state_store.refresh_queue()
-        super().finish(before, attempt, result)
+        if self._needs_sync:
+            self._queue.sync()
+        self._state_store.refresh()

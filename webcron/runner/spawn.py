@@ -97,14 +97,3 @@ def spawn_runner(settings: Settings, args: RunnerArgs, *, shares_stdout: bool = 
         descriptors,
         shares_stdout=shares_stdout,
     )
-
-
-def without_hit(args: RunnerArgs, source: str) -> RunnerArgs:
-    """For a runner that the timer or another runner starts, and that takes its own locks."""
-    return RunnerArgs(
-        tasks=args.tasks,
-        source=source,
-        hit_at=time.time(),
-        allows_timer=args.allows_timer,
-        server_log=args.server_log,
-    )

@@ -50,7 +50,8 @@ class Settings:
         self.page_key = self._page_key()
         self.store = self._store()
         self.background = self._switch("BACKGROUND", hosts.allows_background(self.environment))
-        self.allows_timer = self.background  # `webcron tick` overrides only `background`.
+        # Whether a process may outlive this one. `webcron tick` overrides only `background`.
+        self.may_detach = self.background and not hosts.is_one_off(self.environment)
         self.edit = self._switch("EDIT", False)
         self.proxies = self._proxies()
         self.python = os.path.expanduser(self.get("PYTHON")) or hosts.default_interpreter()

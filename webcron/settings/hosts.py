@@ -26,6 +26,12 @@ def allows_background(environment: Mapping[str, str]) -> bool:
     return not any(map(environment.get, _FREEZES_AFTER_REPLY))
 
 
+def is_one_off(environment: Mapping[str, str]) -> bool:
+    """Whether this container ends with its command: on Heroku, Cloud Run or Fly.io."""
+    is_one_off_dyno = environment.get("DYNO", "").startswith(("run", "release", "scheduler"))
+    return is_one_off_dyno or any(map(environment.get, ("CLOUD_RUN_JOB", "RELEASE_COMMAND")))
+
+
 def problems(
     environment: Mapping[str, str], store: Path | None, env_file: Path, root: str
 ) -> list[Problem]:

@@ -5,18 +5,19 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import IO, Any, NamedTuple
 
 import msgspec
 from msgspec import Struct, convert
 
-from webcron.core.models import MAIN_LANE, HistoryEntry, QueuedRun, State
+from webcron.core.models import HistoryEntry, QueuedRun, QueueTotals, State
 from webcron.store import snapshot
-from webcron.store.base import HISTORY_LENGTH, STATE, Store, StoreError
+from webcron.store.base import HISTORY_LENGTH, JOURNAL, STATE, Store, StoreError
 from webcron.store.format1 import convert_format_1
 from webcron.store.jsonstream import read_members
 from webcron.store.requeststate import read_request_state, update_request_state
-from webcron.store.state import JOURNAL, StateStore, new_store_id, replace_state
+from webcron.store.state import StateStore, new_store_id, replace_state
 from webcron.store.userstate import PREFIX, UserState
 
 CONTENTS = (
@@ -37,10 +38,11 @@ class _UserStateItem(Struct):
 def make_backup(store: Store) -> Iterator[bytes]:
     """Takes no lock. The state is read now, and the rest while the chunks are consumed."""
     state_store = StateStore(store)
-    if state_store.format < snapshot.FORMAT:  # As it is, so that the old release can restore it.
-        return _chunks(_lines(store, state_store.format, state_store.snapshot_raw or b"", State()))
-    state = state_store.state
-    return _chunks(_lines(store, snapshot.FORMAT, snapshot.encode(state, 0), state))
+    state, format = state_store.state, state_store.format
+    # In the store's own format, so that the release which wrote it can restore it.
+    if format == 1:
+        return _chunks(_lines(store, format, state_store.snapshot_raw or b"", State()))
+    return _chunks(_lines(store, format, snapshot.encode(state, 0, format), state))
 
 
 def _lines(store: Store, format: int, raw_state: bytes, state: State) -> Iterator[bytes]:
@@ -56,6 +58,7 @@ def _lines(store: Store, format: int, raw_state: bytes, state: State) -> Iterato
         "user_state": (item for item in saved if item.json != "{}"),
         "history": store.history(),
         "queue": store.open_queue() if store.has_queue() else (),
+        "queue_totals": state.queue.totals.values(),
     }
     for key, items in lists.items():
         yield b',\n"%s":[' % key.encode()
@@ -98,7 +101,9 @@ def restore_backup(store: Store, file: IO[bytes], lock_timeout: float) -> list[s
     )
     queued = (convert(item, QueuedRun) for item in _items(file, "queue"))
     if store.has_queue() or next(_items(file, "queue"), None):
-        store.open_queue().replace_all(run for run in queued if run.state != "running")
+        store.open_queue().replace_all(
+            queued, (convert(item, QueueTotals) for item in _items(file, "queue_totals"))
+        )
     update_request_state(store, lambda r: setattr(r, "last_hit", r.last_hit or last_hit))
     user_state.delete_stale()
     _prune_copies(store)
@@ -127,6 +132,7 @@ def _validate(file: IO[bytes]) -> Backup:
         "history": HistoryEntry,
         "user_state": _UserStateItem,
         "queue": QueuedRun,
+        "queue_totals": QueueTotals,
     }
     head = {}
     for key, value in read_members(file):
@@ -138,7 +144,7 @@ def _validate(file: IO[bytes]) -> Backup:
         raise ValueError
     raw = msgspec.json.encode(head["state"])
     saved = snapshot.decode(raw)
-    user_state = convert_format_1(raw).user_state if saved.format < snapshot.FORMAT else {}
+    user_state = convert_format_1(raw).user_state if saved.format == 1 else {}
     return Backup(saved.state, user_state, convert(head["last_hit"], float | None))
 
 
@@ -155,15 +161,10 @@ def _numbered(entries: Iterator[HistoryEntry]) -> Iterator[tuple[int, HistoryEnt
 
 
 def _lock_all_lanes(store: Store, restored: State, timeout: float) -> None:
-    try:
-        present = list(StateStore(store).state.tasks.values())
-    except StoreError:
-        present = []
-    lanes = {record.task.lane for record in (*present, *restored.tasks.values())}
-    lanes |= {record.running.lane for record in present if record.running}
-    deadline = time.monotonic() + timeout
-    for lane in sorted({MAIN_LANE, *lanes}):
-        store.wait_for_lock(lane, deadline - time.monotonic())
+    lanes = restored.lanes()
+    with suppress(StoreError):
+        lanes |= StateStore(store).state.lanes()
+    store.wait_for_locks(lanes, timeout)
 
 
 def _copy_present_data(store: Store) -> list[str]:

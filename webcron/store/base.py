@@ -14,12 +14,20 @@ from webcron.core.models import HistoryEntry
 if TYPE_CHECKING:
     from webcron.store.queue import Queue
 
-STATE = "state.json"
+STATE, JOURNAL = "state.json", "journal.json"
 HISTORY_LENGTH = 50
 
 
 class StoreError(Exception):
     """The store can't be used. The message says what to do, and holds no secret."""
+
+
+class QueueError(StoreError):
+    """The queue can't be used, though the rest of the store can."""
+
+
+class LaneBusy(StoreError):
+    pass
 
 
 class Lock(msgspec.Struct, frozen=True):
@@ -56,7 +64,7 @@ class Store(ABC):
     def delete(self, name: str) -> None: ...
 
     @abstractmethod
-    def add_history(self, entry: HistoryEntry) -> None:
+    def add_history(self, entry: HistoryEntry, *, durable: bool = True) -> None:
         """Add to a task's history, and drop what is beyond HISTORY_LENGTH."""
 
     @abstractmethod
@@ -90,20 +98,6 @@ class Store(ABC):
     def adopt(self, lock: Lock) -> Lock:
         """Take over a lock for a pass. From then on, writes fail once that lock is lost."""
 
-    @abstractmethod
-    def note_busy(self, lane: str, now: float) -> None:
-        """Tell the holder of a lane's lock that a hit has found it taken."""
-
-    @abstractmethod
-    def last_busy(self, lane: str) -> float: ...
-
-    def lock_for_hit(self, lane: str, *, background: bool = True) -> Lock | None:
-        """None if it is taken. With `background`, its holder is then asked for another pass."""
-        if (lock := self.try_lock(lane)) or not background:
-            return lock
-        self.note_busy(lane, time.time())
-        return self.try_lock(lane)  # Its holder may have looked for a note just before ours.
-
     def disown(self, lock: Lock) -> None:
         """Leave a lock to the process that has adopted it."""
         self.locks.remove(lock)
@@ -135,14 +129,16 @@ class Store(ABC):
             if new == old or self.compare_and_swap(name, old, new, durable=durable):
                 return
 
-    def wait_for_lock(self, lane: str, timeout: float) -> Lock:
-        deadline = time.monotonic() + timeout
-        while not (lock := self.try_lock(lane)):
-            if time.monotonic() > deadline:
-                raise StoreError("Another pass is under way. Try again when it has ended.")
-            self.renew_lease()  # Of the locks that the caller has already.
-            time.sleep(0.1)
-        return lock
+    def wait_for_locks(self, lanes: Iterable[str], timeout: float) -> list[Lock]:
+        deadline, locks = time.monotonic() + timeout, []
+        for lane in sorted(lanes):  # In one order for all, so that no two wait for each other.
+            while not (lock := self.try_lock(lane)):
+                if time.monotonic() > deadline:
+                    raise LaneBusy("Another pass is under way. Try again when it has ended.")
+                self.renew_lease()  # Of the locks that the caller has already.
+                time.sleep(0.1)
+            locks.append(lock)
+        return locks
 
     def close(self) -> None:
         with suppress(StoreError):

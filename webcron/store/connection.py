@@ -48,7 +48,8 @@ class Connection:
         began = time.monotonic()
         while True:
             try:
-                cursor = self._connect().execute(sql, values or None, binary=bool(values))
+                # Binary, because as text a server may round a float to 15 digits.
+                cursor = self._connect().execute(sql, values or None, binary=True)
                 self.has_failed = False
                 return cursor.fetchall() if cursor.description else []
             except psycopg.errors.UndefinedTable as error:

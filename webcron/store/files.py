@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 LOCK_TIMEOUT = 3
+MIN_FREE_SPACE = 256 * 1024
 AnyPath = str | os.PathLike[str]
 
 
@@ -49,6 +50,14 @@ def sync_folder(path: AnyPath) -> None:
         os.close(folder)
 
 
+def check_free_space(folder: str) -> None:
+    """Raises OSError. By writing, because no system call tells of a shared host's quota."""
+    import tempfile
+
+    with tempfile.TemporaryFile(dir=folder) as probe:
+        probe.write(bytes(MIN_FREE_SPACE))
+
+
 def try_lock(path: AnyPath) -> int | None:
     """Returns the descriptor that holds the lock, or None if the lock is taken."""
     try:
@@ -66,9 +75,9 @@ def try_lock(path: AnyPath) -> int | None:
 
 
 @contextmanager
-def locked(path: AnyPath) -> Iterator[None]:
+def locked(path: AnyPath, timeout: float = LOCK_TIMEOUT) -> Iterator[None]:
     """Hold a lock during a write. The wait is bounded, because its holder may be frozen."""
-    deadline = time.monotonic() + LOCK_TIMEOUT
+    deadline = time.monotonic() + timeout
     while (descriptor := try_lock(path)) is None:
         if time.monotonic() > deadline:
             raise TimeoutError(f"another process is holding {os.path.basename(path)}")

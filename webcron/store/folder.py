@@ -1,5 +1,6 @@
 """The store as a folder: a file for each document and each attempt, a log, and flock."""
 
+import errno
 import fcntl
 import os
 from collections.abc import Iterable, Iterator
@@ -14,6 +15,7 @@ from webcron.store.base import (
     HISTORY_LENGTH,
     STATE,
     Lock,
+    QueueError,
     Store,
     StoreError,
     decode_entries,
@@ -32,6 +34,7 @@ class FolderStore(Store):
     def __init__(self, folder: str) -> None:
         super().__init__()
         self.folder = folder
+        self._queue: Queue | None = None
 
     def _path(self, name: str) -> str:
         return os.path.join(self.folder, name)
@@ -41,6 +44,11 @@ class FolderStore(Store):
         try:
             yield
         except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise StoreError(
+                    f"Can't {verb} in {self.folder}: the disk is full ({error.strerror}). "
+                    "Free some space."
+                ) from None
             raise StoreError(
                 f"Can't {verb} {error.filename or self.folder}: {error.strerror or error}. Check "
                 "the store's owner, permissions and free space, or set WEBCRON_STORE."
@@ -99,11 +107,15 @@ class FolderStore(Store):
         with self._explaining_errors("write"), suppress(FileNotFoundError):
             os.unlink(self._path(name))
 
-    def add_history(self, entry: HistoryEntry) -> None:
+    def add_history(self, entry: HistoryEntry, *, durable: bool = True) -> None:
         folder = _history_folder(entry.task)
         with self._explaining_errors("write"):
             numbers = _entry_numbers(self._path(folder))
-        self.write(f"{folder}/{max(numbers, default=0) + 1}.json", [msgspec.json.encode(entry)])
+        self.write(
+            f"{folder}/{max(numbers, default=0) + 1}.json",
+            [msgspec.json.encode(entry)],
+            durable=durable,
+        )
         for number in numbers[HISTORY_LENGTH - 1 :]:
             self.delete(f"{folder}/{number}.json")
 
@@ -133,15 +145,13 @@ class FolderStore(Store):
             os.rmdir(self._path(name))
 
     def check_writable(self) -> None:
-        import tempfile
-
         nearest = self.folder
         while not os.path.exists(nearest):
             nearest = os.path.dirname(nearest) or "."
         if not os.access(nearest, os.W_OK | os.X_OK):
             raise StoreError(f"{nearest} is not writable: allow it, or set WEBCRON_STORE.")
-        with self._explaining_errors("write"), tempfile.TemporaryFile(dir=nearest) as probe:
-            probe.write(bytes(4096))
+        with self._explaining_errors("write"):
+            files.check_free_space(nearest)
 
     def log(self, line: str) -> None:
         with (
@@ -157,10 +167,19 @@ class FolderStore(Store):
         return os.path.exists(self._path(QUEUE_FILE))
 
     def open_queue(self) -> "Queue":
-        from webcron.store.queue import Queue
-        from webcron.store.sqlite import SQLiteDatabase
+        if self._queue is None:
+            from webcron.store.queue import Queue
 
-        return Queue(SQLiteDatabase(self._path(QUEUE_FILE), lambda: self._writing(QUEUE_FILE)))
+            try:
+                from webcron.store.sqlite import SQLiteDatabase
+            except ImportError:
+                raise QueueError(
+                    "The queue needs SQLite, and this Python was built without it. Use another "
+                    "Python, or a PostgreSQL store."
+                ) from None
+            path = self._path(QUEUE_FILE)
+            self._queue = Queue(SQLiteDatabase(path, lambda: self._writing(QUEUE_FILE)))
+        return self._queue
 
     def keep_queue_open(self) -> None:
         # A runner closes SQLite before each fork, and the last one to close rewrites the file.
@@ -174,14 +193,6 @@ class FolderStore(Store):
                 return None
         self.locks.append(lock := Lock(lane, str(descriptor)))
         return lock
-
-    def note_busy(self, lane: str, now: float) -> None:
-        with self._explaining_errors("write"):
-            os.utime(self._path(_lock_file(lane)), (now, now))
-
-    def last_busy(self, lane: str) -> float:
-        with self._explaining_errors("read"):
-            return os.stat(self._path(_lock_file(lane))).st_mtime
 
     def unlock(self, lock: Lock) -> None:
         fcntl.flock(int(lock.handle), fcntl.LOCK_UN)  # Also for the processes that share it.
@@ -208,7 +219,7 @@ def _make_folder(folder: str) -> None:
 
 
 def _lock_file(lane: str) -> str:
-    # Release 0.1.0 locks pass.lock too, so its runner and ours exclude each other.
+    # Every release uses these names, so that a migration can wait for an older one's runners.
     return "pass.lock" if lane == MAIN_LANE else f"lane-{file_name_for(lane)}.lock"
 
 

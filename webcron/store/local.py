@@ -29,17 +29,17 @@ def local_folder(location: str) -> str:
 
 def change_signal(location: str) -> str:
     """Workers and the timer watch this file, to learn of a change that no hit has brought."""
-    return os.path.join(local_path(location), "changed")
+    return os.path.join(local_path(location), "changed" if is_database(location) else STATE)
+
+
+def can_signal(location: str) -> bool:
+    with suppress(OSError):
+        return os.access(local_folder(location), os.W_OK)
+    return False
 
 
 def signal_change(location: str) -> None:
     with suppress(OSError):  # They then learn of it when their cache expires.
         local_folder(location)
-        files.touch(change_signal(location))
-        if not is_database(location):
-            os.utime(os.path.join(location, STATE))  # Workers watch this file in its place.
-
-
-def task_signal(location: str) -> str:
-    """A task creates this file when it has queued a run, for its runner to start another lane."""
-    return os.path.join(local_path(location), "queued-by-task")
+        path = change_signal(location)
+        files.touch(path) if is_database(location) else os.utime(path)

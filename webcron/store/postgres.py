@@ -25,7 +25,6 @@ from webcron.store.base import (
     Store,
     StoreError,
     decode_entries,
-    file_name_for,
 )
 from webcron.store.connection import CONNECT_TIMEOUT, Connection, DuplicateKey, MissingTable, Rows
 
@@ -45,25 +44,6 @@ _TABLES = """
         task text, id bigserial, body bytea NOT NULL, PRIMARY KEY (task, id));
     -- Compressing a document at each write would cost more than the write.
     ALTER TABLE webcron_documents ALTER body SET STORAGE EXTERNAL;
-"""
-_QUEUE_TABLES = """
-    -- Not to_regclass, whose cache would miss a table that was made while we waited for the lock.
-    IF NOT EXISTS (
-        SELECT FROM pg_class WHERE relname = 'webcron_queue' AND pg_table_is_visible(oid)
-    ) THEN
-        {schema}
-        -- Logical replication forbids updating a table that has neither this nor a primary key.
-        ALTER TABLE webcron_queue_size REPLICA IDENTITY FULL;
-        CREATE OR REPLACE FUNCTION webcron_count_queue() RETURNS trigger AS $count$ BEGIN
-            UPDATE webcron_queue_size SET size = size
-                + (SELECT count(*) FROM changed) * CASE TG_OP WHEN 'INSERT' THEN 1 ELSE -1 END;
-            RETURN NULL;
-        END $count$ LANGUAGE plpgsql;
-        CREATE TRIGGER added AFTER INSERT ON webcron_queue REFERENCING NEW TABLE AS changed
-            EXECUTE FUNCTION webcron_count_queue();
-        CREATE TRIGGER removed AFTER DELETE ON webcron_queue REFERENCING OLD TABLE AS changed
-            EXECUTE FUNCTION webcron_count_queue();
-    END IF;
 """
 # Whoever can write these tables can run commands, and some hosts grant every new table to a public
 # role. Row-level security with no policy admits only the owner. It doesn't cover TRUNCATE or
@@ -93,6 +73,8 @@ _RENEW = f"UPDATE webcron_lease SET expires = {_EXPIRY} WHERE holder = ANY(%(hol
 _LEASE_OK = "EXISTS (SELECT FROM allowed)"
 _PUT = f"""INSERT INTO webcron_documents AS d SELECT %(name)s, %(new)s WHERE {_LEASE_OK}
     ON CONFLICT (name) DO UPDATE SET body = excluded.body"""
+_PARAMETER = re.compile(r":(\w+)")
+_NO_WAIT_FOR_DISK = "set_config('synchronous_commit', 'off', true)"  # For this statement alone.
 _PART = "#"  # The further chunks of a large document are named "<name>#1", "<name>#2" and so on.
 
 
@@ -102,7 +84,7 @@ class PostgresStore(Store):
         self._connection = Connection(url)
         self._mutex = threading.RLock()  # The lease is renewed from a thread.
         self._renewed_at = 0.0
-        self._in_pass = self._has_queue = False
+        self._in_pass = self._has_queue = self._is_queue_current = False
         self._has_few_connections: bool | None = None
 
     def read(self, name: str) -> bytes | None:
@@ -115,7 +97,7 @@ class PostgresStore(Store):
         # Accepting `new` too makes it safe to repeat the statement after a lost reply.
         versions = [hashlib.sha256(body).digest() for body in (old, new) if body is not None]
         sql = f"{_PUT} WHERE sha256(d.body) = ANY(%(versions)s)"
-        return self._write(sql, name=name, new=new, versions=versions)
+        return bool(self._write(sql, name=name, new=new, versions=versions))
 
     def write(self, name: str, chunks: Iterable[bytes], *, durable: bool = True) -> None:
         for number, chunk in enumerate(chunks):
@@ -137,12 +119,13 @@ class PostgresStore(Store):
         )
         self._write(sql + "%(name)s", name=name)
 
-    def add_history(self, entry: HistoryEntry) -> None:
+    def add_history(self, entry: HistoryEntry, *, durable: bool = True) -> None:
         self._write(
             f"INSERT INTO webcron_history (task, body) SELECT %(task)s, %(body)s WHERE {_LEASE_OK}",
             f"""DELETE FROM webcron_history WHERE {_LEASE_OK} AND task = %(task)s AND id <= (
                 SELECT id FROM webcron_history WHERE task = %(task)s
                 ORDER BY id DESC OFFSET {HISTORY_LENGTH - 1} LIMIT 1)""",
+            durable=durable,
             task=entry.task,
             body=msgspec.json.encode(entry),
         )
@@ -187,24 +170,39 @@ class PostgresStore(Store):
         return self._has_queue
 
     def open_queue(self) -> "Queue":
-        from webcron.store.queue import SCHEMA, Queue
+        from webcron.store.queue import Queue
 
         if not self.has_queue():
-            schema = SCHEMA.format(id_type="bigserial PRIMARY KEY")
-            self._run(_SET_UP.format(tables=_QUEUE_TABLES.format(schema=schema)), {})
+            from webcron.store.postgresqueue import CREATION
+
+            self._run(_SET_UP.format(tables=CREATION), {})
         return Queue(self)
 
-    def query(self, sql: str, values: dict[str, object]) -> Rows:
-        return self._run(re.sub(r":(\w+)", r"%(\1)s", sql), values)
+    def is_queue_old(self) -> bool:
+        sql = "SELECT to_regclass('webcron_queue_totals') IS NOT NULL"
+        self._is_queue_current = self._is_queue_current or self.select(sql)[0][0]
+        return not self._is_queue_current
 
-    def change(self, sql: str, values: dict[str, object]) -> bool:
+    def convert_queue(self) -> None:
+        from webcron.store.postgresqueue import CONVERSION
+
+        self._run(_SET_UP.format(tables=CONVERSION), {})
+
+    def query(self, sql: str, values: dict[str, object]) -> Rows:
+        return self._run(_PARAMETER.sub(r"%(\1)s", sql), values)
+
+    def change(self, sql: str, values: dict[str, object], *, durable: bool = True) -> int:
+        sql = _PARAMETER.sub(r"%(\1)s", sql).replace("{holds_lock}", _LEASE_OK)
         # A statement's own test for a free key can't see an insert that is not committed yet.
         with suppress(DuplicateKey):
-            return bool(self.query(f"{sql} RETURNING 1", values))
-        return False
+            return self._write(sql, **values)
+        return 0
+
+    def sync_queue(self) -> None:
+        """Each change to the queue is durable already."""
 
     def try_lock(self, lane: str) -> Lock | None:
-        # Release 0.1.0 takes lease 1 too, so its runner and ours exclude each other.
+        # Every release uses these numbers, so that a migration can wait for an older one's runners.
         number = 1 if lane == MAIN_LANE else 2 + zlib.crc32(lane.encode()) // 4
         lock = Lock(lane, os.urandom(16).hex())
         sql = f"""INSERT INTO webcron_lease AS lease VALUES (%(id)s, %(holder)s, {_EXPIRY})
@@ -214,12 +212,6 @@ class PostgresStore(Store):
             return None
         self.locks.append(lock)
         return lock
-
-    def note_busy(self, lane: str, now: float) -> None:
-        self.write(f"busy/{file_name_for(lane)}", [str(now).encode()])
-
-    def last_busy(self, lane: str) -> float:
-        return float(self.read(f"busy/{file_name_for(lane)}") or 0)
 
     def unlock(self, lock: Lock) -> None:
         try:
@@ -265,15 +257,16 @@ class PostgresStore(Store):
             self.locks.clear()
         super().close()
 
-    def _write(self, *statements: str, **values: object) -> bool:
-        """Run statements that test _LEASE_OK. Returns whether the first one changed a row."""
+    def _write(self, *statements: str, durable: object = True, **values: object) -> int:
+        """Run statements that test _LEASE_OK. Returns how many rows the first one changed."""
         steps = [f"step{n} AS ({sql} RETURNING 1)" for n, sql in enumerate(statements)]
         steps.insert(0, f"allowed AS ({_RENEW if self.locks else 'SELECT 1'})")
-        changed = "EXISTS (SELECT FROM step0)" if statements else "true"
+        changed = "(SELECT count(*) FROM step0)" if statements else "0"
+        commit_mode = "0" if durable else _NO_WAIT_FOR_DISK
         with self._mutex:
             began = time.monotonic()
-            [(allowed, done)] = self.execute(
-                f"WITH {', '.join(steps)} SELECT {_LEASE_OK}, {changed}",
+            [(allowed, count, _)] = self.execute(
+                f"WITH {', '.join(steps)} SELECT {_LEASE_OK}, {changed}, {commit_mode}",
                 holders=[lock.handle for lock in self.locks],
                 **values,
             )
@@ -284,7 +277,7 @@ class PostgresStore(Store):
                 )
             if self.locks:
                 self._renewed_at, self.lease_expires_at = began, began + LEASE
-        return bool(done)
+        return int(count)
 
     def select(self, sql: str, **values: object) -> Rows:
         """A store that doesn't exist yet reads as empty."""

@@ -1,51 +1,55 @@
 """The queue: an indexed table, with the same SQL in SQLite and PostgreSQL."""
 
+import os
+import time
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, Protocol
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
-from webcron.core.models import QueuedRun, QueueSummary
+from webcron.core import queuehealth
+from webcron.core.due import CLOCK_CORRECTION
+from webcron.core.models import FailedRuns, QueuedRun, QueueSummary, QueueTotals
+from webcron.store.queueschema import CLOSED, FORMAT_2_ROWS, OPEN, WAITING_ORDER
 
-MAX_RUNS = 100_000
-KEEP_FAILED_FOR = 30 * 86400
-PAGE = 80  # Old versions of SQLite take 999 parameters in a statement.
+KEEP_FAILED_FOR, KEEP_CLOSED_FOR = 30 * 86400, 7 * 86400
+MAX_CLOSED = 10_000
+NEWEST_FAILURES = 5
+PAGE = 40  # Old versions of SQLite take 999 parameters in a statement.
 
-SCHEMA = """
-    CREATE TABLE webcron_queue (
-        id {id_type}, key text NOT NULL, task text NOT NULL, args text NOT NULL,
-        slot double precision NOT NULL, due double precision NOT NULL,
-        queued_at double precision NOT NULL, state text NOT NULL, attempt integer NOT NULL,
-        started double precision NOT NULL, failed_at double precision, message text NOT NULL);
-    CREATE UNIQUE INDEX webcron_queue_key ON webcron_queue (key) WHERE state = 'waiting';
-    CREATE INDEX webcron_queue_other_key ON webcron_queue (key) WHERE state <> 'waiting';
-    CREATE INDEX webcron_queue_due ON webcron_queue (state, task, due, id);
-    CREATE INDEX webcron_queue_failed ON webcron_queue (task, failed_at)
-        WHERE failed_at IS NOT NULL;
-    -- Triggers keep the count, because counting the rows would make each insert slow.
-    CREATE TABLE webcron_queue_size (size integer NOT NULL);
-    INSERT INTO webcron_queue_size VALUES (0);
-"""
 _FIELDS = QueuedRun.__struct_fields__[1:]
 _COLUMNS = ", ".join(_FIELDS)
-_SELECT = f"SELECT id, {_COLUMNS} FROM webcron_queue"
-_NONE_WAITING = "NOT EXISTS (SELECT 1 FROM webcron_queue WHERE key = :key AND state = 'waiting')"
+_SELECT = f"SELECT id, {_COLUMNS} FROM {{runs}} AS run"
+_KEY_IS_FREE = """NOT EXISTS (
+    SELECT 1 FROM webcron_queue WHERE key = :key AND task = :task AND state = 'waiting')"""
 _ADD = f"""INSERT INTO webcron_queue ({_COLUMNS}) SELECT {", ".join(f":{f}" for f in _FIELDS)}
-    WHERE (SELECT size FROM webcron_queue_size) < :limit OR NOT {_NONE_WAITING}
-    ON CONFLICT (key) WHERE state = 'waiting'
-    DO UPDATE SET {", ".join(f"{f} = excluded.{f}" for f in _FIELDS[1:])}"""
-# One row for each task. The recursion steps through an index from one task's name to the next,
-# so the length of the queue doesn't matter.
-_FIRST_OF_EACH_TASK = f"""WITH RECURSIVE names (name) AS (
-        SELECT min(task) FROM webcron_queue WHERE {{where}}
-        UNION ALL SELECT (SELECT min(task) FROM webcron_queue WHERE {{where}} AND task > name)
-        FROM names WHERE name IS NOT NULL)
-    {_SELECT} WHERE id IN (SELECT (
-        SELECT id FROM webcron_queue WHERE {{where}} AND task = name ORDER BY {{order}} LIMIT 1
-    ) FROM names)"""
-_FIRST_WAITING = _FIRST_OF_EACH_TASK.format(where="state = 'waiting'", order="due, id")
-_LAST_FAILED = _FIRST_OF_EACH_TASK.format(where="failed_at IS NOT NULL", order="failed_at DESC")
+    WHERE (SELECT size FROM webcron_queue_size) < :limit OR NOT {_KEY_IS_FREE}
+    ON CONFLICT (key, task) WHERE state = 'waiting'
+    DO UPDATE SET {", ".join(f"{f} = excluded.{f}" for f in _FIELDS[2:])}"""
+_FIRST_WAITING = f"""SELECT id FROM {{runs}} AS later WHERE state = 'waiting' AND %s
+    ORDER BY {WAITING_ORDER}, due, id LIMIT 1"""
+# The recursion steps through an index from one kind of run to the next, so the length of the
+# queue doesn't matter. With one comparison of all three columns, SQLite would scan.
+_NEXT_KINDS = (
+    "task = run.task AND priority = run.priority AND waits_for_hit > run.waits_for_hit",
+    "task = run.task AND priority > run.priority",
+    "task > run.task",
+)
+_FIRST_AND_RUNNING = f"""WITH RECURSIVE firsts (first_id) AS (
+        SELECT ({_FIRST_WAITING % "true"})
+        UNION ALL SELECT coalesce({", ".join(f"({_FIRST_WAITING % test})" for test in _NEXT_KINDS)})
+        FROM firsts JOIN {{runs}} AS run ON run.id = first_id)
+    {_SELECT} WHERE id IN (SELECT first_id FROM firsts)
+    UNION ALL {_SELECT} WHERE state = 'running'"""
+_ENDED_FIELDS = "slot due attempt failed_at message waits_for_hit ended outcome errors value"
+# A run that would wait again gives way to a newer one with its key.
+_IS_CANCELLED = f"(no_retry AND :state <> 'done') OR (:state = 'waiting' AND NOT {_KEY_IS_FREE})"
+_FINISH = f"""UPDATE webcron_queue SET
+    state = CASE WHEN {_IS_CANCELLED} THEN 'cancelled' ELSE :state END,
+    failed_at = CASE WHEN NOT ({_IS_CANCELLED}) THEN CAST(:failed_at AS double precision) END,
+    {", ".join(f"{f} = :{f}" for f in _ENDED_FIELDS.split() if f != "failed_at")}
+    WHERE id = :id AND token = :token AND state = 'running' AND {{holds_lock}}"""
 
 
 class Database(Protocol):
@@ -53,108 +57,180 @@ class Database(Protocol):
 
     def query(self, sql: str, values: dict[str, object]) -> list[tuple[Any, ...]]: ...
 
-    def change(self, sql: str, values: dict[str, object]) -> bool:
-        """Returns whether any row changed."""
+    def change(self, sql: str, values: dict[str, object], *, durable: bool = True) -> int:
+        """Returns how many rows changed. `{holds_lock}` tests that a lane's lock is still ours."""
+
+    def sync_queue(self) -> None:
+        """Make all changes durable."""
+
+    def is_queue_old(self) -> bool: ...
+
+    def convert_queue(self) -> None:
+        """In one transaction, and keeping a copy. A runner of the old release can go on."""
+
+
+def new_token() -> str:
+    return os.urandom(8).hex()
 
 
 class Queue:
+    """A table of format 2 is read as it is, and converted at the first change."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def _select(self, sql: str, **values: object) -> list[QueuedRun]:
-        return [QueuedRun(*row) for row in self._database.query(sql, values)]
+    def _query(self, sql: str, **values: object) -> list[tuple[Any, ...]]:
+        runs = FORMAT_2_ROWS if self._database.is_queue_old() else "webcron_queue"
+        return self._database.query(sql.replace("{runs}", runs), values)
 
-    def _change(self, sql: str, **values: object) -> bool:
-        return self._database.change(sql, values)
+    def _select(self, sql: str, **values: object) -> list[QueuedRun]:
+        return [_run_of(row) for row in self._query(sql, **values)]
+
+    def _change(self, sql: str, *, durable: bool = True, **values: object) -> int:
+        self.convert()
+        return self._database.change(sql, values, durable=durable)
+
+    def convert(self) -> None:
+        if self._database.is_queue_old():
+            self._database.convert_queue()
 
     def add(self, run: QueuedRun) -> bool:
-        """Replaces a waiting run with the same key. Returns False if the queue is full."""
-        return self._change(_ADD, limit=MAX_RUNS, **asdict(run))
+        """Replaces the task's waiting run with the same key. Returns False if the queue is full."""
+        values = asdict(replace(run, token=new_token()))
+        return bool(self._change(_ADD, limit=queuehealth.MAX_RUNS, **values))
+
+    def claim(self, seen: QueuedRun, run: QueuedRun) -> bool:
+        """Unless it has changed since it was `seen`, or its task is running. Safe to repeat."""
+        sql = """UPDATE webcron_queue SET state = 'running', token = :token, lane = :lane,
+            started = :started, deadline = :deadline, outcome = ''
+            WHERE id = :id AND ((state = 'waiting' AND token = :seen) OR token = :token)
+            AND {holds_lock}"""
+        return bool(self._change(sql, seen=seen.token, **asdict(run)))
+
+    def finish(self, run: QueuedRun) -> None:
+        """Durable from the next claim, or from `sync`."""
+        # The second try is for a run with its key that was being queued at the same moment.
+        _ = self._change(_FINISH, durable=False, **asdict(run)) or self._change(
+            _FINISH, **asdict(run)
+        )
+
+    def sync(self) -> None:
+        self._database.sync_queue()
+
+    def with_next_runs(self, summary: QueueSummary) -> QueueSummary:
+        """Reads only what each run changes: which runs are next, and which are running."""
+        waiting: dict[str, list[QueuedRun]] = {}
+        running = {}
+        for run in self._select(_FIRST_AND_RUNNING):
+            if run.state == "running":
+                running[run.task] = run
+            else:
+                waiting.setdefault(run.task, []).append(run)
+        return replace(summary, waiting=waiting, running=running)
 
     def summary(self) -> QueueSummary:
-        waiting, failed = self._select(_FIRST_WAITING), self._select(_LAST_FAILED)
-        return QueueSummary({run.task: run for run in waiting}, {run.task: run for run in failed})
+        counts = """SELECT task, sum(CASE state WHEN 'failed' THEN 1 ELSE 0 END) FROM {runs} AS run
+            WHERE failed_at IS NOT NULL GROUP BY task"""
+        newest = f"""{_SELECT} WHERE task = :task AND state = 'failed' AND failed_at IS NOT NULL
+            ORDER BY failed_at DESC LIMIT {NEWEST_FAILURES}"""
+        # First, so that an attempt that ends meanwhile is seen as running or in the totals.
+        summary, failed = self.with_next_runs(QueueSummary()), {}
+        totals = {one.task: _without_future_times(one) for one in self.totals()}
+        for task, count in self._query(counts):
+            runs = self._select(newest, task=task)
+            failed[task] = FailedRuns(count if len(runs) == NEWEST_FAILURES else len(runs), runs)
+        return replace(summary, totals=totals, failed=failed, size=self.size())
 
-    def take(self, run: QueuedRun, started: float) -> bool:
-        """Mark it as running, unless it was cancelled or replaced. Safe to repeat."""
-        sql = """UPDATE webcron_queue SET state = 'running', started = :started
-            WHERE id = :id AND queued_at = :queued_at AND args = :args AND due = :due
-            AND task = :task AND (state = 'waiting' OR started = :started)"""
-        return self._change(sql, **asdict(run) | {"started": started})
+    def totals(self) -> list[QueueTotals]:
+        if self._database.is_queue_old():
+            return []
+        return [QueueTotals(*row) for row in self._query("SELECT * FROM webcron_queue_totals")]
 
-    def finish(self, run: QueuedRun, after: QueuedRun | None) -> None:
-        """A run that would wait again gives way to a newer one with its key."""
-        is_ours = "id = :id AND state = 'running' AND started = :started"
-        if after:
-            changes = ", ".join(f"{field} = :{field}" for field in _FIELDS)
-            key_is_free = _NONE_WAITING if after.state == "waiting" else "1 = 1"
-            sql = f"UPDATE webcron_queue SET {changes} WHERE {is_ours} AND {key_is_free}"
-            if self._change(sql, **asdict(after)):
-                return
-        self._change(f"DELETE FROM webcron_queue WHERE {is_ours}", id=run.id, started=run.started)
-
-    def running(self) -> list[QueuedRun]:
-        return self._select(f"{_SELECT} WHERE state = 'running'")
+    def count_due(self, now: float) -> dict[str, int]:
+        """By task."""
+        sql = "SELECT task, count(*) FROM webcron_queue WHERE state = 'waiting' AND due <= :now"
+        return dict(self._query(f"{sql} GROUP BY task", now=now))
 
     def find(self, key: str) -> list[QueuedRun]:
-        both = (f"{_SELECT} WHERE key = :key AND state {test} 'waiting'" for test in ("=", "<>"))
-        return self._select(" UNION ALL ".join(both) + " ORDER BY id", key=key)
+        return self._select(f"{_SELECT} WHERE key = :key ORDER BY queued_at, id", key=key)
 
-    def cancel(self, run: QueuedRun) -> bool:
+    def cancel(self, run: QueuedRun, now: float) -> bool:
         """Unless it has started meanwhile."""
-        sql = "DELETE FROM webcron_queue WHERE id = :id AND state = :state"
-        return self._change(sql, id=run.id, state=run.state)
+        sql = """UPDATE webcron_queue SET state = 'cancelled', ended = :now, failed_at = NULL
+            WHERE id = :id AND state = :state"""
+        return bool(self._change(sql, id=run.id, state=run.state, now=now))
 
     def retry(self, run: QueuedRun, now: float) -> bool:
-        sql = f"""UPDATE webcron_queue SET state = 'waiting', due = :now, attempt = 1
-            WHERE id = :id AND state = 'failed' AND {_NONE_WAITING}"""
-        return self._change(sql, id=run.id, key=run.key, now=now)
+        sql = f"""UPDATE webcron_queue SET state = 'waiting', due = :now, attempt = 1,
+            waits_for_hit = false, token = :new
+            WHERE id = :id AND state = 'failed' AND {_KEY_IS_FREE}"""
+        return bool(self._change(sql, now=now, new=new_token(), **asdict(run)))
 
     def delete_expired(self, now: float) -> None:
-        sql = "DELETE FROM webcron_queue WHERE state = 'failed' AND failed_at < :oldest"
-        self._change(sql, oldest=now - KEEP_FAILED_FOR)
+        sql = f"""DELETE FROM webcron_queue WHERE id IN (
+            SELECT id FROM webcron_queue WHERE state = 'failed' AND failed_at < :failed_before
+            UNION ALL SELECT id FROM webcron_queue WHERE {CLOSED} AND ended < :closed_before
+            UNION ALL SELECT id FROM (SELECT id FROM webcron_queue WHERE {CLOSED}
+                ORDER BY ended DESC LIMIT 1000000 OFFSET {MAX_CLOSED}) AS oldest)"""
+        self._change(
+            sql,
+            durable=False,
+            failed_before=now - KEEP_FAILED_FOR,
+            closed_before=now - KEEP_CLOSED_FOR,
+        )
 
     def delete_task(self, task_id: str) -> None:
-        for state in ("waiting", "failed"):
-            sql = "DELETE FROM webcron_queue WHERE state = :state AND task = :task"
-            self._change(sql, state=state, task=task_id)
+        for table in ("webcron_queue", "webcron_queue_totals"):
+            self._change(f"DELETE FROM {table} WHERE task = :task", task=task_id)
 
     def size(self) -> int:
-        return int(self._database.query("SELECT size FROM webcron_queue_size", {})[0][0])
+        """How many runs are waiting, running or failed."""
+        return int(self._query("SELECT size FROM webcron_queue_size")[0][0])
 
     def page(self, offset: int, limit: int) -> list[QueuedRun]:
-        """The failed ones first, then the running ones, then the rest by due time."""
-        order = "ORDER BY state, due, id LIMIT :limit OFFSET :offset"
-        sql = (
-            f"{_SELECT} WHERE id IN (SELECT id FROM webcron_queue {order}) ORDER BY state, due, id"
-        )
-        return self._select(sql, limit=limit, offset=offset)
+        """The failed ones first, then the running ones, then the waiting ones by due time."""
+        order = "ORDER BY state, due, id"
+        ids = f"SELECT id FROM {{runs}} AS run WHERE {OPEN} {order} LIMIT :limit OFFSET :offset"
+        return self._select(f"{_SELECT} WHERE id IN ({ids}) {order}", limit=limit, offset=offset)
 
     def by_due_time(self) -> Iterator[QueuedRun]:
-        ids = [
-            row[0]
-            for row in self._database.query("SELECT id FROM webcron_queue ORDER BY due, id", {})
-        ]
-        for first in range(0, len(ids), 250):
-            page = ", ".join(map(str, ids[first : first + 250]))
+        rows = self._query(f"SELECT id FROM webcron_queue WHERE {OPEN} ORDER BY due, id")
+        for first in range(0, len(rows), 250):
+            page = ", ".join(str(row[0]) for row in rows[first : first + 250])
             yield from self._select(f"{_SELECT} WHERE id IN ({page}) ORDER BY due, id")
 
     def __iter__(self) -> Iterator[QueuedRun]:
-        """In the order in which they were queued, a page at a time."""
+        """All rows, in the order in which they were queued, a page at a time."""
         last = 0
         while page := self._select(f"{_SELECT} WHERE id > :last ORDER BY id LIMIT 250", last=last):
             yield from page
             last = page[-1].id
 
-    def replace_all(self, runs: Iterable[QueuedRun]) -> None:
+    def replace_all(self, runs: Iterable[QueuedRun], totals: Iterable[QueueTotals] = ()) -> None:
         some = "SELECT id FROM webcron_queue LIMIT 5000"
-        while self._change(f"DELETE FROM webcron_queue WHERE id IN ({some})"):
+        while self._change(f"DELETE FROM webcron_queue WHERE id IN ({some})", durable=False):
             pass
-        remaining = iter(runs)
+        self._change("DELETE FROM webcron_queue_totals", durable=False)
+        self._insert("webcron_queue", _FIELDS, runs)
+        self._insert("webcron_queue_totals", QueueTotals.__struct_fields__, totals)
+        self.sync()
+
+    def _insert(self, table: str, fields: tuple[str, ...], items: Iterable[object]) -> None:
+        remaining = iter(items)
         while page := list(islice(remaining, PAGE)):
-            rows = ", ".join(
-                f"({', '.join(f':{f}{n}' for f in _FIELDS)})" for n in range(len(page))
-            )
-            values = {f"{f}{n}": getattr(run, f) for n, run in enumerate(page) for f in _FIELDS}
-            sql = f"INSERT INTO webcron_queue ({_COLUMNS}) VALUES {rows} ON CONFLICT DO NOTHING"
-            self._change(sql, **values)
+            rows = ", ".join(f"({', '.join(f':{f}{n}' for f in fields)})" for n in range(len(page)))
+            values = {f"{f}{n}": getattr(item, f) for n, item in enumerate(page) for f in fields}
+            sql = f"INSERT INTO {table} ({', '.join(fields)}) VALUES {rows} ON CONFLICT DO NOTHING"
+            self._change(sql, durable=False, **values)
+
+
+def _run_of(row: tuple[Any, ...]) -> QueuedRun:
+    run = QueuedRun(*row)
+    # SQLite has no booleans.
+    return replace(run, waits_for_hit=bool(run.waits_for_hit), no_retry=bool(run.no_retry))
+
+
+def _without_future_times(totals: QueueTotals) -> QueueTotals:
+    """After the clock was corrected, they would hold up a task with "min_gap"."""
+    is_ahead = totals.ended > time.time() + CLOCK_CORRECTION
+    return QueueTotals(totals.task, failures=totals.failures) if is_ahead else totals

@@ -7,8 +7,9 @@ from typing import TypeVar
 
 import msgspec
 
+from webcron.core import wake
 from webcron.core.hits import add_hit
-from webcron.core.models import Launch, RequestState
+from webcron.core.models import Launch, Release, RequestState
 from webcron.store.base import Store
 
 REQUEST_STATE = "notes.json"  # The name that release 0.1.0 gave it.
@@ -47,7 +48,7 @@ def update_request_state(store: Store, edit: Callable[[RequestState], T]) -> T:
     return results[-1]
 
 
-def record_hit(store: Store, request: RequestInfo, now: float) -> RequestState:
+def record_hit(store: Store, request: RequestInfo, release: Release, now: float) -> RequestState:
     """Writes once a minute at most, unless the request reveals something new."""
 
     def edit(requests: RequestState) -> RequestState:
@@ -55,6 +56,7 @@ def record_hit(store: Store, request: RequestInfo, now: float) -> RequestState:
             add_hit(requests, now)
         if request.behind_proxy and not 0 <= now - requests.proxy_seen < RECORD_HITS_EVERY:
             requests.proxy_seen = now
+        wake.note_release(requests, release, now)
         requests.document_root = request.document_root or requests.document_root
         return requests
 

@@ -9,7 +9,7 @@ from msgspec.structs import asdict
 from webcron.core.models import Alert, Meta, State, TaskState
 from webcron.store.base import STATE, StoreError, in_order
 
-FORMAT = 2
+FORMAT = 3
 DAMAGE_ERRORS = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
 
 
@@ -37,10 +37,12 @@ def decode(raw: bytes) -> Snapshot:
     with suppress(*DAMAGE_ERRORS):
         tables = msgspec.json.decode(raw, type=_Tables)
         [header] = tables.meta.values()
-        if header.format == FORMAT:
+        if 2 <= header.format <= FORMAT:  # Format 3 has only added fields.
             tasks = {one.definition.task.name: one for one in in_order(tables.tasks)}
             meta = Meta(*(getattr(header, name) for name in Meta.__struct_fields__))
-            return Snapshot(State(meta, tasks, in_order(tables.alerts)), header.revision)
+            return Snapshot(
+                State(meta, tasks, in_order(tables.alerts)), header.revision, header.format
+            )
     try:
         return _decode_other_format(raw)
     except DAMAGE_ERRORS:
@@ -54,21 +56,21 @@ def _decode_other_format(raw: bytes) -> Snapshot:
             f"The store's {STATE} is from a newer webcron (format {meta['format']}), so nothing "
             "runs. Upgrade webcron and restart the server, or `webcron restore` an older backup."
         )
-    if meta["format"] == FORMAT:
-        raise ValueError("it is of this format, and did not decode")
+    if meta["format"] != 1:
+        raise ValueError("it did not decode")
     from webcron.store.format1 import convert_format_1
 
     return Snapshot(convert_format_1(raw).state, format=meta["format"])
 
 
-def encode(state: State, revision: int) -> bytes:
+def encode(state: State, revision: int, format: int = FORMAT) -> bytes:
     from tinydb import TinyDB
     from tinydb.storages import MemoryStorage
 
     # TinyDB's file storage overwrites in place, so it works in memory and the store does the I/O.
     database = TinyDB(storage=MemoryStorage)
     database.table("meta").insert(
-        {"format": FORMAT, "revision": revision, **to_builtins(state.meta)}
+        {"format": format, "revision": revision, **to_builtins(state.meta)}
     )
     database.table("alerts").insert_multiple(map(asdict, state.alerts))
     database.table("tasks").insert_multiple(map(asdict, state.tasks.values()))

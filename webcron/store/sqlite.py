@@ -4,13 +4,13 @@ import os
 import sqlite3
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from webcron.store import files
-from webcron.store.base import StoreError
-from webcron.store.queue import SCHEMA
+from webcron.store import StoreError, files, queueschema
+from webcron.store.base import QueueError
+from webcron.store.queueschema import OPEN
 
 BUSY_TIMEOUT = 10
 MIN_VERSION = (3, 24)  # For ON CONFLICT.
@@ -29,15 +29,22 @@ _SHARED_FILE_SYSTEMS = (
 )
 _BUSY_ADVICE = "Another process is holding it: try again, or close that program."
 _DAMAGE_ADVICE = (
-    "Check its permissions and the free space. If it is damaged, move it away, and "
-    "`webcron restore` a backup."
+    "Check its permissions. If it is damaged, move it away, and `webcron restore` a backup."
 )
-_TRIGGERS = """
-    CREATE TRIGGER added AFTER INSERT ON webcron_queue
-        BEGIN UPDATE webcron_queue_size SET size = size + 1; END;
-    CREATE TRIGGER removed AFTER DELETE ON webcron_queue
-        BEGIN UPDATE webcron_queue_size SET size = size - 1; END;
-"""
+COPY = "queue.format-2.sqlite"
+_TRIGGERS = [
+    *(
+        f"""CREATE TRIGGER {name} AFTER {event} ON webcron_queue WHEN {change} <> 0
+        BEGIN UPDATE webcron_queue_size SET size = size + {change}; END"""
+        for name, event, change in (
+            ("added", "INSERT", f"(NEW.{OPEN})"),
+            ("removed", "DELETE", f"-(OLD.{OPEN})"),
+            ("changed", "UPDATE OF state", f"(NEW.{OPEN}) - (OLD.{OPEN})"),
+        )
+    ),
+    f"""CREATE TRIGGER ended AFTER UPDATE OF state ON webcron_queue WHEN {queueschema.ATTEMPT_ENDED}
+        BEGIN {queueschema.ADD_TO_TOTALS}; END""",
+]
 
 # One connection stays open, because opening and closing one costs several times an insert.
 _mutex = threading.RLock()
@@ -46,8 +53,9 @@ _cached: dict[tuple[str, int, int], sqlite3.Connection] = {}
 
 
 def _close_cached() -> None:
-    while _cached:
-        _cached.popitem()[1].close()
+    """SQLite forbids even closing a connection that came through a fork, so that one stays."""
+    for key in [key for key in _cached if key[2] == os.getpid()]:
+        _cached.pop(key).close()
 
 
 def _before_fork() -> None:
@@ -68,64 +76,119 @@ class SQLiteDatabase:
     def __init__(self, path: str, writing: Callable[[], AbstractContextManager[object]]) -> None:
         """`writing` creates the store's folder, and explains an OSError."""
         self._path, self._writing = path, writing
+        self._folder = os.path.dirname(path)
+        self._is_current = False
 
     def query(self, sql: str, values: dict[str, object]) -> list[tuple[Any, ...]]:
         with self._connection() as connection:
             return connection.execute(sql, values).fetchall()
 
-    def change(self, sql: str, values: dict[str, object]) -> bool:
-        with self._connection() as connection:
-            return connection.execute(sql, values).rowcount > 0
+    def change(self, sql: str, values: dict[str, object], *, durable: bool = True) -> int:
+        with self._connection() as connection, self._only_writer():
+            try:
+                count = connection.execute(sql.replace("{holds_lock}", "true"), values).rowcount
+            except sqlite3.IntegrityError:
+                return 0
+        if count and durable:
+            self.sync_queue()
+        return count
+
+    def sync_queue(self) -> None:
+        # Left to SQLite, each new connection would sync the folder too, and a runner needs a new
+        # one after each fork. With no log file, all is in the database already.
+        with self._writing(), suppress(FileNotFoundError), open(f"{self._path}-wal", "rb") as log:
+            os.fsync(log.fileno())
+
+    def is_queue_old(self) -> bool:
+        sql = "SELECT 1 FROM sqlite_master WHERE name = 'webcron_queue_totals'"
+        self._is_current = self._is_current or bool(self.query(sql, {}))
+        return not self._is_current
+
+    def convert_queue(self) -> None:
+        with self._connection() as connection, self._only_writer():
+            if self.is_queue_old():
+                with _new_database(os.path.join(self._folder, COPY)) as copy:
+                    connection.backup(copy)
+                old_triggers = ["DROP TRIGGER added", "DROP TRIGGER removed"]
+                _run_together(connection, [*old_triggers, *queueschema.CONVERSION, *_TRIGGERS])
+                self.sync_queue()
+
+    @contextmanager
+    def _only_writer(self) -> Iterator[None]:
+        """Before 3.51.3, SQLite can damage a file if one process checkpoints as another writes."""
+        with self._writing(), files.locked(os.path.join(self._folder, "queue.lock"), BUSY_TIMEOUT):
+            yield
 
     @contextmanager
     def _connection(self) -> Iterator[sqlite3.Connection]:
         with _mutex:
             try:
                 yield self._connect()
-            except sqlite3.Error as error:
+            except (sqlite3.Error, StoreError) as error:
                 _close_cached()
-                is_busy = "locked" in str(error)
-                advice = _BUSY_ADVICE if is_busy else _DAMAGE_ADVICE
-                raise StoreError(f"Can't use {self._path}: {error}. {advice}") from None
+                raise QueueError(self._explain(error)) from None
+
+    def _explain(self, error: Exception) -> str:
+        if isinstance(error, StoreError):
+            return str(error)
+        try:
+            with self._writing():  # SQLite reports a full disk in several ways.
+                files.check_free_space(self._folder)
+        except StoreError as cause:
+            return str(cause)
+        advice = _BUSY_ADVICE if "locked" in str(error) else _DAMAGE_ADVICE
+        return f"Can't use {self._path}: {error}. {advice}"
 
     def _connect(self) -> sqlite3.Connection:
         with suppress(OSError, KeyError):
             return _cached[self._path, os.stat(self._path).st_ino, os.getpid()]
         _close_cached()
         if sqlite3.sqlite_version_info < MIN_VERSION:
-            raise StoreError(
+            raise QueueError(
                 f"The queue needs SQLite 3.24 or later, and this Python has "
                 f"{sqlite3.sqlite_version}. Use another Python, or a PostgreSQL store."
             )
+        if not os.path.exists(self._path):
+            with self._only_writer():
+                _create(self._path)
         with self._writing():
-            if not (path := Path(self._path)).exists():
-                with files.locked(path.with_name("queue.lock")):
-                    _create(path)
-            key = self._path, path.stat().st_ino, os.getpid()
-        connection = sqlite3.connect(
-            path, timeout=BUSY_TIMEOUT, isolation_level=None, check_same_thread=False
+            key = self._path, os.stat(self._path).st_ino, os.getpid()
+        connection = _cached[key] = sqlite3.connect(
+            self._path, timeout=BUSY_TIMEOUT, isolation_level=None, check_same_thread=False
         )
-        _cached[key] = connection
-        # With a write-ahead log this equals FULL. Without one, only this makes a commit durable.
-        connection.execute("PRAGMA synchronous = EXTRA")
+        # With a write-ahead log, `sync_queue` makes a commit durable. Without one, only EXTRA does.
+        [mode] = connection.execute("PRAGMA journal_mode").fetchone()
+        connection.execute(f"PRAGMA synchronous = {'NORMAL' if mode == 'wal' else 'EXTRA'}")
         return connection
 
 
-def _create(path: Path) -> None:
+def _run_together(connection: sqlite3.Connection, statements: list[str]) -> None:
+    connection.executescript(";".join(["BEGIN IMMEDIATE", *statements, "COMMIT"]))
+
+
+@contextmanager
+def _new_database(path: str) -> Iterator[sqlite3.Connection]:
     """Under another name, so that no process ever opens a database with no tables."""
-    if path.exists():
-        return
-    new = path.with_suffix(".new")
-    for leftover in path.parent.glob("queue.*-*"):  # The logs of a database that was moved away.
+    new = Path(path).with_name("queue.new")
+    for leftover in new.parent.glob("queue.new*"):
         leftover.unlink()
-    os.close(files.open_private(new, os.O_CREAT | os.O_TRUNC | os.O_WRONLY))
-    connection = sqlite3.connect(new)
-    schema = SCHEMA.format(id_type="INTEGER PRIMARY KEY AUTOINCREMENT")
-    mode = "DELETE" if _is_on_network(path.parent) else "WAL"
-    connection.executescript(f"BEGIN; {schema} {_TRIGGERS} COMMIT; PRAGMA journal_mode = {mode};")
-    connection.close()
+    files.touch(new)
+    with closing(sqlite3.connect(new)) as connection:
+        yield connection
     new.replace(path)
-    files.sync_folder(path.parent)
+    files.sync_folder(new.parent)
+
+
+def _create(path: str) -> None:
+    if os.path.exists(path):
+        return
+    for ending in ("wal", "shm", "journal"):  # Of a database that was moved away.
+        Path(f"{path}-{ending}").unlink(missing_ok=True)
+    with _new_database(path) as connection:
+        tables = queueschema.creation("INTEGER PRIMARY KEY AUTOINCREMENT")
+        _run_together(connection, [*tables, *_TRIGGERS])
+        mode = "DELETE" if _is_on_network(Path(path).parent) else "WAL"
+        connection.execute(f"PRAGMA journal_mode = {mode}")
 
 
 def _is_on_network(folder: Path) -> bool:

@@ -10,17 +10,19 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from webcron.core.models import Alert, Meta, State, TaskState
+from webcron.core.models import Alert, Meta, QueueSummary, State, TaskState
 from webcron.store import snapshot
-from webcron.store.base import STATE, Store, StoreError
+from webcron.store.base import JOURNAL, STATE, LaneBusy, QueueError, Store, StoreError
 
-JOURNAL = "journal.json"
+if TYPE_CHECKING:
+    from webcron.store.queue import Queue
+
 # A compaction's fixed cost, counted as bytes of snapshot, so that small stores compact less often.
 COMPACTION_OVERHEAD = 200_000
 T = TypeVar("T")
@@ -54,7 +56,7 @@ class StateStore:
         saved = snapshot.Snapshot(State()) if raw is None else snapshot.decode(raw)
         state, revision, self.format = saved.state, saved.revision, saved.format
         self._journal = _Journal(state.meta.store_id, revision, revision)
-        if self._journal_raw is not None and raw is not None and self.format == snapshot.FORMAT:
+        if self._journal_raw is not None and raw is not None and self.format > 1:
             try:
                 journal = msgspec.json.decode(self._journal_raw, type=_Journal)
                 is_newer = journal.base <= revision < journal.revision
@@ -63,7 +65,7 @@ class StateStore:
             except snapshot.DAMAGE_ERRORS:
                 raise snapshot.damage_error(JOURNAL, self._journal_raw) from None
         self.state = self._saved = state  # `_saved` lacks a deferred change.
-        self.refresh_queue()
+        self._read_queue()
         if self._deferred:
             self.state = state.copy()
             self._deferred(self.state)
@@ -74,22 +76,52 @@ class StateStore:
         return f"{self._journal.store_id}/{self._journal.revision}"
 
     def refresh(self) -> None:
-        if self.store.read(JOURNAL) != self._journal_raw or self.snapshot_raw is None:
-            self._load()
-        else:
-            self.refresh_queue()
+        if not self.refresh_tasks():
+            self._read_queue()
 
-    def refresh_queue(self) -> None:
-        if self.store.has_queue():
-            self.state.queue = self.store.open_queue().summary()
+    def refresh_tasks(self) -> bool:
+        """Returns whether the state had changed. The queue is then read again too."""
+        has_changed = self.store.read(JOURNAL) != self._journal_raw or self.snapshot_raw is None
+        if has_changed:
+            self._load()
+        return has_changed
+
+    def refresh_next_runs(self) -> None:
+        self._read_queue(lambda queue: queue.with_next_runs(self.state.queue))
+
+    def _read_queue(self, read: Callable[["Queue"], QueueSummary] = lambda q: q.summary()) -> None:
+        try:
+            if self.store.has_queue():
+                self.state.queue = read(self.store.open_queue())
+        except QueueError as error:  # Scheduled tasks go on.
+            self.state.queue = QueueSummary(error=str(error))
+
+    def migrate(self) -> None:
+        """Raises LaneBusy if a pass of the old release is still under way."""
+        from webcron.store import migrate
+
+        try:
+            with migrate.without_old_runners(self.store, self.state):
+                self.store.restrict_access()
+                self._load()
+                # The old release writes pauses and delivered alerts with no lock, hence the loop.
+                while self.format < snapshot.FORMAT and (raw := self.snapshot_raw):
+                    if self.format == 1:
+                        migrate.from_format_1(self.store, raw)
+                    elif self._commit(
+                        new := migrate.from_format_2(self.store, self.state, raw, self._journal_raw)
+                    ):
+                        self._write_snapshot(new, self._journal.revision)
+                    self._load()
+        except LaneBusy:
+            self._load()  # The pass may be that of a process which has just migrated the store.
+            if self.format < snapshot.FORMAT:
+                raise
 
     def update(self, edit: Callable[[State], T]) -> T:
         """Apply `edit` to a copy of the state, and save it. After a conflict `edit` is repeated."""
         if self.format < snapshot.FORMAT:
-            from webcron.store.migrate import migrate
-
-            migrate(self.store)
-            self._load()
+            self.migrate()
         while True:
             draft = self.state.copy()
             result = edit(draft)
@@ -161,13 +193,18 @@ class StateStore:
     def compact(self) -> None:
         """Rewrite state.json. That is also how the workers of a folder store notice a change."""
         while (revision := self._journal.revision) > self._journal.base:
-            raw = snapshot.encode(self._saved, revision)
-            if self.store.compare_and_swap(STATE, self.snapshot_raw, raw):
-                self.snapshot_raw = raw
-                # If this loses to another writer, its journal applies to the new snapshot too.
-                self._write_journal(_Journal(self.state.meta.store_id, revision, revision))
+            if self._write_snapshot(self._saved, revision):
                 return
             self._load()
+
+    def _write_snapshot(self, state: State, revision: int) -> bool:
+        raw = snapshot.encode(state, revision)
+        if not self.store.compare_and_swap(STATE, self.snapshot_raw, raw):
+            return False
+        self.snapshot_raw = raw
+        # If this loses to another writer, its journal applies to the new snapshot too.
+        self._write_journal(_Journal(state.meta.store_id, revision, revision, os.urandom(4).hex()))
+        return True
 
 
 def _apply(journal: _Journal, state: State) -> State:

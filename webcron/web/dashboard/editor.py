@@ -156,7 +156,7 @@ def _save(
         )
         return None
     edits.sync_tasks_file(g.settings)
-    if replaces and known and known.running:
+    if replaces and known and Status(g.settings).state.running(known):
         raise EditRefused(f"The deleted task {quoted(name)} is still running: stop it first.")
     if index is None:
         editor.add([entry])

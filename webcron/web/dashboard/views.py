@@ -15,7 +15,7 @@ from webcron.core.models import FAILURES, MANUAL, HistoryEntry, Problem, Task, T
 from webcron.core.secrets import MASK
 from webcron.core.text import plain_output, plural, shorten
 from webcron.dispatch.dispatcher import DEFAULT_WAIT
-from webcron.manage import control
+from webcron.manage import control, manual
 from webcron.manage.status import Status
 from webcron.web import snippets
 
@@ -37,7 +37,8 @@ blueprint = Blueprint("views", __name__)
 
 def _row(status: Status, record: TaskState) -> dict[str, Any]:
     condition, due = status.condition(record), status.next_run(record)
-    return {"record": record, "task": record.task, "condition": condition, "due": due}
+    row = {"record": record, "task": record.task, "condition": condition, "due": due}
+    return row | {"started": status.state.last_run(record).started}
 
 
 def _snippets() -> dict[str, str]:
@@ -186,9 +187,12 @@ def back_to_task(name: str, message: str | None) -> ResponseReturnValue:
 @blueprint.post("/run")
 def run() -> ResponseReturnValue:
     name, token = request.form["name"], request.form.get("token", "")[:32]
-    reply = control.request_run(g.settings, name, token, DEFAULT_WAIT)
+    reply = manual.request_run(g.settings, name, token, DEFAULT_WAIT)
     # While the run waits or goes on, the task's page says so itself.
-    own = next((one for one in (reply.runs if reply else ()) if one.source == MANUAL), None)
+    own = next(
+        (one for one in (reply.runs if reply else ()) if one.source == MANUAL and one.task == name),
+        None,
+    )
     ended = own and f"The run has ended: {own.outcome}."
     return back_to_task(name, (reply and reply.error) or ended or None)
 

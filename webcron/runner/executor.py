@@ -1,0 +1,71 @@
+"""Running the attempts that a pass has claimed, whether scheduled, manual or queued."""
+
+import os
+import time
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from webcron.attempt.environment import RunEnvironment
+from webcron.attempt.execute import Attempt
+from webcron.attempt.processgroup import ProcessGroup
+from webcron.attempt.supervisor import Supervisor
+from webcron.core.models import AttemptResult, QueuedRun, RunningAttempt, TaskState
+from webcron.core.outcomes import history_entry
+from webcron.core.schedules import truncate_to_ms
+from webcron.core.text import quoted
+from webcron.runner.protocol import RunnerArgs
+from webcron.runner.recorder import Recorder
+from webcron.store.requeststate import end_launch
+from webcron.store.state import StateStore
+
+
+class Executor:
+    def __init__(
+        self, args: RunnerArgs, state_store: StateStore, supervisor: Supervisor, recorder: Recorder
+    ) -> None:
+        self._args, self._supervisor, self._recorder = args, supervisor, recorder
+        self._state_store, self._store = state_store, state_store.store
+        self._environment: RunEnvironment | None = None
+        self.on_heartbeat: Callable[[], None] = lambda: None
+        self.attempts = 0
+        self.unstartable: set[str] = set()  # Task ids.
+        self.error: str | None = None
+
+    def run(
+        self, record: TaskState, claim: RunningAttempt, run: QueuedRun | None = None
+    ) -> AttemptResult:
+        args, state = self._args, self._state_store.state
+        if not self.attempts:
+            end_launch(self._store, claim.lane)
+        self.attempts += 1
+        # A pause or an edit during this pass can bring in a newer file, with other secrets.
+        if self._environment is None or self._environment.options != state.options:
+            self._environment = RunEnvironment(
+                args.tasks, state.options, background=args.background
+            )
+        record = state.by_id(record.id) or record
+        record = replace(record, last_run=replace(state.last_run(record), running=claim))
+        attempt = Attempt(
+            record, self._environment, self._store, state.meta.store_id, run.args if run else None
+        )
+
+        def on_heartbeat(group: ProcessGroup) -> None:
+            attempt.exchange_with_store(group, self._store)
+            self.on_heartbeat()
+
+        self._supervisor.on_heartbeat = on_heartbeat
+        result = attempt.run(self._supervisor)
+        self._supervisor.on_heartbeat = lambda _: None
+        if not result.never_began:
+            self._recorder.add(record.id, history_entry(record.task.name, claim, result, run))
+        else:
+            self.unstartable.add(record.id)
+            if os.path.exists(args.release.path):  # Otherwise a deploy has removed this release.
+                name = quoted(record.task.name)
+                self.error = f"Task {name} could not start, and keeps its slot: {result.message}."
+        return result
+
+
+def current_time() -> float:
+    return truncate_to_ms(time.time())

@@ -1,0 +1,84 @@
+"""Telling everyone of a pass's attempts: the history, the logs and the waiting worker."""
+
+import os
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from webcron.core.models import (
+    FAILURES,
+    QUEUE,
+    AttemptResult,
+    HistoryEntry,
+    QueuedRun,
+    RunningAttempt,
+    TaskState,
+)
+from webcron.core.outcomes import INTERRUPTED, STOPPED, history_entry, result_in
+from webcron.core.text import iso, one_line, quoted, shorten_bytes
+from webcron.runner.protocol import Progress, RunnerArgs
+from webcron.store import Store, StoreError, live
+
+# With JSON's escapes, the text must still fit into one atomic write to a pipe.
+MAX_LINE_BYTES, MAX_OUTPUT_BYTES = 700, 1200
+
+
+class Recorder:
+    def __init__(self, store: Store, args: RunnerArgs, lane: str) -> None:
+        self._store, self._args, self._lane = store, args, lane
+        self.error: str | None = None  # Why the history can't be written.
+
+    def add(self, task_id: str, entry: HistoryEntry) -> None:
+        line = _log_line(entry)
+        try:
+            # A queued run's row is its record, so its history entry needs no fsync.
+            self._store.add_history(replace(entry, task=task_id), durable=entry.source != QUEUE)
+        except StoreError as error:
+            self.error = str(error)
+        with suppress(StoreError):
+            self._store.log(line)
+        brief = replace(
+            entry, message="", output="", key=None, args="", label="", value=None, error_type=""
+        )
+        progress = Progress(run=brief, log=_log_text(entry, line))
+        if self._args.server_log:
+            with suppress(OSError):
+                os.write(self._args.server_log, progress.log.encode())
+            progress.log = ""
+        self.report(progress)
+
+    def report(self, progress: Progress) -> None:
+        # After a page hit the worker reads the pipe only at later hits, so it could fill up.
+        if not (self._args.hit and self._args.hit.request):
+            replace(progress, lane=self._lane).send()
+
+    def result_of_dead_attempt(
+        self, record: TaskState, attempt: RunningAttempt, run: QueuedRun | None = None
+    ) -> AttemptResult:
+        """The history is written first, so it can hold what a dead runner saw."""
+        for entry in self._store.history([record.id], 1):
+            if entry.started == attempt.started:
+                return result_in(entry)
+        result = STOPPED if live.is_stop_requested(self._store, attempt) else INTERRUPTED
+        result = replace(result, output=live.read_output(self._store, attempt))
+        self.add(record.id, history_entry(record.task.name, attempt, result, run))
+        return result
+
+
+def _log_line(entry: HistoryEntry) -> str:
+    missed = f", {entry.missed} missed" if entry.missed else ""
+    key = "" if entry.key is None else f"key {quoted(entry.key)}, "
+    key += entry.label and f"{entry.label}, "
+    return one_line(
+        f"[{iso(entry.started // 1)}] {entry.task}: {entry.outcome} in {entry.seconds:.2f}s "
+        f"({key}slot {iso(entry.slot)}, attempt {entry.attempt}{missed}) {entry.message}"
+    ).rstrip()
+
+
+def _log_text(entry: HistoryEntry, line: str) -> str:
+    """`line` with the end of a failure's output, marked so that it can't pass for a log line."""
+    lines = entry.output[-MAX_OUTPUT_BYTES:].splitlines() if entry.outcome in FAILURES else []
+    marked = [f"  | {shorten_bytes(one, 300)}\n" for one in lines]
+    while len("".join(marked).encode()) > MAX_OUTPUT_BYTES:
+        del marked[0]
+    return f"{shorten_bytes(line, MAX_LINE_BYTES)}\n{''.join(marked)}"
