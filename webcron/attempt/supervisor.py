@@ -44,6 +44,7 @@ class Supervisor:
         self._unread = self._unsent = b""
         self._on_message: MessageHandler = lambda *_: b""
         self._heartbeat: threading.Thread | None = None
+        self.after_fork: Callable[[], None] = lambda: None
         self.on_heartbeat: Callable[[ProcessGroup], None] = lambda _: None
         # Signals write to this pipe, so one select waits both for output and for a child's end.
         self._wakeup, writer = os.pipe()
@@ -77,6 +78,7 @@ class Supervisor:
             writer_file.close()
             self._channel, self._on_message = channel, on_message
             self._unread = self._unsent = b""
+            self.after_fork()
             self.supervise(group)
         self._tell_watchdog(None)
         return group

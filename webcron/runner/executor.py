@@ -55,7 +55,10 @@ class Executor:
             self.on_heartbeat()
 
         self._supervisor.on_heartbeat = on_heartbeat
+        if run:  # SQLite is closed for each fork. Reopening it now costs the next run no time.
+            self._supervisor.after_fork = self._store.keep_queue_open
         result = attempt.run(self._supervisor)
+        self._supervisor.after_fork = lambda: None
         self._supervisor.on_heartbeat = lambda _: None
         if not result.never_began:
             self._recorder.add(record.id, history_entry(record.task.name, claim, result, run))

@@ -116,7 +116,7 @@ class Store(ABC):
         """Close any connection. `after_fork` leaves it open for the other process."""
 
     def keep_queue_open(self) -> None:  # noqa: B027
-        """For an idle process beside a runner, if that makes the runner's work cheaper."""
+        """For a process that is waiting anyway, if that makes the runner's work cheaper."""
 
     def log(self, line: str) -> None:  # noqa: B027
         """Append to the store's own log, if it has one."""

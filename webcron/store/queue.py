@@ -11,7 +11,7 @@ from msgspec.structs import asdict, replace
 from webcron.core import queuehealth
 from webcron.core.due import CLOCK_CORRECTION
 from webcron.core.models import FailedRuns, QueuedRun, QueueSummary, QueueTotals
-from webcron.store.queueschema import CLOSED, FORMAT_2_ROWS, OPEN, WAITING_ORDER
+from webcron.store.queueschema import CLOSED, FORMAT_2_ROWS, KIND, OPEN
 
 KEEP_FAILED_FOR, KEEP_CLOSED_FOR = 30 * 86400, 7 * 86400
 MAX_CLOSED = 10_000
@@ -28,20 +28,16 @@ _ADD = f"""INSERT INTO webcron_queue ({_COLUMNS}) SELECT {", ".join(f":{f}" for 
     ON CONFLICT (key, task) WHERE state = 'waiting'
     DO UPDATE SET {", ".join(f"{f} = excluded.{f}" for f in _FIELDS[2:])}"""
 _FIRST_WAITING = f"""SELECT id FROM {{runs}} AS later WHERE state = 'waiting' AND %s
-    ORDER BY {WAITING_ORDER}, due, id LIMIT 1"""
+    ORDER BY {KIND.format("")}, due, id LIMIT 1"""
 # The recursion steps through an index from one kind of run to the next, so the length of the
-# queue doesn't matter. With one comparison of all three columns, SQLite would scan.
-_NEXT_KINDS = (
-    "task = run.task AND priority = run.priority AND waits_for_hit > run.waits_for_hit",
-    "task = run.task AND priority > run.priority",
-    "task > run.task",
-)
+# queue doesn't matter.
+_NEXT_KIND = f"{KIND.format('')} > {KIND.format('run.')}"
 _FIRST_AND_RUNNING = f"""WITH RECURSIVE firsts (first_id) AS (
         SELECT ({_FIRST_WAITING % "true"})
-        UNION ALL SELECT coalesce({", ".join(f"({_FIRST_WAITING % test})" for test in _NEXT_KINDS)})
+        UNION ALL SELECT ({_FIRST_WAITING % _NEXT_KIND})
         FROM firsts JOIN {{runs}} AS run ON run.id = first_id)
-    {_SELECT} WHERE id IN (SELECT first_id FROM firsts)
-    UNION ALL {_SELECT} WHERE state = 'running'"""
+    {_SELECT} WHERE id IN (SELECT first_id FROM firsts
+        UNION ALL SELECT id FROM {{runs}} AS run WHERE state = 'running')"""
 _ENDED_FIELDS = "slot due attempt failed_at message waits_for_hit ended outcome errors value"
 # A run that would wait again gives way to a newer one with its key.
 _IS_CANCELLED = f"(no_retry AND :state <> 'done') OR (:state = 'waiting' AND NOT {_KEY_IS_FREE})"

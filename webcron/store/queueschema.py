@@ -26,7 +26,9 @@ ADDED_COLUMNS = {
 }
 OPEN = "state IN ('waiting', 'running', 'failed')"
 CLOSED = "state IN ('done', 'cancelled')"
-WAITING_ORDER = "task, priority, waits_for_hit"
+# Waiting runs of one kind start in order of due time. It is a single value, because SQLite scans
+# for a comparison of several columns. {0} is a table's name with its dot, or nothing.
+KIND = "(CAST({0}priority AS text) || CASE WHEN {0}waits_for_hit THEN '+' ELSE ' ' END || {0}task)"
 
 # For reading a table of format 2 without changing it.
 FORMAT_2_ROWS = "(SELECT id, {}, {} FROM webcron_queue)".format(
@@ -49,7 +51,7 @@ _ADDED = [f"{name} {kind} DEFAULT {old}" for name, (kind, old) in ADDED_COLUMNS.
 _INDEXES_AND_TOTALS = [
     "CREATE UNIQUE INDEX webcron_queue_key ON webcron_queue (key, task) WHERE state = 'waiting'",
     "CREATE INDEX webcron_queue_any_key ON webcron_queue (key)",
-    f"""CREATE INDEX webcron_queue_due ON webcron_queue ({WAITING_ORDER}, due, id)
+    f"""CREATE INDEX webcron_queue_due ON webcron_queue ({KIND.format("")}, due, id)
         WHERE state = 'waiting'""",
     "CREATE UNIQUE INDEX webcron_queue_running ON webcron_queue (task) WHERE state = 'running'",
     """CREATE INDEX webcron_queue_failed ON webcron_queue (task, state, failed_at)
