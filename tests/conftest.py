@@ -24,6 +24,7 @@ settings.load_profile("quick")
 for name in [name for name in os.environ if name.startswith("WEBCRON_")]:
     del os.environ[name]
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+os.environ["WEBCRON_TESTING"] = "off"  # These tests are about the real store.
 os.environ["no_proxy"] = "127.0.0.1,localhost"
 
 

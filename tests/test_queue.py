@@ -201,10 +201,7 @@ def test_the_run_of_a_killed_runner_is_listed_as_failed(site):
     site.tasks(blocking_task("job", on_demand=True))
     key = site.cli("enqueue", "job").stdout.strip()
     site.task_pid()
-    assert (
-        queued(site) == [(key, "running")]
-        and "No waiting" in site.cli("cancel", key, code=1).stdout
-    )
+    assert queued(site) == [(key, "running")]
     send(signal.SIGKILL, *site.processes())
     site.wait_for_runners()
     assert wait_until(site.outcomes) == [("job", "interrupted")]

@@ -16,9 +16,10 @@ if sys.version_info < (3, 11):  # noqa: UP036
     raise ImportError(_message)
 
 if TYPE_CHECKING:
-    from webcron.api import GiveUp, Reschedule, Run
+    from webcron import testing
+    from webcron.api import GiveUp, Reschedule, Result, Run
     from webcron.dispatch.dispatcher import tick
-    from webcron.manage.queue import cancel, enqueue
+    from webcron.manage.enqueue import cancel, enqueue, get_result
     from webcron.store import StoreError
     from webcron.web.app import create_app
     from webcron.web.asgi import WebcronASGIMiddleware
@@ -29,6 +30,7 @@ __version__ = "0.2.0"
 __all__ = [
     "GiveUp",
     "Reschedule",
+    "Result",
     "Run",
     "StoreError",
     "WebcronASGIMiddleware",
@@ -37,6 +39,8 @@ __all__ = [
     "cgi",
     "create_app",
     "enqueue",
+    "get_result",
+    "testing",
     "tick",
 ]
 
@@ -44,19 +48,23 @@ __all__ = [
 _MODULES = {
     "GiveUp": "api",
     "Reschedule": "api",
+    "Result": "api",
     "Run": "api",
+    "get_result": "manage.enqueue",
     "WebcronASGIMiddleware": "web.asgi",
     "WebcronMiddleware": "web.wsgi",
     "StoreError": "store",
-    "cancel": "manage.queue",
+    "cancel": "manage.enqueue",
     "cgi": "web.cgi",
-    "enqueue": "manage.queue",
+    "enqueue": "manage.enqueue",
     "create_app": "web.app",
     "tick": "dispatch.dispatcher",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "testing":
+        return import_module("webcron.testing")
     if name not in _MODULES:
         raise AttributeError(f"module 'webcron' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(f"webcron.{_MODULES[name]}"), name)

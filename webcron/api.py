@@ -1,10 +1,10 @@
-"""What a function that runs as a task can use."""
+"""The types that users' code meets: in a function that runs as a task, and from the queue."""
 
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
-from typing import Any
+from typing import Any, Literal
 
 
 @dataclass(kw_only=True)
@@ -33,6 +33,24 @@ class Run:
         return max(0.0, self._deadline - time.monotonic())
 
 
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """A queued run, as `get_result` found it. Its times are aware, in the task's zone."""
+
+    key: str
+    task: str
+    args: Any
+    state: Literal["waiting", "running", "done", "failed", "cancelled"]
+    value: Any  # What its function returned, once it is done.
+    error: str | None  # Why its last attempt failed, unless it is done.
+    attempts: int  # How many have started.
+    priority: int
+    queued_at: datetime
+    due: datetime
+    started: datetime | None  # Its last attempt.
+    finished: datetime | None
+
+
 class Reschedule(BaseException):
     """Set the next run in place of the schedule, once. With no argument: at the next hit.
 
@@ -47,6 +65,9 @@ class Reschedule(BaseException):
         due_time(after, at, "UTC", 0)  # A wrong value should fail where it was written.
         super().__init__()
         self.at, self.after = at, _seconds(after)
+
+    def due_time(self, zone: str, now: float) -> float:
+        return due_time(None if self.at else self.after, self.at, zone, now)
 
 
 class GiveUp(BaseException):

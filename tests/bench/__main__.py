@@ -7,7 +7,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from tests.bench import asgi, cold, costs, doubles, punctuality, queue
+from tests.bench import asgi, backlog, cold, costs, doubles, punctuality, queue
 from tests.harness import Site
 
 PARTS = [
@@ -21,6 +21,7 @@ PARTS = [
     costs.saved_state,
     queue.queue,
     queue.queue_peers,
+    backlog.django_backlog,
     costs.full_history,
     punctuality.sleeping_timer,
     punctuality.punctuality,

@@ -3,7 +3,6 @@
 import heapq
 import math
 import random
-import sqlite3
 from collections import Counter
 from dataclasses import dataclass, field
 from itertools import count
@@ -37,29 +36,13 @@ from webcron.core.models import (
     State,
 )
 from webcron.core.turns import fits_budget, next_round
-from webcron.store import queueschema, sqlite
+from webcron.store.memoryqueue import MemoryDatabase
 from webcron.store.queue import Queue
 
 START, BUDGET = at("2021-03-01 00:00"), 20
 LANES = ("main", "b", "c")
 LEADERS = {"pack": "export", "send": "pack", "note": "export"}
 OUTCOMES = {"ok": 12, "failed": 4, "rescheduled": 1, "stopped": 1}
-
-
-class MemoryDatabase:
-    def __init__(self):
-        self.connection = sqlite3.connect(":memory:", isolation_level=None)
-        for statement in queueschema.creation("INTEGER PRIMARY KEY") + sqlite._TRIGGERS:
-            self.connection.execute(statement)
-
-    def query(self, sql, values):
-        return self.connection.execute(sql, values).fetchall()
-
-    def change(self, sql, values, durable):
-        return self.connection.execute(sql.replace("{holds_lock}", "true"), values).rowcount
-
-    def is_queue_old(self):
-        return False
 
 
 @dataclass

@@ -2,44 +2,102 @@
 
 import atexit
 import gc
-import importlib.util
-import inspect
 import io
 import os
+import signal
 import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import reduce
-from types import ModuleType
+from contextlib import suppress
+from copy import deepcopy
+from functools import cache, partial
+from itertools import count
 from typing import Any
+from weakref import WeakSet
 
-from webcron.api import GiveUp, Reschedule, due_time
-from webcron.attempt.messages import ChildMessage, TaskError, failed
+import msgspec
+
+from webcron.api import GiveUp, Reschedule
+from webcron.attempt import functions
+from webcron.attempt.functions import (
+    app_context,
+    call,
+    failure_of,
+    load_app,
+    load_function,
+    takes_run,
+    value_as_json,
+)
+from webcron.attempt.messages import ChildMessage, Job, TaskError, failed
+from webcron.attempt.reuse import ATEXIT_TIMEOUT
 from webcron.attempt.runparameter import RunParameter
-from webcron.core.models import AttemptResult, TaskState
+from webcron.attempt.supervisor import guard_own_group
+from webcron.core.models import AttemptResult, Task
 
 
-def call_function(record: TaskState, args: dict[str, Any], app: str | None) -> None:
-    task, pid, report = record.task, os.getpid(), _report
+def serve_jobs(
+    task: Task, job: Job, args: dict[str, Any], app: str | None, prepare: Callable[[Job], None]
+) -> None:
+    """Run the job and, with "reuse_process", each further one that the runner sends."""
+    pid, files = os.getpid(), WeakSet[Any]()
+    get_app, get_function = (
+        cache(partial(load_app, app)),
+        cache(partial(load_function, str(task.call))),
+    )
     _prepare_interpreter(task.name)
-    try:
-        with _app_context(app):
-            function = _load(str(task.call))
-            if _takes_run(function):
-                parameter = RunParameter(record)
-                args, report = {"run": parameter.run, **args}, parameter.report
-            _complete(function(**args), str(task.call))
-        result = AttemptResult("ok", _unfinished_threads())
-    except BaseException as error:
-        result = _result_of(error, task.timezone)
-    if os.getpid() != pid:  # The function has forked, and this is its child.
-        return
-    _flush_files()
-    report(result)
+    for number in count():
+        result, report = _run_job(task, job, args, get_app, get_function)
+        if os.getpid() != pid:  # The function has forked, and this is its child.
+            return
+        _flush_files(files)
+        report(result)
+        # Threads that are still at work must end with their run, and so the process must.
+        if not task.reuse_process or _unfinished_threads() or not (following := _next_job()):
+            break
+        prepare(job := following)
+        if number == 0:
+            gc.freeze()  # Or `_flush_files` would search all of the loaded app after each run.
     atexit._run_exitfuncs()
-    _flush_files()
+    _flush_files(files)
+
+
+def _next_job() -> Job | None:
+    if database := sys.modules.get("django.db"):  # As Django does between requests.
+        with suppress(Exception):
+            database.reset_queries()
+            database.close_old_connections()
+    signal.alarm(0)
+    job = None
+    with suppress(OSError):  # The runner is gone.
+        job = ChildMessage(wants_job=True).send().job
+    guard_own_group(job.claim.deadline - job.claim.started if job else ATEXIT_TIMEOUT)
+    return job
+
+
+def _run_job(
+    task: Task,
+    job: Job,
+    args: dict[str, Any],
+    get_app: Callable[[], object],
+    get_function: Callable[[], Callable[..., object]],
+) -> tuple[AttemptResult, Callable[[AttemptResult], object]]:
+    """Also returns the function that reports the result."""
+    report: Callable[[AttemptResult], object] = _report
+    # A copy, because a function may change its arguments. The queued ones stay unexpanded.
+    args = deepcopy(args) | msgspec.json.decode(job.queued_args or "{}")
+    try:
+        with app_context(get_app()):
+            if takes_run(function := get_function()):
+                parameter = RunParameter(task, job)
+                args, report = {"run": parameter.run, **args}, parameter.report
+            value = call(function, args, str(task.call))
+        is_kept = job.queued_args is not None and value is not None
+        return AttemptResult(
+            "ok", _unfinished_threads(), value=value_as_json(value) if is_kept else None
+        ), report
+    except BaseException as error:
+        return _result_of(error, task.timezone), report
 
 
 def _report(result: AttemptResult) -> None:
@@ -58,12 +116,13 @@ def _prepare_interpreter(name: str) -> None:
     atexit._clear()
 
 
-def _flush_files() -> None:
+def _flush_files(known: WeakSet[Any]) -> None:
     """The process ends with os._exit, which doesn't flush the files that a task left open."""
-    for candidate in gc.get_objects():
-        if type(candidate) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
-            with suppress(OSError, ValueError):
-                candidate.flush()
+    kinds = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+    known.update(candidate for candidate in gc.get_objects() if type(candidate) in kinds)
+    for file in known:
+        with suppress(OSError, ValueError):
+            file.flush()
 
 
 def _result_of(error: BaseException, zone: str) -> AttemptResult:
@@ -72,23 +131,20 @@ def _result_of(error: BaseException, zone: str) -> AttemptResult:
     if all(isinstance(one, Reschedule | GiveUp) for one in wrapped):
         error = wrapped[0]
     match error:
-        case Reschedule(at=at, after=after):
-            due = due_time(None if at else after, at, zone, time.time())
-            return AttemptResult("rescheduled", reschedule_at=due)
-        case GiveUp():
-            return failed(str(error) or "it gave up", gave_up=True)
-        case TaskError():
-            return failed(str(error))
+        case Reschedule():
+            return AttemptResult("rescheduled", reschedule_at=error.due_time(zone, time.time()))
+        case GiveUp() | TaskError():
+            return failure_of(error)
         case SystemExit(code=code) if code in (None, 0):
             return AttemptResult("ok", _unfinished_threads())
         case SystemExit(code=code):
             return failed(f"exit status {code}" if isinstance(code, int) else str(code))
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_code.co_filename == __file__:
+    while frames and frames.tb_frame.f_code.co_filename in (__file__, functions.__file__):
         frames = frames.tb_next
     with suppress(Exception):  # Error trackers such as Sentry put their own hook here.
         sys.excepthook(type(error), error.with_traceback(frames), frames)
-    return failed(f"{type(error).__name__}: {error}".removesuffix(": "))
+    return failure_of(error)
 
 
 def _unfinished_threads() -> str:
@@ -101,44 +157,3 @@ def _unfinished_threads() -> str:
         t.name for t in threading.enumerate() if t.ident in busy and not (t is own or t.daemon)
     ]
     return f"it left threads running, which were ended: {', '.join(names)}" if names else ""
-
-
-def _complete(returned: Any, reference: str) -> None:
-    if inspect.iscoroutine(returned):
-        import asyncio
-
-        asyncio.run(returned)
-    elif inspect.isgenerator(returned) or inspect.isasyncgen(returned):
-        raise TaskError(f"{reference} is a generator, so none of it ran: remove its `yield`")
-
-
-def _takes_run(function: Callable[..., object]) -> bool:
-    with suppress(ValueError):  # Some built-in functions have no signature.
-        return "run" in inspect.signature(function).parameters
-    return False
-
-
-def _app_context(reference: str | None) -> AbstractContextManager[object]:
-    app = reference and _load(reference.removesuffix("()"))
-    app = app() if app and str(reference).endswith("()") else app
-    return app.app_context() if app and hasattr(app, "app_context") else nullcontext()
-
-
-def _load(reference: str) -> Any:
-    where, _, name = reference.rpartition(":")
-    module = _load_script(where) if where.endswith(".py") else importlib.import_module(where)
-    return reduce(getattr, name.split("."), module)
-
-
-def _load_script(where: str) -> ModuleType:
-    parts = os.path.join(os.getcwd(), os.path.expanduser(where)).split("/")
-    # Not abspath: that also removes "..", which changes the meaning after a link.
-    path = os.path.join("/", *(part for part in parts if part != "."))
-    folder, name = os.path.split(path.removesuffix(".py"))
-    sys.path.insert(0, folder)
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec and spec.loader
-    module = importlib.util.module_from_spec(spec)
-    sys.modules.setdefault(name, module)
-    spec.loader.exec_module(module)
-    return module

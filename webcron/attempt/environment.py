@@ -3,9 +3,11 @@
 import os
 
 from webcron.attempt import interpreter
+from webcron.attempt.messages import Job
 from webcron.core import secrets
-from webcron.core.models import Options
+from webcron.core.models import Options, Task
 from webcron.core.secrets import Masker
+from webcron.core.text import iso
 from webcron.store import is_database
 
 
@@ -28,9 +30,8 @@ class RunEnvironment:
             *secrets.OWN_SECRETS,
             secrets.FROM_ENV_FILE,
             interpreter.AHEAD_OF_STDLIB,
-            "WEBCRON_ARGS",
         )
-        self.removed = [name for name in left_out if name in self.variables]
+        self.removed = [name for name in left_out if name in self.variables] + ["WEBCRON_ARGS"]
         self.added = interpreter.path_variables(store) | {
             # Not WEBCRON_STORE, which would also apply if the task works on another tasks file.
             "WEBCRON_RUNNER_STORE": store,
@@ -40,3 +41,13 @@ class RunEnvironment:
             self.added["WEBCRON_TASKS"] = tasks
         if "PYTHONUNBUFFERED" not in self.variables:  # Or a timeout would lose what was printed.
             self.added["PYTHONUNBUFFERED"] = "1"
+
+
+def task_variables(task: Task, job: Job) -> dict[str, str]:
+    variables = {
+        "WEBCRON_TASK": task.name,
+        "WEBCRON_SLOT": iso(job.claim.slot, task.timezone),
+        "WEBCRON_ATTEMPT": str(job.claim.attempt),
+        "WEBCRON_DEADLINE": iso(job.claim.deadline, task.timezone),
+    }
+    return variables if job.queued_args is None else variables | {"WEBCRON_ARGS": job.queued_args}

@@ -10,19 +10,20 @@ from importlib import import_module
 import msgspec
 from msgspec.structs import replace
 
-from webcron.attempt.environment import RunEnvironment
-from webcron.attempt.messages import Answer, ChildMessage, TaskError, failed, never_began
+from webcron.attempt.command import execute_command
+from webcron.attempt.environment import RunEnvironment, task_variables
+from webcron.attempt.messages import Answer, ChildMessage, Job, TaskError, failed, never_began
 from webcron.attempt.processgroup import TAIL_SIZE, ProcessGroup
+from webcron.attempt.reuse import ATEXIT_TIMEOUT, IdleProcesses
 from webcron.attempt.supervisor import Supervisor
 from webcron.core.models import AttemptResult, Task, TaskState
 from webcron.core.outcomes import STOPPED
 from webcron.core.secrets import Masker, UnsetVariable, expand
-from webcron.core.text import format_duration, iso, one_line, shorten
+from webcron.core.text import format_duration, one_line, shorten
 from webcron.store import Store, StoreError, live
 
 MAX_OUTPUT = 8 * 1024
 MAX_MESSAGE = 500
-ATEXIT_TIMEOUT = 4  # For a function's exit handlers. Sentry's takes up to 2 seconds.
 _SELF_REQUEST_HINT = (
     ". If the URL is on this same site, its only worker may be busy waiting for this task, "
     'because background is off: use "call", or add a worker'
@@ -40,30 +41,34 @@ class Attempt:
         environment: RunEnvironment,
         store: Store,
         store_id: str,
-        queued_args: str | None,
+        job: Job,
     ) -> None:
-        self._queued_args = queued_args
-        assert record.claim
-        self._record, self._task, self._running = record, record.task, record.claim
+        self._record, self._task, self._job, self._running = record, record.task, job, job.claim
         self._environment, self._store, self._store_id = environment, store, store_id
         self._timeout = round(self._running.deadline - self._running.started, 3)
         self._result: AttemptResult | None = None
         self._published_size = 0
 
-    def run(self, supervisor: Supervisor) -> AttemptResult:
-        mask, began = self._environment.mask, time.monotonic()
+    def run(self, supervisor: Supervisor, idle: IdleProcesses) -> AttemptResult:
+        mask, group, began = self._environment.mask, idle.take(self._record), time.monotonic()
         try:  # Before the fork, so that later tasks don't load the zone or the module again.
-            self._variables = self._own_variables()
+            self._job = replace(self._job, variables=task_variables(self._task, self._job))
             if self._task.call:
                 import_module("webcron.attempt.call")
         except Exception as error:
             return _load_failure(error)
         try:
-            tail_size = TAIL_SIZE + mask.max_length
-            group = supervisor.run(self._run_child, self._timeout, self._on_message, tail_size)
+            if group:
+                answer = msgspec.json.encode(Answer(job=self._job))
+                supervisor.resume(group, answer, self._timeout, self._on_message)
+            else:
+                tail_size = TAIL_SIZE + mask.max_length
+                group = supervisor.run(self._run_child, self._timeout, self._on_message, tail_size)
         except OSError as error:
             return never_began(f"the host refused a new process ({error.strerror})")
         result = self._result or self._result_from_exit(group, supervisor.shutting_down)
+        if group.is_idle:
+            idle.keep(self._record, group)
         message = result.message
         if group.leftovers and result.outcome == "ok":
             names = ", ".join(sorted(set(group.leftovers)))
@@ -72,6 +77,7 @@ class Attempt:
             result,
             message=shorten(mask(message), MAX_MESSAGE),
             output=masked_output(group, mask),
+            value=result.value and mask.in_json(result.value),
             seconds=round(time.monotonic() - began, 3),
         )
 
@@ -86,23 +92,13 @@ class Attempt:
             if live.is_stop_requested(store, self._running):
                 group.stop_reason = group.stop_reason or "request"
 
-    def _own_variables(self) -> dict[str, str]:
-        variables = {
-            "WEBCRON_TASK": self._task.name,
-            "WEBCRON_SLOT": iso(self._running.slot, self._task.timezone),
-            "WEBCRON_ATTEMPT": str(self._running.attempt),
-            "WEBCRON_DEADLINE": iso(self._running.deadline, self._task.timezone),
-        }
-        if self._queued_args is not None:
-            variables["WEBCRON_ARGS"] = self._queued_args
-        return variables
-
     def _on_message(self, group: ProcessGroup, line: bytes) -> bytes:
         try:
             message = msgspec.json.decode(line, type=ChildMessage)
             answer = self._load_or_save(message) if self._task.call else Answer()
         except (ValueError, StoreError) as error:
             return msgspec.json.encode(Answer(one_line(str(error))))
+        group.is_idle = message.wants_job and self._result is not None
         # A function that handles a shutdown's SIGTERM may still report how it ended.
         may_report = not group.stop_reason or (
             group.stop_reason in _INTERRUPTIONS and self._task.call
@@ -144,28 +140,26 @@ class Attempt:
     def _run_child(self) -> None:
         task, environment = self._task, self._environment
         try:
-            self._prepare_process()
+            self._prepare_process(self._job)
             if task.command is not None:
-                _execute(task.command)
+                execute_command(task)
             elif task.url is not None:
                 ChildMessage(_request(task, environment.variables)).send()
             else:
-                from webcron.attempt.call import call_function
+                from webcron.attempt.call import serve_jobs
 
                 sys.path[:0] = dict.fromkeys([os.getcwd(), *environment.import_path])
                 args = expand(task.args, environment.variables)
-                if self._queued_args:  # After the expansion, because they are literal.
-                    args |= msgspec.json.decode(self._queued_args)
-                call_function(self._record, args, environment.options.app)
+                serve_jobs(task, self._job, args, environment.options.app, self._prepare_process)
         except (TaskError, UnsetVariable, OSError, ValueError) as error:
             is_in_place = os.path.isdir(environment.folder)  # A deploy may just have deleted it.
             ChildMessage((failed if is_in_place else never_began)(str(error))).send()
 
-    def _prepare_process(self) -> None:
+    def _prepare_process(self, job: Job) -> None:
         task, environment = self._task, self._environment
         for name in environment.removed:
-            del os.environ[name]
-        own = self._variables | expand(task.env, environment.variables)
+            os.environ.pop(name, None)
+        own = job.variables | expand(task.env, environment.variables)
         for name, value in (environment.added | own).items():
             os.environ[name] = value
         # After the variables, because ~ follows the task's own HOME.
@@ -180,7 +174,7 @@ class Attempt:
 def masked_output(group: ProcessGroup, mask: Masker) -> str:
     """At most MAX_OUTPUT bytes. If the beginning is missing, the first line says so."""
     text = group.tail.decode(errors="replace")
-    if group.exit_code != 0:  # It may be in the middle of printing a secret.
+    if group.exit_code != 0 and not group.is_idle:  # It may be in the middle of printing a secret.
         text = mask.without_partial_end(text)
     raw = mask(text, keep_from=max(0, len(text) - MAX_OUTPUT)).encode()
     if max(len(raw), group.output_size) <= MAX_OUTPUT:
@@ -200,14 +194,3 @@ def _request(task: Task, variables: dict[str, str]) -> AttemptResult:
 def _load_failure(error: Exception) -> AttemptResult:
     """The packages or the time zones are being upgraded, or are incomplete."""
     return never_began(f"webcron can't load what it needs ({type(error).__name__}: {error})")
-
-
-def _execute(command: str | list[str]) -> None:
-    arguments = ["/bin/sh", "-c", command] if isinstance(command, str) else command
-    # Python ignores these two signals, and the program would inherit that.
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(number, signal.SIG_DFL)
-    try:
-        os.execvp(arguments[0], arguments)
-    except OSError as error:
-        raise TaskError(f"{arguments[0]} can't be run: {error.strerror}") from None

@@ -3,7 +3,7 @@
 import msgspec
 from msgspec import Struct, field
 
-from webcron.core.models import AttemptResult
+from webcron.core.models import AttemptResult, RunningAttempt
 
 CHANNEL = 3  # The descriptor on which a task's process talks to the runner.
 MAX_SENT_MESSAGE = 100_000  # Far more than is stored, so that a secret is masked before the cut.
@@ -13,12 +13,22 @@ class TaskError(Exception):
     """The attempt has failed. The message explains it, and no traceback is needed."""
 
 
+class Job(Struct, frozen=True):
+    """What differs between the attempts of one task."""
+
+    claim: RunningAttempt
+    last_success: float | None
+    queued_args: str | None  # JSON.
+    variables: dict[str, str]
+
+
 class Answer(Struct, omit_defaults=True):
     """From the runner to a task's process."""
 
     error: str = ""
     user_state: str = "{}"  # This and `shared` are JSON, and are sent only on request.
     shared: str = "{}"
+    job: Job | None = None
 
 
 class ChildMessage(Struct, omit_defaults=True):
@@ -29,17 +39,18 @@ class ChildMessage(Struct, omit_defaults=True):
     shared_changed: str | None = None  # A JSON object of the keys of `run.shared` that changed.
     shared_removed: list[str] = field(default_factory=list)
     wants_saved: bool = False  # A request for `run.state` and `run.shared`.
+    wants_job: bool = False  # With "reuse_process". The answer comes when its task next runs.
 
     def send(self) -> Answer:
-        answer = Answer(**msgspec.json.decode(ask_runner(msgspec.json.encode(self))))
+        answer = msgspec.json.decode(ask_runner(msgspec.json.encode(self)), type=Answer)
         if answer.error:
             raise TaskError(answer.error)
         return answer
 
 
-def failed(message: str, *, gave_up: bool = False) -> AttemptResult:
+def failed(message: str, *, gave_up: bool = False, error_type: str = "") -> AttemptResult:
     text = message[:MAX_SENT_MESSAGE].encode(errors="replace").decode()
-    return AttemptResult("failed", text, gave_up=gave_up)
+    return AttemptResult("failed", text, gave_up=gave_up, error_type=error_type)
 
 
 def never_began(cause: str) -> AttemptResult:

@@ -1,6 +1,7 @@
 """A task's processes, and the end of their output."""
 
 import os
+import socket
 from contextlib import suppress
 from typing import Literal
 
@@ -13,6 +14,8 @@ class ProcessGroup:
         self.output: int | None = output
         self.tail, self.tail_size = b"", tail_size
         self.output_size = 0
+        self.channel: socket.socket | None = None
+        self.is_idle = False  # Its attempt is over, and it waits for another.
         self.leftovers: list[str] = []  # The programs that were stopped after the leader ended.
         self.exit_code: int | None = None
         self.stop_reason: Literal["timeout", "lease", "signal", "request"] | None = None
@@ -59,9 +62,14 @@ class ProcessGroup:
             self.tail = (self.tail + data)[-self.tail_size :]
             self.output_size += len(data)
         else:
-            self.close()
+            self.close_output()
 
-    def close(self) -> None:
+    def close_output(self) -> None:
         if self.output is not None:
             os.close(self.output)
         self.output = None
+
+    def close_channel(self) -> None:
+        if self.channel:
+            self.channel.close()
+        self.channel = None

@@ -7,17 +7,15 @@ from datetime import datetime
 from zoneinfo import ZoneInfo
 
 from webcron.api import Run
-from webcron.attempt.messages import ChildMessage, TaskError, failed
-from webcron.core.models import AttemptResult, TaskState
+from webcron.attempt.messages import ChildMessage, Job, TaskError, failed
+from webcron.core.models import AttemptResult, Task
 from webcron.store.userstate import check_json, check_size, to_json
 
 
 class RunParameter:
-    def __init__(self, record: TaskState) -> None:
-        task, running = record.task, record.claim
+    def __init__(self, task: Task, job: Job) -> None:
         zone = ZoneInfo(task.timezone)  # Also for UTC, because a function may read its `key`.
-        assert running
-        saved, success = ChildMessage(wants_saved=True).send(), record.last_run.success
+        saved, running, success = ChildMessage(wants_saved=True).send(), job.claim, job.last_success
         self._state, self._shared = saved.user_state, saved.shared  # As last saved.
         self._mutex = threading.RLock()  # All threads share one channel to the runner.
         self.run = Run(

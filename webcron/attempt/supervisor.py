@@ -26,7 +26,7 @@ HEARTBEAT_EVERY = 0.5
 LIVENESS = CHANNEL + 1  # In a task's process: its end of the liveness pipe.
 WATCHDOG_MESSAGE = struct.Struct("qdd")  # The task's pid (0 for none), deadline and stop time.
 
-MessageHandler = Callable[[ProcessGroup, bytes], bytes]
+MessageHandler = Callable[[ProcessGroup, bytes], bytes]  # Given a message, returns its answer.
 
 
 class WatchdogLink(Struct, frozen=True):
@@ -40,7 +40,6 @@ class Supervisor:
     def __init__(self, store: Store, watchdog: WatchdogLink | None = None) -> None:
         self._store, self._watchdog = store, watchdog
         self.shutting_down = False
-        self._channel: socket.socket | None = None
         self._unread = self._unsent = b""
         self._on_message: MessageHandler = lambda *_: b""
         self._heartbeat: threading.Thread | None = None
@@ -61,27 +60,39 @@ class Supervisor:
         on_message: MessageHandler,
         tail_size: int = TAIL_SIZE,
     ) -> ProcessGroup:
-        """Fork, and return when the whole group has ended. `on_message` answers `ask_runner`."""
+        """Fork, and return when the whole group has ended, or `on_message` has made it idle."""
         deadline = time.monotonic() + timeout
         output, writer = os.pipe()
         channel, child_channel = socket.socketpair()
-        with channel, child_channel, open(writer, "wb", buffering=0) as writer_file:
+        with child_channel, open(writer, "wb", buffering=0):
             try:
                 pid = os.fork()
             except OSError:
                 os.close(output)
+                channel.close()
                 raise
             group = ProcessGroup(pid or os.getpid(), deadline, output, tail_size)
             if pid == 0:
                 self._run_child(work, group, writer, child_channel.fileno())
-            child_channel.close()
-            writer_file.close()
-            self._channel, self._on_message = channel, on_message
-            self._unread = self._unsent = b""
-            self.after_fork()
-            self.supervise(group)
-        self._tell_watchdog(None)
+        group.channel = channel
+        self.after_fork()
+        self._follow(group, on_message, b"")
         return group
+
+    def resume(
+        self, group: ProcessGroup, answer: bytes, timeout: float, on_message: MessageHandler
+    ) -> None:
+        """Like `run`, for an idle group: `answer` is what it has been waiting for."""
+        self._drain_output(group)
+        group.is_idle, group.deadline = False, time.monotonic() + timeout
+        group.tail, group.output_size = b"", 0
+        self._tell_watchdog(group, group.output)
+        self._follow(group, on_message, answer + b"\n")
+
+    def _follow(self, group: ProcessGroup, on_message: MessageHandler, unsent: bytes) -> None:
+        self._on_message, self._unread, self._unsent = on_message, b"", unsent
+        self.supervise(group)
+        self._tell_watchdog(None)
 
     def _run_child(
         self, work: Callable[[], None], group: ProcessGroup, writer: int, channel: int
@@ -93,30 +104,19 @@ class Supervisor:
             signal.set_wakeup_fd(-1)
             for name in ("CHLD", "TERM", "INT", "HUP", "QUIT", "ALRM"):
                 signal.signal(getattr(signal, f"SIG{name}"), signal.SIG_DFL)
-            # Ends the task if the runner and the watchdog are both frozen. It survives exec.
-            signal.alarm(int(group.deadline - time.monotonic()) + KILL_DELAY + 2)
             for source, target in ((writer, 1), (writer, 2), (channel, CHANNEL)):
                 os.dup2(source, target)
             os.set_inheritable(CHANNEL, False)
-            self._die_with_supervisors()
-            os.closerange(LIVENESS + 1, 256)
+            if self._watchdog:
+                os.dup2(self._watchdog.liveness_reader, LIVENESS)
+            os.closerange(LIVENESS + bool(self._watchdog), 256)
+            guard_own_group(group.deadline - time.monotonic())
             work()
             os._exit(0)
         except Exception:
             sys.excepthook(*sys.exc_info())
         finally:
             os._exit(1)
-
-    def _die_with_supervisors(self) -> None:
-        """Have the kernel kill this group once nobody holds its lock, to prevent an overlap."""
-        if not self._watchdog or not hasattr(fcntl, "F_SETSIG"):
-            os.closerange(LIVENESS, LIVENESS + 1)
-            return
-        os.dup2(self._watchdog.liveness_reader, LIVENESS)
-        with suppress(OSError):  # Some sandboxes lack these calls.
-            fcntl.fcntl(LIVENESS, fcntl.F_SETOWN, -os.getpid())
-            fcntl.fcntl(LIVENESS, fcntl.F_SETSIG, signal.SIGKILL)
-            fcntl.fcntl(LIVENESS, fcntl.F_SETFL, os.O_ASYNC)
 
     def close(self) -> None:
         """In a forked helper: the watchdog must not take it for the runner."""
@@ -127,6 +127,17 @@ class Supervisor:
     def supervise(self, group: ProcessGroup) -> None:
         """Wait for the group's leader, or stop it. Then end what is left of the group."""
         self._wait_for_leader(group)
+        group.is_idle &= not group.stop_reason
+        if not group.is_idle:
+            self._end(group)
+        self._drain_output(group)
+        if not group.is_idle:
+            group.close_output()
+            group.close_channel()
+        if self._heartbeat:  # The next fork must not copy a running thread's locks.
+            self._heartbeat.join()
+
+    def _end(self, group: ProcessGroup) -> None:
         if not self._wait_for_group(group, 0 if group.stop_reason else EXIT_WAIT):
             group.leftovers = [] if group.stop_reason else group.living_members()
             group.send_signal(signal.SIGTERM)
@@ -134,16 +145,15 @@ class Supervisor:
                 group.send_signal(signal.SIGKILL)
                 self._wait_for_group(group, EXIT_WAIT)
         group.send_signal(signal.SIGKILL)  # For a process that was forked during the last check.
+
+    def _drain_output(self, group: ProcessGroup) -> None:
         for _ in range(16):  # Bounded, because a daemon that has left the group may write for ever.
             if not self._poll(group, 0):
                 break
-        group.close()
-        if self._heartbeat:  # The next fork must not copy a running thread's locks.
-            self._heartbeat.join()
 
     def _wait_for_leader(self, group: ProcessGroup) -> None:
         lease, next_heartbeat = self._store.lease_expires_at, time.monotonic() + HEARTBEAT_EVERY
-        while not group.leader_ended() and not group.stop_reason:
+        while not (group.is_idle or group.leader_ended() or group.stop_reason):
             now = time.monotonic()
             if now >= next_heartbeat:
                 self._start_heartbeat(group)
@@ -186,7 +196,7 @@ class Supervisor:
         return True
 
     def _poll(self, group: ProcessGroup, timeout: float) -> bool:
-        channel = self._channel and self._channel.fileno()
+        channel = group.channel and group.channel.fileno()
         # While an answer is unsent no message is read, so that answers can't pile up.
         sources = (self._wakeup, group.output, None if self._unsent else channel)
         sinks = [channel] if channel and self._unsent else []
@@ -198,24 +208,25 @@ class Supervisor:
         if channel in ready:
             self._answer_messages(group)
         if writable or channel in ready:
-            self._send_answers()
+            self._send_answers(group)
         return bool(ready or writable)
 
     def _answer_messages(self, group: ProcessGroup) -> None:
-        assert self._channel
+        assert group.channel
         data = b""
         with suppress(OSError):
-            data = self._channel.recv(4 * TAIL_SIZE)
+            data = group.channel.recv(4 * TAIL_SIZE)
         *messages, self._unread = (self._unread[-16 * TAIL_SIZE :] + data).split(b"\n")
-        self._unsent = b"".join(self._on_message(group, message) + b"\n" for message in messages)
+        answers = b"".join(self._on_message(group, message) + b"\n" for message in messages)
+        self._unsent = b"" if group.is_idle else answers
         if not data:
-            self._channel = None
+            group.close_channel()
 
-    def _send_answers(self) -> None:
+    def _send_answers(self, group: ProcessGroup) -> None:
         """As much as fits, because waiting for a task to read would suspend its time limit."""
-        if self._channel and self._unsent:
+        if group.channel and self._unsent:
             try:
-                self._unsent = self._unsent[self._channel.send(self._unsent, socket.MSG_DONTWAIT) :]
+                self._unsent = self._unsent[group.channel.send(self._unsent, socket.MSG_DONTWAIT) :]
             except BlockingIOError:
                 pass
             except OSError:
@@ -227,3 +238,13 @@ class Supervisor:
             with suppress(OSError):
                 message = WATCHDOG_MESSAGE.pack(*fields)
                 socket.send_fds(self._watchdog.socket, [message], [output] if output else [])
+
+
+def guard_own_group(timeout: float) -> None:
+    """In a task's process, for the case that neither the runner nor the watchdog can end it."""
+    signal.alarm(int(timeout) + KILL_DELAY + 2)  # If both are frozen. It survives exec.
+    # If both are gone, the liveness pipe closes. Some sandboxes lack these calls.
+    with suppress(OSError, AttributeError):
+        fcntl.fcntl(LIVENESS, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(LIVENESS, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(LIVENESS, fcntl.F_SETFL, os.O_ASYNC)

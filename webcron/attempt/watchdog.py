@@ -73,5 +73,5 @@ def _watch_runner(runner: socket.socket) -> ProcessGroup | None:
             group = ProcessGroup(pid, deadline, descriptors[0])
         elif not pid:
             if group:
-                group.close()
+                group.close_output()
             group, kill_at = None, None

@@ -42,6 +42,14 @@ def print_json(value: Any) -> None:
     click.echo(json.dumps(value, indent=2))
 
 
+def print_json_list(items: Iterable[str]) -> None:
+    """An item at a time, because the whole list may not fit into memory."""
+    click.echo("[", nl=False)
+    for index, item in enumerate(items):
+        click.echo(f"{',' * bool(index)}\n  {item}", nl=False)
+    click.echo("\n]")
+
+
 def print_table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     lines = [heads, *([one_line(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]

@@ -2,17 +2,28 @@
 
 import json
 import sys
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
+from typing import get_args
 
 import click
+from msgspec.structs import replace
 
-from webcron.cli.common import json_option, load_settings, print_table
-from webcron.core.text import format_time, quoted, shorten
+from webcron.cli.common import json_option, load_settings, print_json_list, print_table
+from webcron.core.models import QueuedRun, RunState, State
+from webcron.core.text import format_time, iso, one_line, plural, quoted, shorten
 from webcron.manage import queue
+from webcron.manage.control import find_task
+from webcron.manage.enqueue import AppQueue
 from webcron.manage.status import Status
+from webcron.store.queue import OPEN_STATES, RunFilter
 from webcron.tasksfile import jsonc, values
 
 MAX_ROWS = 50
+STATES = get_args(RunState)
+
+_task_option = click.option("--task", metavar="NAME", help="Only the runs of this task.")
 
 
 @click.command()
@@ -20,12 +31,13 @@ MAX_ROWS = 50
 @click.option("--args", metavar="JSON", help="Its arguments.")
 @click.option("--after", metavar="DURATION", help="Run it this long from now.")
 @click.option("--at", metavar="TIME", help="Run it at this date and time, year first.")
-@click.option("--key", help="Replaces a waiting run that has the same key.")
+@click.option("--key", help="Replaces the task's waiting run that has the same key.")
+@click.option("--priority", type=int, default=0, help="From -100 to 100. The highest runs first.")
 def enqueue(
-    name: str, args: str | None, after: str | None, at: str | None, key: str | None
+    name: str, args: str | None, after: str | None, at: str | None, key: str | None, priority: int
 ) -> None:
     """Queue one run of a task, and print its key."""
-    settings = load_settings()
+    app_queue = AppQueue(load_settings())
     if after and at:
         raise click.UsageError("Give either --after or --at.")
     try:
@@ -33,59 +45,137 @@ def enqueue(
     except ValueError as error:
         raise click.BadParameter(f"it is not JSON: {error}", param_hint="--args") from None
     try:
-        zone = queue.queued_task(settings, name)[0].task.timezone
+        zone = app_queue.task(name).task.timezone
         due = datetime.fromtimestamp(values.moment(at, zone), UTC) if at else None
-        click.echo(queue.add_run(settings, name, arguments, after, due, key))
+        app_queue.add(run := app_queue.new_run(name, arguments, after, due, key, priority))
     except ValueError as error:
         raise click.UsageError(str(error)) from None
+    click.echo(run.key)
+
+
+def _task_id(state: State, name: str | None) -> str | None:
+    if name in state.queue.waiting or name in state.queue.failed:  # Its record may have expired.
+        return state.tasks[name].id if name in state.tasks else name
+    return None if name is None else find_task(state, name, removed_too=True).id
+
+
+def _as_json(run: QueuedRun, state: State) -> str:
+    record = state.by_id(run.task)
+    due = iso(run.due, record.task.timezone if record else state.options.timezone)
+    fields = {"key": run.key, "task": state.name_for_id(run.task), "due": due}
+    optional = {"priority": run.priority, "function": run.label}
+    return json.dumps(
+        fields
+        | {"args": json.loads(run.args), "state": run.state}
+        | {k: v for k, v in optional.items() if v}
+    )
 
 
 @click.command("queue")
+@_task_option
+@click.option("--key", help="Only the runs with this key.")
+@click.option(
+    "--state",
+    "states",
+    type=click.Choice(STATES, case_sensitive=False),
+    multiple=True,
+    help="Only the runs in this state.  [default: waiting, running and failed]",
+)
 @json_option
-def list_queue(as_json: bool) -> None:
+def list_queue(task: str | None, key: str | None, states: tuple[str, ...], as_json: bool) -> None:
     """List the queued runs."""
     settings = load_settings()
     state = Status(settings).state
+    which = RunFilter(states or OPEN_STATES, _task_id(state, task), key and one_line(key))
     with settings.open_store() as store:
         table = store.open_queue() if store.has_queue() else None
-        if as_json:  # A row at a time, as 100,000 can be large.
-            click.echo("[", nl=False)
-            for index, run in enumerate(table.by_due_time() if table else ()):
-                click.echo(
-                    f"{',' * bool(index)}\n  {json.dumps(queue.describe(run, state))}", nl=False
-                )
-            click.echo("\n]")
+        if as_json:
+            print_json_list(
+                _as_json(run, state) for run in (table.by_due_time(which) if table else ())
+            )
             return
-        runs, size = (table.page(0, MAX_ROWS), table.size()) if table else ([], 0)
-    zone = state.options.timezone
+        runs, size = (table.page(which, 0, MAX_ROWS), table.count(which)) if table else ([], 0)
     rows = (
         [
-            r.key,
-            state.name_for_id(r.task),
-            r.state,
-            format_time(r.due, zone),
-            shorten(r.args, 60),
-            r.message,
+            run.key,
+            state.name_for_id(run.task) + (run.label and f" ({run.label})"),
+            run.state,
+            format_time(run.due, state.options.timezone),
+            shorten(run.args, 60),
+            "" if run.state == "done" else run.message,
         ]
-        for r in runs
+        for run in runs
     )
     print_table(["KEY", "TASK", "STATE", "DUE", "ARGUMENTS", "MESSAGE"], rows)
-    if size > len(runs) or not runs:
-        click.echo(f"{size - len(runs):,} more: use --json." if runs else "The queue is empty.")
+    if not runs:
+        click.echo("The queue is empty." if which == RunFilter() else "No run matches.")
+    elif size > len(runs):
+        click.echo(f"{size - len(runs):,} more: use --json.")
+
+
+def _filters(
+    keys: tuple[str, ...], task: str | None, everything: bool, states: Sequence[str]
+) -> list[RunFilter]:
+    if everything == bool(keys or task):
+        raise click.UsageError("Give keys, --task NAME, or --all.")
+    task_id = task and _task_id(Status(load_settings()).state, task)
+    each_key: Iterable[str | None] = dict.fromkeys(map(one_line, keys)) or [None]
+    return [RunFilter(states, task_id, key) for key in each_key]
 
 
 @click.command()
-@click.argument("key")
-def cancel(key: str) -> None:
-    """Take a waiting or failed run off the queue."""
-    removed = queue.cancel_runs(load_settings(), key)
-    click.echo("Cancelled." if removed else f"No waiting or failed run has the key {quoted(key)}.")
-    sys.exit(not removed)
+@click.argument("keys", nargs=-1)
+@_task_option
+@click.option("--all", "everything", is_flag=True, help="The runs of all tasks.")
+@click.option("--state", type=click.Choice(OPEN_STATES), help="Only the runs in this state.")
+@click.option("--yes", "-y", is_flag=True, help="Don't ask before cancelling waiting runs.")
+def cancel(
+    keys: tuple[str, ...], task: str | None, everything: bool, state: str | None, yes: bool
+) -> None:
+    """Cancel queued runs. One that is running goes on, and gets no retry."""
+    settings, filters = (
+        load_settings(),
+        _filters(keys, task, everything, [state] if state else OPEN_STATES),
+    )
+    if not (keys or yes) and "waiting" in filters[0].states:
+        waiting = queue.count_runs(settings, replace(filters[0], states=["waiting"]))
+        question = f"Cancel {plural(waiting, 'waiting run')}? (--yes skips this question)"
+        if waiting:
+            click.confirm(question, abort=True)
+        else:  # Or a run that is queued just now would go without the question.
+            filters = [replace(filters[0], states=["running", "failed"])]
+    found = {which.key: queue.cancel_runs(settings, which).counts for which in filters}
+    counts = sum(found.values(), Counter[str]())
+    running = counts.pop("running", 0)
+    if counts or not (keys or running):
+        click.echo(f"Cancelled {plural(counts.total(), 'run')}.")
+    if running:
+        click.echo(
+            f"{plural(running, 'run')} still running, with no retry: `webcron stop` ends it now."
+        )
+    missing = [key for key, some in found.items() if key and not some]
+    for key in missing:
+        click.echo(f"No waiting, running or failed run has the key {quoted(key)}.")
+    sys.exit(bool(missing))
 
 
 @click.command()
-@click.argument("key")
-def retry(key: str) -> None:
-    """Queue a failed run again."""
-    queue.retry_run(load_settings(), key)
-    click.echo("Queued again.")
+@click.argument("keys", nargs=-1)
+@_task_option
+@click.option("--all", "everything", is_flag=True, help="The failed runs of all tasks.")
+def retry(keys: tuple[str, ...], task: str | None, everything: bool) -> None:
+    """Queue failed runs again."""
+    settings, filters = load_settings(), _filters(keys, task, everything, ["failed"])
+    failed = {which.key: queue.count_runs(settings, which) for which in filters}
+    missing = ", ".join(quoted(key) for key, count in failed.items() if key and not count)
+    if missing:
+        raise click.UsageError(
+            f"No failed run has the key {missing}: `webcron queue` lists them. Nothing was retried."
+        )
+    count = sum(queue.retry_runs(settings, which) for which in filters)
+    click.echo(f"Queued {plural(count, 'run')} again.")
+    if (left := sum(failed.values()) - count) > 0:
+        click.echo(
+            f"Left {plural(left, 'failed run')}, as another run with the same key is waiting."
+        )
+    sys.exit(left > 0 and not (keys and count))

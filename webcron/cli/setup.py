@@ -22,6 +22,7 @@ from webcron.cli.common import (
 from webcron.manage.status import Status
 from webcron.settings import MIN_TOKEN_LENGTH, Settings
 from webcron.store.files import open_private
+from webcron.tasksfile import djangoproject
 from webcron.tasksfile.keys import TASK_KEYS
 from webcron.web.request import query_pair
 from webcron.web.snippets import labelled, public_urls
@@ -38,7 +39,9 @@ def init() -> None:
         click.echo(f"Added {' and '.join(missing)} to .env.")
     if settings.env_file.exists():
         settings.env_file.chmod(0o600)
-    if not settings.tasks.exists():
+    if djangoproject.is_project(folder):
+        click.echo("\n".join(djangoproject.set_up(settings.tasks)))
+    elif not settings.tasks.exists():
         settings.tasks.write_bytes(Path(__file__).with_name("starter.json").read_bytes())
         click.echo(f"Wrote {settings.tasks.name}, with three sample tasks.")
     store = Path(settings.store)

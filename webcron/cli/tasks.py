@@ -140,6 +140,7 @@ def status_command(as_json: bool) -> None:
 def _entry_as_json(entry: HistoryEntry, zone: str) -> dict[str, object]:
     names = "task slot attempt started seconds outcome message output source missed key"
     fields = {name: getattr(entry, name) for name in names.split()}
+    fields |= {"function": entry.label} if entry.label else {}
     return fields | {"slot": iso(entry.slot, zone), "started": iso(entry.started, zone)}
 
 

@@ -4,6 +4,7 @@ from webcron.core.models import RequestState
 
 DAY = 86400
 DAYS_KEPT = 14
+MAX_STAY_AWAKE = 3600
 LATE_AFTER = 3600
 STOPPED_AFTER = 2 * DAY
 

@@ -35,6 +35,7 @@ class Task(Struct, frozen=True, omit_defaults=True):
     body: Any = None
     call: str | None = None
     args: dict[str, Any] = field(default_factory=dict)
+    reuse_process: bool = False
     env: dict[str, str] = field(default_factory=dict)
     cwd: str = "."
     timeout: float = 15

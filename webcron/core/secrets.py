@@ -85,6 +85,17 @@ class Masker:
                 keep_from = found.end()
         return "".join([*pieces, text[keep_from:]])
 
+    def in_json(self, text: str) -> str:
+        """Value by value, so that the result is JSON too."""
+        import json
+
+        def mask_value(found: re.Match[str]) -> str:
+            value = found[0].removeprefix('"').removesuffix('"')
+            masked = self(json.loads(found[0]) if value != found[0] else value)
+            return json.dumps(masked, ensure_ascii=False) if MASK in masked else found[0]
+
+        return re.sub(r'"(?:[^"\\]|\\.)*+"|-?\d[\d.eE+-]*', mask_value, text)
+
     def without_partial_end(self, text: str) -> str:
         """Cut off the first part of a secret, if `text` ends with one."""
         if not any(map(text.endswith, self._secrets)):

@@ -26,7 +26,7 @@ def format_time(moment: float, zone: str = "UTC") -> str:
 
 
 def plural(count: float, noun: str) -> str:
-    return f"{count:g} {noun}{'' if count == 1 else 's'}"
+    return f"{count:,.10g} {noun}{'' if count == 1 else 's'}"
 
 
 def format_missed(count: int) -> str:

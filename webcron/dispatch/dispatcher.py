@@ -226,7 +226,7 @@ def _cached_dispatcher(tasks: str, *_cache_key: object) -> Dispatcher:
 
 def dispatcher_for(tasks: TasksPath) -> Dispatcher:
     """The same one for each call, for as long as the settings' sources stay the same."""
-    names = ("WEBCRON_TASKS", "WEBCRON_STORE", "WEBCRON_BACKGROUND", "WEBCRON_PYTHON")
+    names = (f"WEBCRON_{name}" for name in ("TASKS", "STORE", "BACKGROUND", "PYTHON", "TESTING"))
     key = (os.fspath(tasks or ""), working_folder(), *map(os.environ.get, names))
     dispatcher = _cached_dispatcher(*key)
     if dispatcher.settings.errors:  # They may be mended by the next call.

@@ -4,11 +4,11 @@ import os
 import time
 from collections.abc import Callable
 
-from msgspec.structs import replace
-
 from webcron.attempt.environment import RunEnvironment
 from webcron.attempt.execute import Attempt
+from webcron.attempt.messages import Job
 from webcron.attempt.processgroup import ProcessGroup
+from webcron.attempt.reuse import IdleProcesses
 from webcron.attempt.supervisor import Supervisor
 from webcron.core.models import AttemptResult, QueuedRun, RunningAttempt, TaskState
 from webcron.core.outcomes import history_entry
@@ -28,6 +28,7 @@ class Executor:
         self._state_store, self._store = state_store, state_store.store
         self._environment: RunEnvironment | None = None
         self.on_heartbeat: Callable[[], None] = lambda: None
+        self.idle_processes = IdleProcesses(supervisor)
         self.attempts = 0
         self.unstartable: set[str] = set()  # Task ids.
         self.error: str | None = None
@@ -41,14 +42,13 @@ class Executor:
         self.attempts += 1
         # A pause or an edit during this pass can bring in a newer file, with other secrets.
         if self._environment is None or self._environment.options != state.options:
+            self.idle_processes.end_all()
             self._environment = RunEnvironment(
                 args.tasks, state.options, background=args.background
             )
         record = state.by_id(record.id) or record
-        record = replace(record, last_run=replace(state.last_run(record), running=claim))
-        attempt = Attempt(
-            record, self._environment, self._store, state.meta.store_id, run.args if run else None
-        )
+        job = Job(claim, state.last_run(record).success, run.args if run else None, {})
+        attempt = Attempt(record, self._environment, self._store, state.meta.store_id, job)
 
         def on_heartbeat(group: ProcessGroup) -> None:
             attempt.exchange_with_store(group, self._store)
@@ -57,7 +57,7 @@ class Executor:
         self._supervisor.on_heartbeat = on_heartbeat
         if run:  # SQLite is closed for each fork. Reopening it now costs the next run no time.
             self._supervisor.after_fork = self._store.keep_queue_open
-        result = attempt.run(self._supervisor)
+        result = attempt.run(self._supervisor, self.idle_processes)
         self._supervisor.after_fork = lambda: None
         self._supervisor.on_heartbeat = lambda _: None
         if not result.never_began:

@@ -83,6 +83,7 @@ class Pass:
                 f"Task {quoted(turns[0].name)} is due, but its start can't be saved."
             )
         self._state_store.flush()
+        self._executor.idle_processes.end_all()
         self._recorder.report(Progress(pending=self._pending))
         if self._store.has_queue() and not self._state_store.state.queue.error:
             self._queued.close()

@@ -9,9 +9,14 @@ from webcron.core.secrets import UnsetVariable, expand, literal
 from webcron.core.text import FLAG_WORDS, utf8
 from webcron.settings import hosts
 from webcron.settings.environment import read_environment
+from webcron.settings.testrun import is_test_run
 from webcron.store import Store, StoreError, is_database, open_store
 
 MIN_TOKEN_LENGTH, MIN_PASSWORD_LENGTH = 16, 12
+_TESTING_IS_ON = (
+    "WEBCRON_TESTING is on, so page views start nothing and queued runs are lost: remove it, and "
+    "restart the server."
+)
 TasksPath = str | os.PathLike[str] | None
 
 
@@ -52,6 +57,8 @@ class Settings:
         self.background = self._switch("BACKGROUND", hosts.allows_background(self.environment))
         # Whether a process may outlive this one. `webcron tick` overrides only `background`.
         self.may_detach = self.background and not hosts.is_one_off(self.environment)
+        self._switch("TESTING", False)
+        self.testing = FLAG_WORDS.get(self.get("TESTING").lower())  # None for auto.
         self.edit = self._switch("EDIT", False)
         self.proxies = self._proxies()
         self.python = os.path.expanduser(self.get("PYTHON")) or hosts.default_interpreter()
@@ -71,7 +78,15 @@ class Settings:
     def host_problems(self, document_root: str) -> list[Problem]:
         folder = Path(self.store) if self.store and not self.in_database else None
         root = document_root or self.environment.get("DOCUMENT_ROOT", "")
-        return hosts.problems(self.environment, folder, self.env_file, root)
+        problems = hosts.problems(self.environment, folder, self.env_file, root)
+        return problems + [Problem("host", _TESTING_IS_ON, key="testing")] * bool(self.testing)
+
+    def is_testing(self) -> bool:
+        """Whether page hits are to do nothing, and the queue is to be in memory."""
+        # What a real pass starts is real, unless it is itself a test run.
+        if self.testing is None or (self.testing and self.is_in_own_task):
+            return is_test_run()
+        return self.testing
 
     def read_variables(self) -> dict[str, str]:
         """With .env as it is now, which is what a task gets."""

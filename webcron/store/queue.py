@@ -2,19 +2,22 @@
 
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, Protocol
 
+from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from webcron.core import queuehealth
 from webcron.core.due import CLOCK_CORRECTION
 from webcron.core.models import FailedRuns, QueuedRun, QueueSummary, QueueTotals
-from webcron.store.queueschema import CLOSED, FORMAT_2_ROWS, KIND, OPEN
+from webcron.store.queueschema import CLOSED, FORMAT_2_ROWS, KIND
 
 KEEP_FAILED_FOR, KEEP_CLOSED_FOR = 30 * 86400, 7 * 86400
 MAX_CLOSED = 10_000
+OPEN_STATES = ("waiting", "running", "failed")
 NEWEST_FAILURES = 5
 PAGE = 40  # Old versions of SQLite take 999 parameters in a statement.
 
@@ -43,8 +46,7 @@ _ENDED_FIELDS = "slot due attempt failed_at message waits_for_hit ended outcome 
 _IS_CANCELLED = f"(no_retry AND :state <> 'done') OR (:state = 'waiting' AND NOT {_KEY_IS_FREE})"
 _FINISH = f"""UPDATE webcron_queue SET
     state = CASE WHEN {_IS_CANCELLED} THEN 'cancelled' ELSE :state END,
-    failed_at = CASE WHEN NOT ({_IS_CANCELLED}) THEN CAST(:failed_at AS double precision) END,
-    {", ".join(f"{f} = :{f}" for f in _ENDED_FIELDS.split() if f != "failed_at")}
+    {", ".join(f"{f} = :{f}" for f in _ENDED_FIELDS.split())}
     WHERE id = :id AND token = :token AND state = 'running' AND {{holds_lock}}"""
 
 
@@ -63,6 +65,22 @@ class Database(Protocol):
 
     def convert_queue(self) -> None:
         """In one transaction, and keeping a copy. A runner of the old release can go on."""
+
+
+class RunFilter(Struct, frozen=True):
+    """A field that is empty matches every run."""
+
+    states: Sequence[str] = OPEN_STATES
+    task: str | None = None  # Its id.
+    key: str | None = None
+    id: int | None = None
+
+    def sql(self) -> tuple[str, dict[str, object]]:
+        values = {name: value for name, value in asdict(self).items() if value is not None}
+        states = {f"state{n}": state for n, state in enumerate(values.pop("states"))}
+        tests = [f"{name} = :{name}" for name in values]
+        tests += [f"state IN (:{', :'.join(states)})"] if states else []
+        return " AND ".join(tests) or "true", values | states
 
 
 def new_token() -> str:
@@ -126,7 +144,7 @@ class Queue:
 
     def summary(self) -> QueueSummary:
         counts = """SELECT task, sum(CASE state WHEN 'failed' THEN 1 ELSE 0 END) FROM {runs} AS run
-            WHERE failed_at IS NOT NULL GROUP BY task"""
+            WHERE failed_at IS NOT NULL AND state <> 'cancelled' GROUP BY task"""
         newest = f"""{_SELECT} WHERE task = :task AND state = 'failed' AND failed_at IS NOT NULL
             ORDER BY failed_at DESC LIMIT {NEWEST_FAILURES}"""
         # First, so that an attempt that ends meanwhile is seen as running or in the totals.
@@ -147,20 +165,66 @@ class Queue:
         sql = "SELECT task, count(*) FROM webcron_queue WHERE state = 'waiting' AND due <= :now"
         return dict(self._query(f"{sql} GROUP BY task", now=now))
 
-    def find(self, key: str) -> list[QueuedRun]:
-        return self._select(f"{_SELECT} WHERE key = :key ORDER BY queued_at, id", key=key)
+    def newest(self, which: RunFilter) -> QueuedRun | None:
+        test, values = which.sql()
+        runs = self._select(
+            f"{_SELECT} WHERE {test} ORDER BY queued_at DESC, id DESC LIMIT 1", **values
+        )
+        return runs[0] if runs else None
 
-    def cancel(self, run: QueuedRun, now: float) -> bool:
-        """Unless it has started meanwhile."""
-        sql = """UPDATE webcron_queue SET state = 'cancelled', ended = :now, failed_at = NULL
-            WHERE id = :id AND state = :state"""
-        return bool(self._change(sql, id=run.id, state=run.state, now=now))
+    def count(self, which: RunFilter) -> int:
+        test, values = which.sql()
+        return int(self._query(f"SELECT count(*) FROM webcron_queue WHERE {test}", **values)[0][0])
 
-    def retry(self, run: QueuedRun, now: float) -> bool:
-        sql = f"""UPDATE webcron_queue SET state = 'waiting', due = :now, attempt = 1,
-            waits_for_hit = false, token = :new
-            WHERE id = :id AND state = 'failed' AND {_KEY_IS_FREE}"""
-        return bool(self._change(sql, now=now, new=new_token(), **asdict(run)))
+    def cancel(self, which: RunFilter, now: float, mark: str) -> Counter[str]:
+        """Counts them by the state that they had. `mark` is random, and is for `uncancel`."""
+        changes = {
+            "waiting": "state = 'cancelled', ended = :now, token = :mark",
+            "failed": "state = 'cancelled', ended = :now, token = :mark",
+            "running": "no_retry = true",  # Last, for a run that starts meanwhile.
+        }
+        counts: Counter[str] = Counter()
+        for state, change in changes.items():
+            if state in which.states:
+                ids = [row[0] for row in self._rows("id", replace(which, states=[state]))]
+                counts[state] = self._change_all(ids, state, change, now=now, mark=mark + state)
+        return +counts
+
+    def uncancel(self, mark: str) -> int:
+        """Leaves out a waiting run whose key has been used again."""
+        sql = f"SELECT id, task, key FROM webcron_queue WHERE {CLOSED} AND token = :token"
+        failed, waiting = (self._query(sql, token=mark + state) for state in ("failed", "waiting"))
+        count = self._change_all([row[0] for row in failed], "cancelled", "state = 'failed'")
+        return count + self._requeue(waiting, "cancelled", "")
+
+    def retry(self, which: RunFilter, now: float) -> int:
+        """Leaves out a run whose task has another with its key waiting."""
+        rows = self._rows("id, task, key", replace(which, states=["failed"]))
+        return self._requeue(
+            rows, "failed", ", due = :now, attempt = 1, waits_for_hit = false", now=now
+        )
+
+    def _requeue(self, rows: list[tuple[Any, ...]], state: str, more: str, **values: object) -> int:
+        newest_of_each_key = {(task, key): run_id for run_id, task, key in sorted(rows)}
+        is_free = """AND NOT EXISTS (SELECT 1 FROM webcron_queue AS other
+            WHERE other.state = 'waiting' AND other.key = webcron_queue.key
+            AND other.task = webcron_queue.task)"""
+        change = f"state = 'waiting', token = :token{more}"
+        ids = list(newest_of_each_key.values())
+        return self._change_all(ids, state, change, is_free, token=new_token(), **values)
+
+    def _change_all(
+        self, ids: list[int], state: str, change: str, test: str = "", **values: Any
+    ) -> int:
+        """In batches, so that no statement outlasts the database's time limit."""
+        sql = f"UPDATE webcron_queue SET {change} WHERE state = :state {test} AND id IN"
+        return sum(
+            self._change(f"{sql} ({some})", state=state, **values) for some in _batches(ids, 2000)
+        )
+
+    def _rows(self, columns: str, which: RunFilter, order: str = "") -> list[tuple[Any, ...]]:
+        test, values = which.sql()
+        return self._query(f"SELECT {columns} FROM webcron_queue WHERE {test} {order}", **values)
 
     def delete_expired(self, now: float) -> None:
         sql = f"""DELETE FROM webcron_queue WHERE id IN (
@@ -183,17 +247,21 @@ class Queue:
         """How many runs are waiting, running or failed."""
         return int(self._query("SELECT size FROM webcron_queue_size")[0][0])
 
-    def page(self, offset: int, limit: int) -> list[QueuedRun]:
-        """The failed ones first, then the running ones, then the waiting ones by due time."""
-        order = "ORDER BY state, due, id"
-        ids = f"SELECT id FROM {{runs}} AS run WHERE {OPEN} {order} LIMIT :limit OFFSET :offset"
-        return self._select(f"{_SELECT} WHERE id IN ({ids}) {order}", limit=limit, offset=offset)
+    def page(self, which: RunFilter, offset: int, limit: int) -> list[QueuedRun]:
+        """Failed, running and waiting runs by due time, and then the others, newest first."""
+        order = f"ORDER BY {CLOSED}, CASE WHEN {CLOSED} THEN -ended ELSE 0 END, state, due, id"
+        rows = self._rows("id", which, f"{order} LIMIT {limit} OFFSET {offset}")
+        return list(self._by_ids([row[0] for row in rows]))
 
-    def by_due_time(self) -> Iterator[QueuedRun]:
-        rows = self._query(f"SELECT id FROM webcron_queue WHERE {OPEN} ORDER BY due, id")
-        for first in range(0, len(rows), 250):
-            page = ", ".join(str(row[0]) for row in rows[first : first + 250])
-            yield from self._select(f"{_SELECT} WHERE id IN ({page}) ORDER BY due, id")
+    def by_due_time(self, which: RunFilter) -> Iterator[QueuedRun]:
+        return self._by_ids([row[0] for row in self._rows("id", which, "ORDER BY due, id")])
+
+    def _by_ids(self, ids: list[int]) -> Iterator[QueuedRun]:
+        places = {run_id: place for place, run_id in enumerate(ids)}
+        for some in _batches(ids, 250):
+            yield from sorted(
+                self._select(f"{_SELECT} WHERE id IN ({some})"), key=lambda run: places[run.id]
+            )
 
     def __iter__(self) -> Iterator[QueuedRun]:
         """All rows, in the order in which they were queued, a page at a time."""
@@ -218,6 +286,10 @@ class Queue:
             values = {f"{f}{n}": getattr(item, f) for n, item in enumerate(page) for f in fields}
             sql = f"INSERT INTO {table} ({', '.join(fields)}) VALUES {rows} ON CONFLICT DO NOTHING"
             self._change(sql, durable=False, **values)
+
+
+def _batches(ids: list[int], size: int) -> Iterator[str]:
+    return (", ".join(map(str, ids[first : first + size])) for first in range(0, len(ids), size))
 
 
 def _run_of(row: tuple[Any, ...]) -> QueuedRun:

@@ -32,7 +32,7 @@ _DAMAGE_ADVICE = (
     "Check its permissions. If it is damaged, move it away, and `webcron restore` a backup."
 )
 COPY = "queue.format-2.sqlite"
-_TRIGGERS = [
+TRIGGERS = [
     *(
         f"""CREATE TRIGGER {name} AFTER {event} ON webcron_queue WHEN {change} <> 0
         BEGIN UPDATE webcron_queue_size SET size = size + {change}; END"""
@@ -110,7 +110,7 @@ class SQLiteDatabase:
                 with _new_database(os.path.join(self._folder, COPY)) as copy:
                     connection.backup(copy)
                 old_triggers = ["DROP TRIGGER added", "DROP TRIGGER removed"]
-                _run_together(connection, [*old_triggers, *queueschema.CONVERSION, *_TRIGGERS])
+                _run_together(connection, [*old_triggers, *queueschema.CONVERSION, *TRIGGERS])
                 self.sync_queue()
 
     @contextmanager
@@ -186,7 +186,7 @@ def _create(path: str) -> None:
         Path(f"{path}-{ending}").unlink(missing_ok=True)
     with _new_database(path) as connection:
         tables = queueschema.creation("INTEGER PRIMARY KEY AUTOINCREMENT")
-        _run_together(connection, [*tables, *_TRIGGERS])
+        _run_together(connection, [*tables, *TRIGGERS])
         mode = "DELETE" if _is_on_network(Path(path).parent) else "WAL"
         connection.execute(f"PRAGMA journal_mode = {mode}")
 

@@ -94,6 +94,16 @@ class TasksFileEditor:
     def add(self, entries: list[dict[str, Any]]) -> None:
         self._text = self._tasks().extended([*map(to_json, entries)])
 
+    def set_option(self, key: str, value: Any) -> None:
+        """A key of the top level. None removes it."""
+        top = Container(self._text)
+        if (member := top.member(key)) is None and value is not None:
+            self._text = top.inserted(0, f"{to_json(key)}: {to_json(value)}")
+        elif member and value is None:
+            self._text = top.without(member)
+        elif member:
+            self._change_value(member.value, member.end, jsonc.parse(self._text)[key], value)
+
     def remove(self, index: int) -> str:
         """Returns the entry's text."""
         tasks = self._tasks()

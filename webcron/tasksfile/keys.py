@@ -10,6 +10,7 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 from msgspec import Meta
 
+from webcron.core.hits import MAX_STAY_AWAKE
 from webcron.core.text import FLAG_WORDS, format_duration, one_line, quoted
 from webcron.tasksfile import values
 from webcron.tasksfile.cron import WEEKDAY_NAMES
@@ -198,7 +199,10 @@ TOP_KEYS = {
     "notify": Key(str | list[str], _notify, "Apprise URLs for alerts.", '["${ALERT_URL}"]'),
     "late_after": Key(Duration, _duration(0), "A task this overdue is unhealthy.", '"1h"'),
     "stay_awake": Key(
-        Duration, _duration(0, 3600), "How long after a hit tasks start on their own.", '"6m"'
+        Duration,
+        _duration(0, MAX_STAY_AWAKE),
+        "How long after a hit tasks start on their own.",
+        '"6m"',
     ),
     "app": Key(str, _app, "An app to load before each call.", '"mysite.wsgi:application"'),
     "$schema": Key(str, _unchanged, "The file that `webcron schema` printed.", '"schema.json"'),
@@ -227,6 +231,7 @@ TASK_KEYS = {
     "body": Key(str | dict[str, Any] | list[Any], _unchanged, "Text, or JSON to send.", '"full=1"'),
     "call": Key(str, _call, "As module:function or script.py:function.", '"reports:send"'),
     "args": Key(dict[str, Any], _unchanged, "Keyword arguments.", '{"to": "sales"}'),
+    "reuse_process": Key(_Flag, _flag, "Its runs in one pass share a process.", "true"),
     "timeout": Key(Duration, _duration(0.001, MAX_TIMEOUT), "Default: 15s. At most 1h.", '"15s"'),
     "retries": Key(int | float | str, _number(int, 0, 100), "Further tries after a failure.", "2"),
     "retry_delay": Key(Duration, _duration(0), "The wait before a retry. Default: 5m.", '"5m"'),
@@ -257,7 +262,7 @@ PARENT_KEYS: dict[str, tuple[str, ...]] = {
     "days": ("daily",),
     "wall_clock": ("every",),
     "day_and_weekday": ("cron",),
-    "args": ("call",),
+    **dict.fromkeys(("args", "reuse_process"), ("call",)),
 }
 
 

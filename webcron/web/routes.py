@@ -83,7 +83,9 @@ class Routes:
         return [] if environ["REQUEST_METHOD"] == "HEAD" else [body]
 
     def page_hit(self, source: str, environ: WSGIEnvironment) -> None:
-        if not self._is_idle(SHARED_PAGE_CHECK_SECONDS):
+        if self._is_idle(SHARED_PAGE_CHECK_SECONDS):
+            return
+        if source != "middleware" or not self._settings.is_testing():
             address = visitor_address(environ, self._settings.proxies)
             self._page_views.hit(source, request_info(environ), address)
 

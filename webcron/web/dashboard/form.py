@@ -11,7 +11,10 @@ from webcron.tasksfile.edit import to_json
 from webcron.tasksfile.keys import ACTIONS, CHOICES, PARENT_KEYS, SCHEDULES, TASK_KEYS
 from webcron.tasksfile.suggest import similar_key
 
-CHECKBOXES = {"enabled": True, "day_and_weekday": False, "wall_clock": False}  # With defaults.
+# With their defaults.
+CHECKBOXES = {"enabled": True} | dict.fromkeys(
+    ("day_and_weekday", "wall_clock", "reuse_process"), False
+)
 DAYS = ("mon", "tue", "wed", "thu", "fri", "sat", "sun")
 FIELDS = [key for key in TASK_KEYS if key not in ("renamed_from", "on_demand")]
 # `[ -e file ] && ...` and `{ a; b; }` are shell lines.

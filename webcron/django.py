@@ -1,0 +1,259 @@
+"""A backend for Django's Tasks, and for their backport, django-tasks."""
+
+import inspect
+import json
+import os
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from traceback import format_exception, walk_stack
+from types import SimpleNamespace
+from typing import Any
+
+from django.conf import settings
+from django.core import checks
+from django.db import connections, transaction
+from django.utils import timezone
+from django.utils.module_loading import import_string
+from msgspec.structs import replace
+
+from webcron.api import GiveUp, Reschedule
+from webcron.attempt.functions import failure_of, value_as_json
+from webcron.manage.enqueue import AppQueue, result_of
+from webcron.tasksfile import djangoproject
+
+_PACKAGES = ("django.tasks", "django_tasks")
+_STATUSES = {"waiting": "READY", "running": "RUNNING", "done": "SUCCESSFUL"}
+
+
+@cache
+def _api(package: str) -> SimpleNamespace:
+    """The two packages have the same names, but each has its own classes and signals."""
+    modules = ("base", "exceptions", "signals", "backends.base")
+    names = [vars(import_module(f"{package}.{module}")) for module in modules]
+    return SimpleNamespace(**{name: value for some in names for name, value in some.items()})
+
+
+def _api_of(task: object) -> SimpleNamespace | None:
+    """None unless it is a function with @task."""
+    modules = {kind.__module__ for kind in type(task).__mro__ if kind.__name__ == "Task"}
+    return next((_api(one) for one in _PACKAGES if f"{one}.base" in modules), None)
+
+
+_DEFAULT_PACKAGE = next(filter(find_spec, _PACKAGES), _PACKAGES[1])
+
+
+class WebcronBackend(_api(_DEFAULT_PACKAGE).BaseTaskBackend):  # type: ignore[misc]
+    supports_defer = supports_async_task = supports_get_result = supports_priority = True
+
+    def __init__(self, alias: str, params: dict[str, Any]) -> None:
+        super().__init__(alias, params)
+        # A site can use both packages, as Wagtail's do on Django 6. Each makes its own backend.
+        callers = (
+            frame.f_globals.get("__name__") for frame, _ in walk_stack(inspect.currentframe())
+        )
+        self._api = _api(next((one for one in callers if one in _PACKAGES), _DEFAULT_PACKAGE))
+        self.task_class = self._api.Task
+
+    def validate_task(self, task: Any) -> None:
+        self._api.BaseTaskBackend.validate_task(self, task)
+
+    def _queue(self) -> AppQueue:
+        beside_manage = os.path.join(getattr(settings, "BASE_DIR", ""), "tasks.json")
+        is_default = os.path.exists(beside_manage) and not os.environ.get("WEBCRON_TASKS")
+        return AppQueue.of(self.options.get("tasks") or (beside_manage if is_default else None))
+
+    def enqueue(self, task: Any, args: Any, kwargs: Any) -> Any:
+        self.validate_task(task)
+        _load_task(task.module_path)
+        queue, key = self._queue(), os.urandom(16).hex()
+        result = _new_result(task, key, args, kwargs)
+        call = {"function": task.module_path, "args": result.args, "kwargs": result.kwargs}
+        using = {
+            "backend": self.alias,
+            "queue_name": task.queue_name,
+            "priority": int(task.priority),
+        }
+        times = {"enqueued_at": result.enqueued_at.timestamp()}
+        times |= {"run_after": task.run_after.timestamp()} if task.run_after else {}
+        stored = json.loads(json.dumps({**call, "id": key, "using": using, "times": times}))
+        name = djangoproject.task_for_queue(task.queue_name, queue.known_state())
+        at = task.run_after and task.run_after.astimezone(UTC)
+        run = queue.new_run(name, stored, None, at, key, int(task.priority))
+
+        def save() -> None:
+            queue.add(replace(run, label=task.module_path))
+            self._api.task_enqueued.send(type(self), task_result=result)
+
+        _AfterCommit(save, result)
+        return result
+
+    def get_result(self, result_id: str) -> Any:
+        for connection in connections.all(initialized_only=True):
+            for _, callback, *_ in connection.run_on_commit:
+                if isinstance(callback, _AfterCommit) and callback.result.id == result_id:
+                    return callback.result
+        queue = self._queue()
+        run = queue.find(result_id, None)
+        if run is None or not run.label:
+            raise self._api.TaskResultDoesNotExist(result_id)
+        found, result = result_of(run, queue.known_state()), _stored_result(**json.loads(run.args))
+        status = _STATUSES.get(found.state, "FAILED")
+        errors = [
+            self._task_error(error.type, error.message, error.output) for error in run.error_list
+        ]
+        if status == "FAILED" and (found.state == "cancelled" or len(errors) < found.attempts):
+            cause = "it was cancelled" if found.state == "cancelled" else found.error or ""
+            errors.append(self._task_error("", cause, ""))
+        starts = [error.started for error in run.error_list] + [run.started]
+        _set(
+            result,
+            status=self._api.TaskResultStatus(status),
+            started_at=_moment(starts[0]),
+            last_attempted_at=_moment(starts[-1]),
+            finished_at=_moment(found.finished.timestamp()) if found.finished else None,
+            errors=errors,
+            worker_ids=[run.lane] * found.attempts,
+            _return_value=found.value,
+        )
+        return result
+
+    def _task_error(self, path: str, message: str, output: str) -> Any:
+        """`path` is empty if the attempt ended with no exception."""
+        path = path or f"builtins.{'TimeoutError' if 'timeout' in message else 'RuntimeError'}"
+        traceback = output if message in output else output + message
+        return self._api.TaskError(exception_class_path=path, traceback=traceback)
+
+    def check(self, **kwargs: Any) -> Iterator[Any]:
+        queues = self.queues or ["default"]
+        for problem, cure in djangoproject.problems(self._queue().settings.tasks, sorted(queues)):
+            yield checks.Error(problem, hint=cure, obj=f"TASKS[{self.alias!r}]", id="webcron.E001")
+
+
+class _AfterCommit:
+    """Our store is outside the app's transactions, so the run must wait for each open one."""
+
+    def __init__(self, save: Callable[[], None], result: Any) -> None:
+        self._save, self.result = save, result
+        # The transaction that TestCase puts around a test is never committed.
+        aliases = [
+            connection.alias
+            for connection in connections.all(initialized_only=True)
+            if not all(
+                getattr(block, "_from_testcase", False) for block in connection.atomic_blocks
+            )
+        ]
+        self._commits_left = len(aliases)
+        for alias in aliases:
+            transaction.on_commit(self, alias)
+        if not aliases:
+            save()
+
+    def __call__(self) -> None:
+        self._commits_left -= 1
+        if not self._commits_left:
+            self._save()
+
+
+def _moment(timestamp: float | None) -> datetime | None:
+    return (
+        datetime.fromtimestamp(timestamp, UTC if settings.USE_TZ else None) if timestamp else None
+    )
+
+
+def _set(result: Any, **fields: Any) -> None:
+    for name, value in fields.items():
+        object.__setattr__(result, name, value)  # It is frozen. Django's own backends do the same.
+
+
+def _load_task(path: str) -> Any:
+    if not _api_of(task := import_string(path)):
+        raise ValueError(f"{path} is not a function with @task, so the backend doesn't run it.")
+    return task
+
+
+def _new_result(task: Any, key: str, args: Any, kwargs: Any) -> Any:
+    api = _api_of(task)
+    assert api
+    return api.TaskResult(
+        task=task,
+        id=key,
+        status=api.TaskResultStatus.READY,
+        enqueued_at=timezone.now(),
+        started_at=None,
+        last_attempted_at=None,
+        finished_at=None,
+        args=args,
+        kwargs=kwargs,
+        backend=task.backend,
+        errors=[],
+        worker_ids=[],
+    )
+
+
+def _stored_result(
+    function: str,
+    args: list[Any],
+    kwargs: dict[str, Any],
+    id: str,
+    using: dict[str, Any],
+    times: dict[str, float],
+) -> Any:
+    task = _load_task(function).using(**using, run_after=_moment(times.get("run_after")))
+    _set(result := _new_result(task, id, args, kwargs), enqueued_at=_moment(times["enqueued_at"]))
+    return result
+
+
+def run_task(**stored: Any) -> object:
+    """The `call` of the task that runs a queue of Django's."""
+    result = _stored_result(**stored)
+    if (attempt := int(os.environ.get("WEBCRON_ATTEMPT", 1))) > 1:
+        result.refresh()  # For the errors of its earlier attempts.
+    return _run(result, attempt)
+
+
+def periodic(task: Any) -> Callable[..., object]:
+    """For a `call` that names a function with @task."""
+    return lambda **kwargs: _run(
+        _new_result(task, os.urandom(16).hex(), [], kwargs),
+        int(os.environ.get("WEBCRON_ATTEMPT", 1)),
+    )
+
+
+def _run(result: Any, attempt: int) -> object:
+    task, api, now = result.task, _api_of(result.task), timezone.now()
+    assert api
+    sender = type(task.get_backend())
+    _set(result, status=api.TaskResultStatus.RUNNING, started_at=result.started_at or now)
+    _set(result, last_attempted_at=now, worker_ids=[str(os.getpid())] * attempt)
+    api.task_started.send(sender, task_result=result)
+    try:
+        context = [api.TaskContext(task_result=result)] if task.takes_context else []
+        value = _storable(api, task.call(*context, *result.args, **result.kwargs))
+    except Reschedule:
+        raise
+    except BaseException as error:
+        path, text = failure_of(error).error_type, "".join(format_exception(error))
+        result.errors.append(api.TaskError(exception_class_path=path, traceback=text))
+        _set(result, status=api.TaskResultStatus.FAILED, finished_at=timezone.now())
+        api.task_finished.send(sender, task_result=result)
+        if isinstance(error, SystemExit):  # To Django it is a failure, whatever its code.
+            raise RuntimeError(f"the task called sys.exit({error.code!r})") from error
+        raise
+    _set(result, status=api.TaskResultStatus.SUCCESSFUL, finished_at=timezone.now())
+    _set(result, _return_value=value)
+    api.task_finished.send(sender, task_result=result)
+    return value
+
+
+def _storable(api: SimpleNamespace, returned: object) -> object:
+    """A retry would only repeat work that is done, so this gives up."""
+    try:
+        value = json.loads(json.dumps(api.normalize_json(returned), allow_nan=False))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise GiveUp(f"it ran, but its return value is not JSON: {error}") from None
+    if value_as_json(value) is None:
+        raise GiveUp("it ran, but its return value is over the limit of 16 KB: return an id")
+    return value
