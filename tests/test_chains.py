@@ -128,3 +128,38 @@ def test_tick_waits_for_a_follower_that_another_pass_takes(site):
         wait_until(lambda: site.history("export"))
         site.write("go", "")
         assert [run["task"] for run in reply.result()["runs"]] == ["export", "upload"]
+
+
+def test_a_followers_long_queue_gives_way_to_its_leader_in_another_lane(site):
+    site.tasks(task("a", once="2100-01-01"), task("b", after="a", lane="b", command="sleep 0.2"))
+    site.set(WEBCRON_BACKGROUND="off")
+    for _ in range(100):
+        webcron.enqueue("b", tasks=site.path)
+    site.set(WEBCRON_BACKGROUND="on")
+    site.tick(wait=0)
+    wait_until(lambda: site.history("b"))
+    site.make_due("a")
+    site.tick(wait=0)
+    wait_until(site.lines)
+    assert len(site.json("queue")) > 50
+
+
+def test_a_follower_whose_gap_is_over_goes_before_a_manual_run_of_its_leader(site):
+    site.tasks(task("a"), task("b", after="a", min_gap="1h"))
+    site.tick()
+    site.cli("run", "a")
+    site.tasks(task("a"), task("b", after="a"))
+    site.cli("run", "a")
+    assert site.lines() == [*"ababab"]
+
+
+def test_a_command_does_not_wait_for_a_retry(site):
+    tasks = [
+        task("a"),
+        task("b", after="a", catch_up=3),
+        task("c", after="b", command="false", retries=1),
+    ]
+    site.tasks(*tasks)
+    site.cli("tick", code=1)
+    site.cli("run", "a", timeout=20)
+    assert '"c" has to end first' in site.cli("run", "b", code=1).stderr

@@ -8,6 +8,7 @@ import textwrap
 from importlib.util import find_spec
 from pathlib import Path
 
+import django
 import pytest
 
 from tests.harness import snippet, wait_until
@@ -20,7 +21,7 @@ TASKS = """
     from django.tasks import signals, task
 
     def note(signal, task_result, **_):
-        name = next(name for name in ("enqueued", "started", "finished") if getattr(signals, f"task_{name}") is signal)
+        name = next(name for name, one in vars(signals).items() if one is signal)[5:]
         with open(f"signals-{task_result.id}", "a") as file:
             print(name, task_result.status, file=file)
 
@@ -85,6 +86,8 @@ class Project:
             ["sh", "-ec", commands], cwd=site.folder, env=os.environ | {"PATH": path}, check=True
         )
         self.append("mysite/settings.py", snippet("django.md", "settings.py"))
+        if django.VERSION < (6, 1):
+            self.append("mysite/settings.py", snippet("django.md", "console"))
         if package == "django_tasks":
             self.append("mysite/settings.py", "INSTALLED_APPS += ['django_tasks']")
 
@@ -147,7 +150,8 @@ def test_the_whole_api(project, site, web):
         connections = [connect.enqueue() for _ in range(3)]
         assert one.status == "READY" and finished(one).return_value == 3 and one.attempts == 1
         assert one.enqueued_at <= one.started_at <= one.finished_at and one.kwargs == {"b": 2}
-        assert sorted(open(f"signals-{one.id}")) == ["enqueued READY\\n", "finished SUCCESSFUL\\n", "started RUNNING\\n"]
+        sent = sorted(open(f"signals-{one.id}").read().splitlines())
+        assert sent == ["enqueued READY", "finished SUCCESSFUL", "started RUNNING"]
         assert finished(retried).return_value == [retried.id, 1] and retried.attempts == 2
         assert retried.errors[0].exception_class is AssertionError
         assert "not yet" in retried.errors[0].traceback
@@ -161,10 +165,11 @@ def test_the_whole_api(project, site, web):
         assert (deferred.task.run_after, deferred.task.priority) == (when, 5)
         assert webcron.cancel(deferred.id) and finished(deferred).status == "FAILED"
 
-        for text, kind in [("1/0", "ZeroDivisionError"), ("object()", "GiveUp"), ("'x' * 20000", "GiveUp"),
-                           ("__import__('sys').exit()", "RuntimeError"), ("time.sleep(99)", "TimeoutError")]:
+        kinds = {"1/0": "ZeroDivisionError", "object()": "GiveUp", "'x' * 20000": "GiveUp"}
+        kinds |= {"__import__('sys').exit()": "RuntimeError", "time.sleep(99)": "TimeoutError"}
+        for text, kind in kinds.items():
             result = finished(evaluate.enqueue(text))
-            assert result.status == "FAILED" and result.errors[0].exception_class.__name__ == kind, result
+            assert result.status == "FAILED" and result.errors[0].exception_class.__name__ == kind
 
         with transaction.atomic():
             committed = add.enqueue(5)

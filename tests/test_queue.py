@@ -425,3 +425,13 @@ def test_stop_and_live_output_reach_a_queued_run(any_site):
     site.wait_for_runners()
     with site.store() as store:
         assert [run.state for run in store.open_queue()] == ["cancelled"]
+
+
+def test_scheduled_tasks_go_on_beside_a_queue_that_cannot_be_written(site):
+    site.set(WEBCRON_BACKGROUND="off")
+    site.tasks(job(), task("scheduled"))
+    enqueue(site, "job", 1)
+    with closing(sqlite3.connect(site.state_file.with_name("queue.sqlite"))) as database:
+        database.execute("DROP TABLE webcron_queue_size")
+        database.execute("CREATE VIEW webcron_queue_size AS SELECT 1 AS size")
+    assert "No queued run can start" in site.tick().error and site.lines() == ["scheduled"]

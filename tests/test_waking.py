@@ -8,6 +8,7 @@ import pytest
 
 import webcron
 from tests.harness import Site, blocking_task, task, wait_until
+from tests.test_alerts import hook
 from tests.test_queue import enqueue, job, queued
 from webcron.dispatch.dispatcher import Dispatcher
 from webcron.settings import Settings
@@ -108,3 +109,47 @@ def test_an_old_releases_runners_and_timer_never_apply_its_file_again(any_site, 
         old.wait_for_runners()
         with new.store() as store:
             assert StateStore(store).state.tasks["deleted"].is_removed
+
+
+def test_a_script_that_keeps_queueing_does_not_take_the_lane_from_a_hit(site):
+    site.tasks(job(command="sleep 0.1"), task("scheduled"))
+    server = site.gunicorn()
+    enqueue(site, "job", 5)
+    server.tick(wait=0)
+    wait_until(lambda: webcron.enqueue("job", key="k", tasks=site.path) and site.lines())
+
+
+def test_an_edit_and_an_enqueue_leave_a_hits_pass_its_work(site):
+    site.tasks(blocking_task("long"), task("next"), budget=60)
+    site.tick(wait=0)
+    site.task_pid()
+    site.tasks(blocking_task("long"), task("next"), job(), budget=60)
+    webcron.enqueue("job", tasks=site.path)
+    site.write("go", "")
+    wait_until(lambda: sorted(site.lines()) == ["job {}", "next"])
+
+
+def test_an_enqueue_from_the_old_release_does_not_undo_a_deploy(site, tmp_path):
+    site.tasks(job())
+    site.tick()
+    with Site(tmp_path / "r2") as new:
+        new.set(WEBCRON_STORE=site.settings.store)
+        new.tasks(job(), job("added"))
+        new.tick()
+        site.cli("enqueue", "job")
+        assert not site.processes() and new.outcomes() == [("job", "ok")] and not site.lines()
+
+
+@pytest.mark.parametrize("meanwhile", ["a slow alert", "an edit"])
+def test_a_gap_is_waited_out_whatever_happens_meanwhile(site, web, meanwhile):
+    is_slow = meanwhile == "a slow alert"
+    spaced = job(min_gap=2, command=f"echo >> ran; test $(wc -l < ran) -gt {int(is_slow)}")
+    site.set(WEBCRON_BACKGROUND="off")
+    site.tasks(spaced, notify=hook(web, "/slow"))
+    enqueue(site, "job", 2)
+    site.set(WEBCRON_BACKGROUND="on")
+    site.tick(25)
+    if not is_slow:
+        site.tasks(spaced)
+        site.tick(25)
+    wait_until(lambda: len(site.lines()) == 2)

@@ -59,7 +59,7 @@ class Simulation:
         self.rng, self.now = random.Random(seed), START
         self.state, self.requests, self.queue = State(), RequestState(), Queue(MemoryDatabase())
         self.events, self.numbers = [], count()
-        self.holders, self.successors, self.sleepers = {}, {}, set()
+        self.holders, self.successors = {}, {}
         self.running, self.files = set(), {}  # What really goes on, apart from the code under test.
         self.starts, self.seen = Counter(), Counter()
         self.unreported, self.own_slots = set(), set()
@@ -128,8 +128,7 @@ class Simulation:
         self.take_turn(runner, is_first=True)
 
     def stands_down(self, runner):
-        request = self.requests.lanes[runner.rules.lane]
-        is_replaced = request.has_successor and request.release != runner.release
+        is_replaced = wake.is_reserved(self.requests, runner.rules.lane, runner.release)
         return is_replaced or wake.is_outdated(
             self.requests, runner.release, runner.event_at, self.now
         )
@@ -221,12 +220,9 @@ class Simulation:
         self.release_lane(runner.rules.lane)
         if not stands_down:
             self.wake_others(runner)
-            if (gap := wake.next_gap_end(self.state, self.now)) and gap[1] not in self.sleepers:
-                self.sleepers.add(gap[1])
-                self.later(
-                    gap[0] - self.now + 0.002,
-                    lambda: (self.sleepers.remove(gap[1]), self.wake_others(runner)),
-                )
+            end = wake.next_gap_end(self.state, self.now)
+            if end and wake.begin_sleep(self.requests, runner.release, self.now, end):
+                self.later(end - self.now + 0.002, lambda: self.wake_others(runner))
 
     def release_lane(self, lane):
         del self.holders[lane]

@@ -56,9 +56,7 @@ def run(name: str) -> None:
     own = next((run for run in reply.runs if run.source == MANUAL and run.task == name), None)
     if reply.error or not own:
         raise click.ClickException(
-            one_line(
-                reply.error or "A task of its chain has to end first, or it has changed meanwhile."
-            )
+            one_line(reply.error or "The task or its release has changed meanwhile. Try again.")
         )
     status = Status(settings)
     entry = next(e for e in status.history([status.state.tasks[own.task]]) if e.source == MANUAL)

@@ -4,6 +4,8 @@ Its steps pass their work on in files that webcron can't see. So a follower runs
 success of its leader and that leader's next start.
 """
 
+import math
+
 from webcron.core import alerts
 from webcron.core.due import gap_end, next_due
 from webcron.core.models import State, TaskState
@@ -32,16 +34,18 @@ def ancestors(state: State, record: TaskState) -> list[TaskState]:
     return [*found.values()][1:]
 
 
+def relatives(state: State, record: TaskState) -> list[TaskState]:
+    return [*ancestors(state, record), *descendants(state, record)]
+
+
 def is_in_chain(state: State, record: TaskState) -> bool:
     return isinstance(record.task.schedule, After) or record.task.name in state.meta.followers
 
 
-def is_next_step(state: State, record: TaskState) -> bool:
-    """Whether its leader's success has made it due, with no retry or "min_gap" in between."""
-    position = record.position
-    if not position.triggers or _is_unfinished(record):
-        return False
-    return next_due(state, record) == position.next_slot
+def is_next_step(state: State, record: TaskState, now: float) -> bool:
+    """Whether it is due for its first attempt after its leader's success."""
+    has_trigger = record.position.triggers and not _is_unfinished(record)
+    return bool(has_trigger) and (next_due(state, record) or math.inf) <= now
 
 
 def _is_unfinished(record: TaskState) -> bool:

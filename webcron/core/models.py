@@ -486,6 +486,8 @@ class RequestState(Struct, omit_defaults=True):
     lanes: dict[str, LaneRequest] = field(default_factory=dict)
     release: Release | None = None  # Of the last hit.
     release_since: float = 0
+    former_paths: list[str] = field(default_factory=list)  # Of the releases before it.
+    sleeper: tuple[Release, float] | None = None  # A runner waits out a "min_gap" until then.
     secret: str = ""  # The random key for hashing addresses.
     visitors: dict[str, float] = field(default_factory=dict)  # When each last waited for a task.
     logins: list[tuple[str, float]] = field(default_factory=list)  # Wrong passwords.

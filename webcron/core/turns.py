@@ -33,7 +33,7 @@ def next_round(state: State, now: float, rules: PassRules) -> list[Turn]:
         and record.task.lane == rules.lane
         and not chains.blocker(state, record, now)
     ]
-    steps = [one.task.name for one in records if chains.is_next_step(state, one)]
+    steps = [one.task.name for one in records if chains.is_next_step(state, one, now)]
     first = [Turn("follower", name) for name in steps]
     first += [Turn("manual", one.task.name) for one in records if requested_at(one) is not None]
     due = [one for one in records if _is_wanted(state, one, now, rules)]
@@ -71,9 +71,20 @@ def _queued_turns(state: State, now: float, rules: PassRules) -> list[Turn]:
                 for run in waiting_runs(state, record)
                 if run.due <= (min(rules.wanted_at, now) if run.waits_for_hit else now)
             ]
-            runs += due if due and not chains.blocker(state, record, now) else []
+            is_held = chains.blocker(state, record, now) or _gives_way(state, record, now, rules)
+            runs += [] if is_held else due
     runs.sort(key=lambda pair: (-pair[0].priority, pair[0].due, pair[0].id))
     return [Turn("queued", name, run) for run, name in runs]
+
+
+def _gives_way(state: State, record: TaskState, now: float, rules: PassRules) -> bool:
+    """Or a long queue would keep a task of its chain in another lane from ever starting."""
+    return any(
+        other.task.lane != rules.lane
+        and (requested_at(other) is not None or _is_wanted(state, other, now, rules))
+        and not chains.blocker(state, other, now)
+        for other in chains.relatives(state, record)
+    )
 
 
 def _queue_goes_first(state: State, queued: list[Turn], oldest: TaskState) -> bool:

@@ -17,6 +17,7 @@ from webcron.core.models import QUEUE, LaneRequest, Release, RequestState, State
 from webcron.core.turns import Turn, next_round
 
 MAX_GAP_WAIT = 60  # A "min_gap" with more than this left waits for a hit.
+MAX_FORMER_PATHS = 5
 
 
 class Wakeup(NamedTuple):
@@ -34,9 +35,7 @@ def wakeups(
     """
     records = [record for record in map(state.by_id, ran) if record]
     relatives = {
-        one.task.name
-        for record in records
-        for one in (record, *chains.ancestors(state, record), *chains.descendants(state, record))
+        one.task.name for record in records for one in (record, *chains.relatives(state, record))
     }
     asked_at = requests.lanes[rules.lane].wanted_at if rules.lane in requests.lanes else 0
     found, latest = [], max(rules.wanted_at, asked_at)
@@ -63,10 +62,10 @@ def _turns(state: State, rules: PassRules, lane: str, wanted_at: float, now: flo
     return next_round(state, now, replace(rules, source=QUEUE, lane=lane, wanted_at=wanted_at))
 
 
-def next_gap_end(state: State, now: float) -> tuple[float, str] | None:
-    """The first moment at which a short "min_gap" lets a due queued run go, and its task's id."""
+def next_gap_end(state: State, now: float) -> float | None:
+    """The first moment at which a short "min_gap" lets a due queued run go."""
     ends = [
-        (end, record.id)
+        end
         for record in map(state.by_id, state.queue.waiting)
         if record
         and now < (end := gap_end(state, record)) <= now + MAX_GAP_WAIT
@@ -85,8 +84,9 @@ def occupy(requests: RequestState, lane: str, release: Release) -> float:
 def ask(requests: RequestState, lane: str, request: LaneRequest) -> bool:
     """For whoever finds a lane busy. Returns whether it must start a successor to the holder."""
     old = requests.lanes.get(lane, LaneRequest(request.release))
-    takes_lane = _is_other_file(request.release, old.release) or (
-        old.release.in_shell and not request.release.in_shell
+    is_hit = request.wanted_at > 0
+    takes_lane = request.release.path != old.release.path or (
+        is_hit and request.release != old.release
     )
     if takes_lane:
         requests.lanes[lane] = replace(request, has_successor=True)
@@ -95,8 +95,26 @@ def ask(requests: RequestState, lane: str, request: LaneRequest) -> bool:
     return takes_lane
 
 
+def is_reserved(requests: RequestState, lane: str, release: Release) -> bool:
+    """Whether a successor of another release is waiting for the lane."""
+    request = requests.lanes.get(lane)
+    return request is not None and request.has_successor and request.release != release
+
+
+def begin_sleep(requests: RequestState, release: Release, now: float, until: float) -> bool:
+    """Returns False if another runner is already waiting out a gap that ends no later."""
+    other = requests.sleeper
+    if other and not _is_other_file(other[0], release) and now < other[1] <= until:
+        return False
+    requests.sleeper = release, until
+    return True
+
+
 def note_release(requests: RequestState, release: Release, hit_at: float) -> None:
     if requests.release != release:
+        old = [requests.release.path] if requests.release else []
+        paths = [path for path in (*requests.former_paths, *old) if path != release.path]
+        requests.former_paths = paths[-MAX_FORMER_PATHS:]
         requests.release, requests.release_since = release, hit_at
 
 

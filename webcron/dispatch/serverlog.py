@@ -9,13 +9,15 @@ from functools import cache
 from webcron.core.models import PAGE_SOURCES
 
 _SERVERS = {"uvicorn", "hypercorn", "daphne", "granian", "waitress", "uwsgi", "mod_wsgi"}
-_SERVERS |= {"gunicorn.arbiter", "django.core.servers.basehttp"}
+_SERVERS |= {"gunicorn.arbiter"}
 _SERVER_VARIABLES = {"IN_PASSENGER", "WERKZEUG_SERVER_FD"}
 _HTTP_SOURCES = ("tick", *PAGE_SOURCES)
 
 
 def _is_lasting_server() -> bool:
-    return any(name in sys.modules for name in _SERVERS) or any(map(os.getenv, _SERVER_VARIABLES))
+    is_loaded = any(name in sys.modules for name in _SERVERS)
+    # Other commands of Django's load its server's module too, so that says nothing.
+    return is_loaded or "runserver" in sys.argv[:2] or any(map(os.getenv, _SERVER_VARIABLES))
 
 
 def is_in_server() -> bool:

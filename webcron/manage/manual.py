@@ -78,7 +78,10 @@ def run_now(settings: Settings, name: str, timeout: float) -> Reply:
         try:
             reply = _run_pass(settings, store, lock, None)
         finally:
-            withdraw_request(settings, record.task.name)
+            is_left = withdraw_request(settings, record.task.name)
+        state_store.refresh()
+        if is_left and (first := chains.blocker(state_store.state, record, time.time())):
+            raise StoreError(f"{quoted(first.task.name)} has to end first. Try again then.")
     return wait_for_chains(settings, reply)
 
 
@@ -134,11 +137,14 @@ def _followers(state: State, leaders: list[HistoryEntry]) -> Iterator[tuple[Task
 
 
 def _lane_of_next_step(state: State, leaders: list[HistoryEntry]) -> str | None:
-    slots = {run.slot for run in leaders}
+    slots, now = {run.slot for run in leaders}, time.time()
     for record, _ in () if state.file_error else _followers(state, leaders):
         if record.claim and record.claim.slot in slots:
             return record.claim.lane
-        if chains.is_next_step(state, record) and slots & {*record.position.triggers}:
-            other = chains.blocker(state, record, time.time()) or record
-            return attempt.lane if (attempt := state.running(other)) else other.task.lane
+        if chains.is_next_step(state, record, now) and slots & {*record.position.triggers}:
+            other = chains.blocker(state, record, now) or record
+            if attempt := state.running(other):
+                return attempt.lane
+            if chains.is_next_step(state, other, now):  # Not if it waits for a retry.
+                return other.task.lane
     return None

@@ -1,6 +1,7 @@
 """Starting, cancelling and retrying the runs in the store's queue."""
 
 import math
+import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -8,13 +9,16 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from webcron.core.due import next_queued_start
+from webcron.core.models import LaneRequest
 from webcron.dispatch.launch import args_without_hit, hand_over
 from webcron.runner.wakeup import lock_or_ask, occupy_lane
 from webcron.settings import Settings
 from webcron.store import Store, StoreError
 from webcron.store.local import signal_change
 from webcron.store.queue import Queue, RunFilter, new_token
-from webcron.store.state import StateStore
+from webcron.store.requeststate import read_request_state
+from webcron.store.state import StateStore, update_state
+from webcron.tasksfile import TasksFile
 
 
 class Cancelled(NamedTuple):
@@ -26,12 +30,23 @@ def start_queued_runs(settings: Settings, store: Store, lanes: Iterable[str]) ->
     """The runs are saved, so nothing here may fail the call. At worst they wait for a hit."""
     signal_change(settings.store)
     # A task leaves this to its runner, so that its own variables reach no other task.
-    if settings.may_detach and not settings.is_in_own_task:
-        with suppress(StoreError, OSError):
-            args = args_without_hit(settings, "python")
-            for lane in lanes:
-                if lock := lock_or_ask(store, lane, args):
-                    hand_over(settings, store, occupy_lane(store, lock, args), 0)
+    if not settings.may_detach or settings.is_in_own_task:
+        return
+    with suppress(StoreError, OSError):
+        args, requests = args_without_hit(settings, "python"), read_request_state(store)
+        # A worker of the old release may still be answering, and must not undo the deploy.
+        latest = requests.release or args.release
+        if args.release.path in requests.former_paths and os.path.exists(latest.path):
+            return
+        for lane in lanes:
+            holder = requests.lanes.get(lane, LaneRequest(args.release)).release
+            if holder.path == args.release.path and holder.digest != args.release.digest:
+                # The lane's holder can start the run only if the state has its task.
+                update_state(
+                    store, lambda state: TasksFile(settings.tasks).sync(state, time.time())
+                )
+            if lock := lock_or_ask(store, lane, args):
+                hand_over(settings, store, occupy_lane(store, lock, args), 0)
 
 
 def count_runs(settings: Settings, which: RunFilter) -> int:

@@ -3,6 +3,8 @@
 import gc
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -28,6 +30,7 @@ from webcron.runner.protocol import Progress, RunnerArgs
 from webcron.runner.recorder import Recorder
 from webcron.runner.waker import Waker, scheduled_source
 from webcron.runner.wakeup import must_stand_down
+from webcron.store.base import QueueError
 from webcron.store.requeststate import read_request_state
 from webcron.store.state import StateStore
 
@@ -73,7 +76,8 @@ class Pass:
         self._recover()
         gc.freeze()  # What we have loaded so far is not garbage, so a collection can skip it.
         gc.enable()
-        self._report_queued()
+        with self._using_queue():
+            self._report_queued()
         self._read_requests()
         idle_rounds = 0
         while idle_rounds < MAX_IDLE_ROUNDS and (turns := self._next_round()):
@@ -86,8 +90,18 @@ class Pass:
         self._executor.idle_processes.end_all()
         self._recorder.report(Progress(pending=self._pending))
         if self._store.has_queue() and not self._state_store.state.queue.error:
-            self._queued.close()
-            self._report_queued()
+            with self._using_queue():
+                self._queued.close()
+                self._report_queued()
+
+    @contextmanager
+    def _using_queue(self) -> Iterator[None]:
+        """Scheduled tasks go on beside a queue that has turned out to be damaged."""
+        try:
+            yield
+        except QueueError as error:
+            self._executor.error = f"No queued run can start. {error}"
+            self._left_out |= {(True, name) for name in self._state_store.state.tasks}
 
     def _recover(self) -> None:
         """We hold the lane's lock, so whoever made a claim in it is gone."""
@@ -101,7 +115,8 @@ class Pass:
                 self.waker.ran.add(record.id)
         for run in list(state.queue.running.values()):
             if run.lane == self._lane:
-                self._queued.recover(run, now, self._rules())
+                with self._using_queue():
+                    self._queued.recover(run, now, self._rules())
                 self.waker.ran.add(run.task)
 
     def _read_requests(self) -> None:
@@ -181,7 +196,9 @@ class Pass:
         self._sender.send_beside_pass(self._supervisor)
         self._executor.on_heartbeat = self.waker.during_pass
         if turn.run:
-            is_claimed = self._queued.run(turn.run, record.task, self._rules())
+            is_claimed = False
+            with self._using_queue():
+                is_claimed = self._queued.run(turn.run, record.task, self._rules())
         else:
             source = MANUAL if turn.kind == "manual" else scheduled_source(self._source)
             is_claimed = self._run_task(turn.name, source)
@@ -221,8 +238,7 @@ class Pass:
         if not chains.is_in_chain(state, record):
             return False
         self._state_store.refresh_next_runs()
-        relatives = (*chains.ancestors(state, record), *chains.descendants(state, record))
-        return any(map(state.running, relatives))
+        return any(map(state.running, chains.relatives(state, record)))
 
     def _release(self, before: TaskState, attempt: RunningAttempt) -> None:
         self._state_store.update(lambda state: claims.release(state, before, attempt))

@@ -196,7 +196,7 @@ class Runner:
         self._report_end(lock.lane, due, this_pass.error)
         sender.deliver(alerts, supervisor)
         if goes_on and not supervisor.shutting_down:
-            this_pass.waker.wait_out_gap()
+            this_pass.waker.wait_out_gaps()
 
     def _report_end(self, lane: str, due: DueTimes, error: str | None = None) -> None:
         Progress(

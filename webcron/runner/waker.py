@@ -4,6 +4,7 @@ import math
 import os
 import time
 from contextlib import suppress
+from functools import partial
 
 from webcron.core import chains, wake
 from webcron.core.claims import PassRules
@@ -11,7 +12,7 @@ from webcron.core.models import MANUAL, RequestState, TaskState
 from webcron.runner.protocol import RunnerArgs
 from webcron.runner.wakeup import must_stand_down, wake_lane
 from webcron.store import StoreError
-from webcron.store.requeststate import read_request_state
+from webcron.store.requeststate import read_request_state, update_request_state
 from webcron.store.state import StateStore
 
 LOOK_EVERY = 0.5
@@ -23,6 +24,7 @@ class Waker:
         self._store = state_store.store
         self._has_other_lanes = len({one.task.lane for one in state_store.state.tasks.values()}) > 1
         self._looked_at = time.monotonic()
+        self._gap_end: float | None = None
         self.ran: set[str] = set()  # The ids of the tasks whose attempts the pass has ended.
         if args.waits_for is not None:  # Its predecessor has left the waking to it.
             self.ran = {record.id for record in state_store.state.tasks.values()}
@@ -47,15 +49,15 @@ class Waker:
         self._wake(requests)
 
     def _wake(self, requests: RequestState, leave_out: str | None = None) -> None:
-        args = self._args
+        args, now, self._gap_end = self._args, time.time(), None
         if args.has_waiting_visitor or must_stand_down(args, requests, self._rules.lane):
             return
         state = self._state_store.state
-        for one in wake.wakeups(state, requests, self._rules, self.ran, time.time()):
+        self._gap_end = wake.next_gap_end(state, now)
+        for one in wake.wakeups(state, requests, self._rules, self.ran, now):
             # Without background, all is part of the hit, and a pass that ran nothing had no time.
             is_waited_for = one.is_same_hit and (args.background or bool(self.ran))
-            goes_on = args.may_detach if args.source == MANUAL else args.background
-            if one.lane != leave_out and (is_waited_for or goes_on):
+            if one.lane != leave_out and (is_waited_for or args.may_detach):
                 new = args.follow_up(wanted_at=one.wanted_at, is_follow_up=True)
                 if not is_waited_for:
                     new.source = self._source(requests, one.lane)
@@ -68,16 +70,17 @@ class Waker:
         request = requests.lanes.get(lane)
         return (request and request.source) or scheduled_source(self._args.source)
 
-    def wait_out_gap(self) -> None:
+    def wait_out_gaps(self) -> None:
         """Sleep with the lane free, until a short "min_gap" lets a queued run go."""
-        store, found = self._store, wake.next_gap_end(self._state_store.state, time.time())
-        # A lock of its own, so that many passes leave one sleeper.
-        if found and self._args.may_detach and (lock := store.try_lock(f"gap\n{found[1]}")):
+        store, args = self._store, self._args
+        while args.may_detach and (end := self._gap_end):
+            begin = partial(wake.begin_sleep, release=args.release, now=time.time(), until=end)
+            if not update_request_state(store, begin):
+                return
             store.disconnect()
             for descriptor in (1, 2):  # Or `webcron tick` would wait too.
                 os.dup2(0, descriptor)
-            time.sleep(max(0, found[0] - time.time()) + 0.002)
-            store.unlock(lock)
+            time.sleep(max(0, end - time.time()) + 0.002)
             self._state_store.refresh()
             self._wake(read_request_state(store))
 

@@ -17,12 +17,15 @@ POLL_EVERY = 0.2
 
 def lock_or_ask(store: Store, lane: str, args: RunnerArgs) -> Lock | None:
     """None if the lane is busy. With background on, the work then starts when it comes free."""
+    # A hit takes the lane all the same, because the successor may have been killed.
+    if not args.wanted_at and wake.is_reserved(read_request_state(store), lane, args.release):
+        return None
     if (lock := store.try_lock(lane)) or not args.background or lane == UPKEEP_LANE:
         return lock
     request = LaneRequest(args.release, args.wanted_at, args.source)
     needs_successor = update_request_state(store, lambda r: wake.ask(r, lane, request))
     lock = store.try_lock(lane)  # Its holder may have taken its last look just before we asked.
-    if needs_successor and not lock:
+    if needs_successor and not lock and args.may_detach:
         with suppress(OSError):  # The next hit does the work.
             start_runner(store, args.follow_up(waits_for=lane))
     return lock
@@ -47,8 +50,7 @@ def start_runner(store: Store, args: RunnerArgs, *, shares_stdout: bool = False)
 
 
 def wake_lane(store: Store, lane: str, args: RunnerArgs, *, shares_stdout: bool = False) -> None:
-    lock = lock_or_ask(store, lane, args) if args.wanted_at else store.try_lock(lane)
-    if lock:
+    if lock := lock_or_ask(store, lane, args):
         try:
             start_runner(store, occupy_lane(store, lock, args), shares_stdout=shares_stdout)
         finally:
@@ -70,9 +72,9 @@ def wait_for_lane(store: Store, lane: str, args: RunnerArgs) -> Lock | None:
 
 def must_stand_down(args: RunnerArgs, requests: RequestState, lane: str) -> bool:
     """Whether the runner's release is gone, or another one has asked for the site or the lane."""
-    release, request = args.release, requests.lanes.get(lane)
+    release = args.release
     return (
-        (request is not None and request.has_successor and request.release != release)
+        wake.is_reserved(requests, lane, release)
         or wake.is_outdated(requests, release, args.event_at, time.time())
         or not is_in_place(args.tasks, release)
     )
