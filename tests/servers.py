@@ -43,8 +43,9 @@ class Handler(BaseHTTPRequestHandler):
         with suppress(OSError):
             self.send_response(302 if "to" in query else code)
             self.send_header("Location", query.get("to", ""))
+            self.send_header("Content-Type", "text/html" if "html" in query else "text/plain")
             self.end_headers()
-            self.wfile.write(f"you asked for {self.path}".encode())
+            self.wfile.write(query.get("html", f"you asked for {self.path}").encode())
             while url.path == "/trickle" and not server.closing.wait(0.05):
                 self.wfile.write(b".")
 

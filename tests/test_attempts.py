@@ -145,9 +145,9 @@ def test_secrets_are_stored_nowhere(site, web):
         ("/?code=204", "ok", ""),
         ("/?code=404", "failed", "HTTP 404 Not Found"),
         ("/?code=304", "failed", "HTTP 304 Not Modified"),
-        ("/?hops=5", "ok", ""),
+        ("/?hops=5", "ok", "it followed a redirect to /"),
         ("/?hops=6", "failed", "more than 5 redirects"),
-        ("/trickle?to=/", "ok", ""),
+        ("/trickle?to=/", "ok", "it followed a redirect to /"),
         ("/trickle", "timeout", 'stopped at its "timeout" of 3 seconds'),
     ],
 )
@@ -156,7 +156,7 @@ def test_urls(site, web, path, outcome, message):
         task("url", url=web.url + path, timeout=3 if outcome == "timeout" else 15), task("next")
     )
     assert site.outcomes() == [("url", outcome), ("next", "ok")]
-    assert site.history("url")[0].message == message
+    assert site.history("url")[0].message.replace(web.url, "").partition(". ")[0] == message
 
 
 def test_methods_bodies_and_headers(site, web):

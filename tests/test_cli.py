@@ -33,7 +33,7 @@ def test_init_and_serve_in_an_empty_folder(site):
 
 def test_check_and_next_change_nothing(site):
     site.tasks(
-        task("report", cron="0 10 * * weekday", owner="me"), {"name": "bad"}, timezone="Asia/Tokyo"
+        task("report", cron="0 10 * * weekday", body="a"), {"name": "bad"}, timezone="Asia/Tokyo"
     )
     assert "At 10:00 on Monday through Friday (Asia/Tokyo)" in site.cli("check", code=1).stdout
     found = site.json("check", code=1)

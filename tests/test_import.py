@@ -47,7 +47,7 @@ def test_user_crontab():
         ("@hourly", None, "~/bin/poll-feeds"),
         ("05 4 * * 7", None, 'echo "$GREETING" # weekly'),
         ("30 2 * * *", None, "date +%F"),
-        ("*/15 8-18 * * 1-5", "Europe/Madrid", ["/bin/bash", "-c", "echo {1..3}"]),
+        ("*/15 8-18 * * 1-5", "Europe/Madrid", "echo {1..3}"),
     ]
     outputs = [
         subprocess.check_output(row[2].replace("date +", "cat # "), shell=True) for row in rows[3:5]
@@ -170,11 +170,11 @@ def test_lines_that_are_not_saved(text, note):
         ("@daily ./a >log 2>&1 &", "./a >log 2>&1", "last & is dropped"),
         ("@daily ./a & disown", "./a", "last & is dropped"),
         ("@daily ./a &> 'my log'; ./b &>>log", "./a > 'my log' 2>&1; ./b >>log 2>&1", None),
-        ('SHELL="/usr/local/cpanel/bin/jailshell"\n@daily ./a', "./a", "commands run in sh"),
+        ('SHELL="/usr/local/cpanel/bin/jailshell"\n@daily ./a', "./a", "commands run in bash"),
         ("SHELL=/usr/bin/sh\n@daily ./a", "./a", None),
-        ("SHELL=/nowhere/bash\n@daily ./a", ["bash", "-c", "./a"], "not on this machine"),
+        ("SHELL=/nowhere/bash\n@daily ./a", "./a", None),
         ("TZ=Asia/Tokyo\n@daily ./a", "./a", '"timezone"'),
-        ("* * * * * php artisan schedule:run", "php artisan schedule:run", '"stay_awake"'),
+        ("* * * * * php ~/artisan schedule:run", "php ~/artisan schedule:run", '"stay_awake"'),
     ],
 )
 def test_lines_that_are_saved(text, command, note):

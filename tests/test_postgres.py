@@ -1,5 +1,6 @@
 import shutil
 import signal
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
@@ -9,7 +10,18 @@ import pytest
 from msgspec.structs import replace
 
 import webcron
-from tests.harness import DATA, TOKEN, Site, alive, blocking_task, parent_of, send, task, wait_until
+from tests.harness import (
+    DATA,
+    TOKEN,
+    Site,
+    alive,
+    blocking_task,
+    free_port,
+    parent_of,
+    send,
+    task,
+    wait_until,
+)
 from tests.servers import DATABASE_PASSWORD, Postgres
 from tests.test_passes import EXCLUSIVE_COMMAND
 from webcron.store import StoreError
@@ -226,7 +238,46 @@ def test_default_grants_give_no_other_role_our_tables(site, postgres, database, 
         with pytest.raises(psycopg.errors.InsufficientPrivilege):
             postgres.query(stranger, f"TRUNCATE {table}")
         postgres.query(database, f"GRANT ALL ON {table} TO {role}")
-        assert postgres.query(stranger, f"SELECT count(*) FROM {table}") == [(0,)]
+        for change in (f"DELETE FROM {table}", f"TRUNCATE {table}"):
+            with pytest.raises(psycopg.errors.InsufficientPrivilege):
+                postgres.query(stranger, change)
+    site.make_due("one")
+    site.tick()  # A pass takes the grants back.
+    with pytest.raises(psycopg.errors.InsufficientPrivilege):
+        postgres.query(stranger, "SELECT * FROM webcron_documents")
+
+
+def test_a_role_for_backups_gets_everything(site, postgres, database):
+    role = f"reader_{database.rpartition('/')[2]}"
+    postgres.query(database, f"CREATE ROLE {role} LOGIN PASSWORD 'pw' IN ROLE pg_read_all_data")
+    site.run_one(command="echo in-the-backup")
+    site.set(DATABASE_URL=(url := database.replace(f"webcron:{DATABASE_PASSWORD}", f"{role}:pw")))
+    site.cli("backup", "copy.json")
+    assert "in-the-backup" in (site.folder / "copy.json").read_text()
+    dump = subprocess.run([postgres.programs / "pg_dump", url], capture_output=True, check=True)
+    assert b"in-the-backup".hex().encode() in dump.stdout
+    postgres.query(database, "ALTER TABLE webcron_documents ENABLE ROW LEVEL SECURITY")  # As 0.2.0.
+    assert "Row-level security" in site.cli("backup", "copy.json", code=1).stderr
+
+
+def test_tables_later_on_the_search_path_are_not_shared(site, postgres, database):
+    site.run_one()
+    postgres.query(database, "CREATE SCHEMA site2")
+    site.set(DATABASE_URL=f"{database}?options=-csearch_path%3Dsite2,public")
+    error = site.tick().error
+    assert "put public first" in error and "site2 alone" in error
+    site.set(DATABASE_URL=f"{database}?options=-csearch_path%3Dsite2")
+    assert site.outcomes() == [("one", "ok")]
+
+
+def test_a_wrong_password_is_not_hidden_by_another_address(site, postgres, database):
+    site.tasks(task("one"))
+    address = f"127.0.0.1:{postgres.port}"
+    url = database.replace(DATABASE_PASSWORD, "wrong")
+    site.set(DATABASE_URL=url.replace(address, f"{address},127.0.0.1:{free_port()}"))
+    assert "password authentication failed" in site.tick().error
+    site.set(DATABASE_URL=f"{database}?sslrootcert=system")
+    assert "server does not support SSL" in site.tick().error
 
 
 def test_parameters_for_other_clients_are_left_out_or_named(site, database):

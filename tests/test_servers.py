@@ -102,7 +102,17 @@ def apache(site, module, extra=""):
     executable, account = program("apache2"), site.folder.parent
     if not (MODULES / f"mod_{module}.so").exists():
         pytest.skip(f"mod_{module} is not installed")
-    modules = ["mpm_prefork", "authz_core", "mime", "include", "filter", "alias", module]
+    modules = [
+        "mpm_prefork",
+        "authz_core",
+        "mime",
+        "include",
+        "filter",
+        "alias",
+        "setenvif",
+        "dir",
+        module,
+    ]
     loads = "".join(f"LoadModule {name}_module {MODULES}/mod_{name}.so\n" for name in modules)
     if not (htaccess := account / "public_html/.htaccess").exists():
         htaccess.write_text(recipe(site, ".htaccess"))

@@ -9,7 +9,7 @@ from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from traceback import format_exception, walk_stack
-from types import SimpleNamespace
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 from django.conf import settings
@@ -51,10 +51,11 @@ class WebcronBackend(_api(_DEFAULT_PACKAGE).BaseTaskBackend):  # type: ignore[mi
     def __init__(self, alias: str, params: dict[str, Any]) -> None:
         super().__init__(alias, params)
         # A site can use both packages, as Wagtail's do on Django 6. Each makes its own backend.
-        callers = (
-            frame.f_globals.get("__name__") for frame, _ in walk_stack(inspect.currentframe())
-        )
-        self._api = _api(next((one for one in callers if one in _PACKAGES), _DEFAULT_PACKAGE))
+        frames = [frame for frame, _ in walk_stack(inspect.currentframe())]
+        callers = (frame.f_globals.get("__name__") for frame in frames)
+        package = next((one for one in callers if one in _PACKAGES), _DEFAULT_PACKAGE)
+        _join_running_checks(frames, import_module(f"{package}.checks").check_tasks)
+        self._api = _api(package)
         self.task_class = self._api.Task
 
     def validate_task(self, task: Any) -> None:
@@ -130,6 +131,16 @@ class WebcronBackend(_api(_DEFAULT_PACKAGE).BaseTaskBackend):  # type: ignore[mi
         queues = self.queues or ["default"]
         for problem, cure in djangoproject.problems(self._queue().settings.tasks, sorted(queues)):
             yield checks.Error(problem, hint=cure, obj=f"TASKS[{self.alias!r}]", id="webcron.E001")
+
+
+def _join_running_checks(frames: list[FrameType], check_tasks: object) -> None:
+    """Django registers its check of the backends on import, which is too late if that import is
+    the work of another check, as when only the views import tasks."""
+    for frame in frames:
+        if frame.f_globals.get("__name__") == "django.core.checks.registry":
+            running = frame.f_locals.get("checks")
+            if isinstance(running, list) and check_tasks not in running:
+                running.append(check_tasks)
 
 
 class _AfterCommit:

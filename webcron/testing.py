@@ -109,7 +109,8 @@ def _execute(path: str, state: State, task: Task, run: QueuedRun) -> object:
             )
             return None
         if task.url is not None:
-            request_url(task, variables)
+            if (result := request_url(task, variables)).outcome != "ok":
+                raise RuntimeError(result.message)
             return None
         stack.enter_context(patch.object(sys, "path", [*sys.path, folder, site]))
         # The test's own context wins, because an app factory would connect to the real database.

@@ -7,7 +7,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from tests.bench import asgi, backlog, cold, costs, doubles, punctuality, queue
+from tests.bench import asgi, backlog, cold, costs, doubles, previous, punctuality, queue
 from tests.harness import Site
 
 PARTS = [
@@ -16,6 +16,7 @@ PARTS = [
     asgi.idle_asgi_hits,
     cold.cgi_hit,
     costs.starting_a_pass,
+    previous.against_previous_release,
     costs.one_run_cost,
     costs.long_pass,
     costs.saved_state,

@@ -124,8 +124,6 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(raw):
         (b"{}", '"tasks": it is missing'),
         (b'{"tasks": [], "tasks": []}', "repeated"),
         (b'{"tasks": [], "timezone": "Madrid"}', '"timezone": "Madrid" is not a time zone'),
-        (b'{"tasks": [], "timzone": "UTC"}', "did you mean `timezone`?"),
-        (b'{"tasks": [], "retries": 3}', "belongs inside a task"),
         (b'{"tasks": [], "budget": 1e999}', "too large"),
         pytest.param(b"[" * 500_000, "nested", id="very deep"),
         (b"[" * 40 + b"]" * 40, "nested"),
@@ -193,9 +191,9 @@ def test_repeated_names_and_keys():
     assert messages(parse_file(raw, "f")) == ['Task "a", key "A": it is repeated: keep one']
 
 
-@pytest.mark.parametrize("key", ["owner", "tags", "notes", "comment", "id", "body"])
+@pytest.mark.parametrize("key", ["body", "method"])
 def test_a_key_that_changes_nothing_is_a_warning(key):
-    parsed = parse(GOOD | {key: "x"})
+    parsed = parse(GOOD | {key: "POST"})
     assert list(parsed.tasks) == ["good"] and not messages(parsed)
     assert f'"{key}"' in messages(parsed, "warning")[0]
 

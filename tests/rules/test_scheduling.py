@@ -249,6 +249,12 @@ def test_setting_the_zone_repeats_no_run(keys, zone):
     assert bool(simulator.hit("2027-03-02 23:00")) == ("once" not in keys)
 
 
+def test_setting_the_zone_just_before_a_slot_loses_no_run():
+    simulator = Simulator(daily="09:30")
+    simulator.define("09:00", daily="09:30", timezone="Europe/Madrid")  # There it is 10:00.
+    assert [simulator.hit(now) for now in ("09:01", "09:31")] == [at("08:30"), None]
+
+
 def test_a_retry_outlasts_a_corrected_clock():
     simulator = Simulator(once="2027-03-01 9:00", retries=1)
     simulator.hit("09:00", "failed")

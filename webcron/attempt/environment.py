@@ -1,6 +1,8 @@
 """The variables, import path and masked secrets that the attempts of a pass share."""
 
 import os
+import pwd
+from contextlib import suppress
 
 from webcron.attempt import interpreter
 from webcron.attempt.messages import Job
@@ -22,9 +24,10 @@ class RunEnvironment:
         hidden = [self.variables.get(name, "") for name in names]
         if is_database(store := self.variables["WEBCRON_STORE"]):
             hidden.append(store)
-        self.mask = Masker(
-            [*hidden, *(part for one in hidden for part in secrets.secret_parts(one))]
-        )
+        hidden += [part for one in hidden for part in secrets.secret_parts(one)]
+        for name in options.shell_variables:
+            hidden += secrets.secrets_of_shell_variable(name, self.variables.get(name, ""))
+        self.mask = Masker(hidden)
         # The changes to each task's environment. Work is slower in a fork, so it is done here.
         left_out = (
             *secrets.OWN_SECRETS,
@@ -39,6 +42,9 @@ class RunEnvironment:
         }
         if "WEBCRON_TASKS" in self.variables:  # It may be relative to the server's working folder.
             self.added["WEBCRON_TASKS"] = tasks
+        if not self.variables.get("HOME"):  # CGI sets none.
+            with suppress(KeyError):
+                self.added["HOME"] = pwd.getpwuid(os.getuid()).pw_dir
         if "PYTHONUNBUFFERED" not in self.variables:  # Or a timeout would lose what was printed.
             self.added["PYTHONUNBUFFERED"] = "1"
 

@@ -10,12 +10,14 @@ from importlib import import_module
 import msgspec
 from msgspec.structs import replace
 
-from webcron.attempt.command import execute_command
+from webcron.attempt.command import command_arguments, execute_command
 from webcron.attempt.environment import RunEnvironment, task_variables
+from webcron.attempt.matching import OutputCheck
 from webcron.attempt.messages import Answer, ChildMessage, Job, TaskError, failed, never_began
 from webcron.attempt.processgroup import TAIL_SIZE, ProcessGroup
 from webcron.attempt.reuse import ATEXIT_TIMEOUT, IdleProcesses
 from webcron.attempt.supervisor import Supervisor
+from webcron.core.alerts import MAX_OUTPUT_SHOWN
 from webcron.core.models import AttemptResult, Task, TaskState
 from webcron.core.outcomes import STOPPED
 from webcron.core.secrets import Masker, UnsetVariable, expand
@@ -28,6 +30,8 @@ _SELF_REQUEST_HINT = (
     ". If the URL is on this same site, its only worker may be busy waiting for this task, "
     'because background is off: use "call", or add a worker'
 )
+_FREEZE_ADVICE = "If this host freezes work after a reply, set WEBCRON_BACKGROUND=off"
+_LIMIT_SIGNALS = (signal.SIGKILL, signal.SIGALRM)
 _INTERRUPTIONS = {
     "lease": "stopped, because the lock in the database could not be renewed",
     "signal": "stopped, because webcron's runner was told to shut down",
@@ -53,10 +57,13 @@ class Attempt:
         mask, group, began = self._environment.mask, idle.take(self._record), time.monotonic()
         try:  # Before the fork, so that later tasks don't load the zone or the module again.
             self._job = replace(self._job, variables=task_variables(self._task, self._job))
+            self._arguments = command_arguments(self._task) if self._task.command else []
             if self._task.call:
                 import_module("webcron.attempt.call")
         except Exception as error:
             return _load_failure(error)
+        check = OutputCheck(self._task)
+        supervisor.on_output = check.feed
         try:
             if group:
                 answer = msgspec.json.encode(Answer(job=self._job))
@@ -66,7 +73,12 @@ class Attempt:
                 group = supervisor.run(self._run_child, self._timeout, self._on_message, tail_size)
         except OSError as error:
             return never_began(f"the host refused a new process ({error.strerror})")
-        result = self._result or self._result_from_exit(group, supervisor.shutting_down)
+        output = masked_output(group, mask)
+        result = self._result or self._result_from_exit(group, supervisor.shutting_down, output)
+        if fault := check.fault(result.outcome):
+            result = replace(failed(fault), output=result.output)
+        if result.output and result.outcome == "failed":  # A page's text. Its beginning says most.
+            output = shorten(mask(result.output), MAX_OUTPUT_SHOWN)
         if group.is_idle:
             idle.keep(self._record, group)
         message = result.message
@@ -76,7 +88,7 @@ class Attempt:
         return replace(
             result,
             message=shorten(mask(message), MAX_MESSAGE),
-            output=masked_output(group, mask),
+            output=output,
             value=result.value and mask.in_json(result.value),
             seconds=round(time.monotonic() - began, 3),
         )
@@ -120,13 +132,17 @@ class Attempt:
             saved.write(task_id, message.user_state)
         return Answer()
 
-    def _result_from_exit(self, group: ProcessGroup, shutting_down: bool) -> AttemptResult:
-        code = group.exit_code or 0
-        killed_by_watchdog = code == -signal.SIGKILL and time.monotonic() > group.deadline
-        if group.stop_reason == "timeout" or killed_by_watchdog:
-            limit = format_duration(self._timeout)
-            hint = _SELF_REQUEST_HINT if self._task.url and not self._environment.background else ""
-            return AttemptResult("timeout", f'stopped at its "timeout" of {limit}{hint}')
+    def _result_from_exit(
+        self, group: ProcessGroup, shutting_down: bool, output: str
+    ) -> AttemptResult:
+        code, is_overdue = group.exit_code or 0, time.monotonic() > group.deadline
+        # SIGKILL comes from the watchdog, and SIGALRM from the task's own last guard.
+        is_timeout = group.stop_reason == "timeout" or (is_overdue and -code in _LIMIT_SIGNALS)
+        if group.frozen_for and (is_timeout or group.stop_reason == "lease"):
+            frozen = f"the host froze it for {format_duration(round(group.frozen_for), 2)}"
+            return AttemptResult("interrupted", f"{frozen}, past its limit. {_FREEZE_ADVICE}")
+        if is_timeout:
+            return AttemptResult("timeout", self._timeout_message())
         if group.stop_reason == "request":
             return STOPPED
         if group.stop_reason or (shutting_down and code):
@@ -135,14 +151,48 @@ class Attempt:
             return failed(f"killed by signal {-code} ({signal.strsignal(-code)})")
         if self._task.command is None:
             return failed(f"its process ended with exit status {code} before returning")
-        return failed(f"exit status {code}") if code else AttemptResult("ok")
+        if not code:
+            return AttemptResult("ok")
+        cause = None
+        with suppress(ImportError):  # An upgrade must not cost the outcome.
+            from webcron.attempt.diagnosis import explain_exit
+
+            cause = explain_exit(self._task, code, output, self._environment.folder)
+        return failed(": ".join(filter(None, [f"exit status {code}", cause])))
+
+    def _timeout_message(self) -> str:
+        task, limit = self._task, format_duration(self._timeout)
+        if self._timeout < task.timeout:
+            message = (
+                f'stopped after {limit}: with background off, its "timeout" is cut to the "budget"'
+            )
+        elif self._record.definition.raw_entry.get("timeout") is None:
+            message = (
+                f'stopped at its "timeout" of {limit}, the default. For more, add "timeout": "5m"'
+            )
+        else:
+            message = f'stopped at its "timeout" of {limit}'
+        if task.url:
+            message += ". The page may have gone on with its work"
+        return message + _SELF_REQUEST_HINT * bool(task.url and not self._environment.background)
+
+    def _execute_command(self) -> None:
+        try:
+            execute_command(self._arguments)
+        except OSError as error:
+            from webcron.attempt.diagnosis import script_fault
+
+            fault = script_fault(self._arguments[0], ".", os.environ["PATH"])
+            raise TaskError(
+                fault or f"{self._arguments[0]} can't be run: {error.strerror}"
+            ) from None
 
     def _run_child(self) -> None:
         task, environment = self._task, self._environment
         try:
             self._prepare_process(self._job)
             if task.command is not None:
-                execute_command(task)
+                self._execute_command()
             elif task.url is not None:
                 ChildMessage(_request(task, environment.variables)).send()
             else:
@@ -188,7 +238,7 @@ def _request(task: Task, variables: dict[str, str]) -> AttemptResult:
         from webcron.attempt.url import request_url
     except Exception as error:
         return _load_failure(error)
-    return AttemptResult("ok", request_url(task, variables))
+    return request_url(task, variables)
 
 
 def _load_failure(error: Exception) -> AttemptResult:

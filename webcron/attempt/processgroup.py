@@ -14,6 +14,7 @@ class ProcessGroup:
         self.output: int | None = output
         self.tail, self.tail_size = b"", tail_size
         self.output_size = 0
+        self.frozen_for = 0.0  # How long the host kept its supervisor from running.
         self.channel: socket.socket | None = None
         self.is_idle = False  # Its attempt is over, and it waits for another.
         self.leftovers: list[str] = []  # The programs that were stopped after the leader ended.
@@ -56,13 +57,14 @@ class ProcessGroup:
                     names += [] if fields.startswith(" Z") else [name]
         return names
 
-    def read_output(self) -> None:
+    def read_output(self) -> bytes:
         assert self.output is not None
         if data := os.read(self.output, TAIL_SIZE):
             self.tail = (self.tail + data)[-self.tail_size :]
             self.output_size += len(data)
         else:
             self.close_output()
+        return data
 
     def close_output(self) -> None:
         if self.output is not None:

@@ -23,6 +23,7 @@ KILL_DELAY = 2  # From SIGTERM to SIGKILL.
 EXIT_WAIT = 0.2  # For a task's leftover processes to finish writing, or to leave the group.
 LEASE_MARGIN = KILL_DELAY + 2  # A task is stopped this long before the lease would expire.
 HEARTBEAT_EVERY = 0.5
+FREEZE = 2  # A wait that returns this much too late means that the host froze us.
 LIVENESS = CHANNEL + 1  # In a task's process: its end of the liveness pipe.
 WATCHDOG_MESSAGE = struct.Struct("qdd")  # The task's pid (0 for none), deadline and stop time.
 
@@ -43,6 +44,7 @@ class Supervisor:
         self._unread = self._unsent = b""
         self._on_message: MessageHandler = lambda *_: b""
         self._heartbeat: threading.Thread | None = None
+        self.on_output: Callable[[bytes], None] = lambda _: None
         self.after_fork: Callable[[], None] = lambda: None
         self.on_heartbeat: Callable[[ProcessGroup], None] = lambda _: None
         # Signals write to this pipe, so one select waits both for output and for a child's end.
@@ -83,7 +85,9 @@ class Supervisor:
         self, group: ProcessGroup, answer: bytes, timeout: float, on_message: MessageHandler
     ) -> None:
         """Like `run`, for an idle group: `answer` is what it has been waiting for."""
-        self._drain_output(group)
+        on_output, self.on_output = self.on_output, lambda _: None
+        self._drain_output(group)  # What it printed while it was idle belongs to no attempt.
+        self.on_output, group.frozen_for = on_output, 0
         group.is_idle, group.deadline = False, time.monotonic() + timeout
         group.tail, group.output_size = b"", 0
         self._tell_watchdog(group, group.output)
@@ -92,6 +96,10 @@ class Supervisor:
     def _follow(self, group: ProcessGroup, on_message: MessageHandler, unsent: bytes) -> None:
         self._on_message, self._unread, self._unsent = on_message, b"", unsent
         self.supervise(group)
+        if self._watchdog:
+            with suppress(OSError):
+                if self._watchdog.socket.recv(64, socket.MSG_DONTWAIT):
+                    group.frozen_for = 0  # The watchdog ended it on time, so only we were frozen.
         self._tell_watchdog(None)
 
     def _run_child(
@@ -200,11 +208,14 @@ class Supervisor:
         # While an answer is unsent no message is read, so that answers can't pile up.
         sources = (self._wakeup, group.output, None if self._unsent else channel)
         sinks = [channel] if channel and self._unsent else []
+        expected_back = time.monotonic() + timeout
         ready, writable, _ = select.select(list(filter(None, sources)), sinks, [], timeout)
+        if (late := time.monotonic() - expected_back) > FREEZE:
+            group.frozen_for += late
         if self._wakeup in ready:
             os.read(self._wakeup, 1024)
         if group.output in ready:
-            group.read_output()
+            self.on_output(group.read_output())
         if channel in ready:
             self._answer_messages(group)
         if writable or channel in ready:

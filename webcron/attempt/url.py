@@ -1,5 +1,6 @@
 """The `url` action. It sets no timeout, because that of requests applies to each read."""
 
+import codecs
 import json
 import os
 import re
@@ -11,13 +12,19 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import requests
+from msgspec.structs import replace
 
 import webcron
-from webcron.attempt.messages import TaskError
-from webcron.core.models import Task
-from webcron.core.secrets import expand
+from webcron.attempt.messages import MAX_SENT_MESSAGE, TaskError, failed
+from webcron.core.models import AttemptResult, Task
+from webcron.core.secrets import expand, public_url
 
 MAX_REDIRECTS = 5
+MAX_PAGE_SIZE = 512 * 1024  # How much of a page is searched for its text, or for a password field.
+# A whole part of a URL, as in /wp-login.php, /users/sign_in, login.example.org or ?do=login.
+_LOGIN = re.compile(
+    r"(?i)(?:[/=]|%2F)(?:[a-z]+[-_])?(?:log[-_]?[io]n|sign[-_]?[io]n|sso|auth|authorize)(?=$|[/.?&;#])"
+)
 
 
 class _Session(requests.Session):
@@ -54,7 +61,7 @@ class _Session(requests.Session):
 
     def _note_redirect(self, code: int, old_url: str, new_url: str, dropped: str) -> None:
         old, new = urlsplit(old_url), urlsplit(new_url)
-        target = f"{new.scheme}://{new.netloc.rpartition('@')[2]}{new.path}"  # Without secrets.
+        target = public_url(new_url)
         self.redirect_note = f"a redirect (HTTP {code}) to {target} dropped {dropped}"
         is_same_page = (old.path.rstrip("/"), old.query) == (new.path.rstrip("/"), new.query)
         # Then it is the web server that redirects, and the handler has not seen the request.
@@ -80,8 +87,8 @@ def _content_type(body: str) -> str:
     return "text/plain; charset=utf-8"
 
 
-def request_url(task: Task, variables: Mapping[str, str]) -> str:
-    """Returns the attempt's message, which is empty unless a redirect dropped something."""
+def request_url(task: Task, variables: Mapping[str, str]) -> AttemptResult:
+    """Prints the reply. The result's output is a page's text, to be kept in case of a failure."""
     url, headers, body = expand([task.url, task.headers, task.body], variables)
     os.environ["NETRC"] = os.devnull  # Or ~/.netrc would replace the task's Authorization.
     session = _Session(list(headers))
@@ -97,17 +104,54 @@ def request_url(task: Task, variables: Mapping[str, str]) -> str:
             hooks={"response": _skip_redirect_body},
             stream=True,
         )
-        for chunk in response.iter_content(4096):
-            sys.stdout.buffer.write(chunk)
-            sys.stdout.buffer.flush()
+        page = _print_body(response)
     except TaskError:
         raise
     except Exception as error:
         raise TaskError(_explain(error)) from None
-    if not 200 <= response.status_code < 300:
+    is_ok = 200 <= response.status_code < 300
+    has_moved = bool(response.history) and _page_of(response.url) != _page_of(url)
+    note = session.redirect_note or f"a redirect to {public_url(response.url)}" * has_moved
+    if not is_ok:
         status = f"HTTP {response.status_code} {responses.get(response.status_code, '')}"
-        raise TaskError(", after ".join(filter(None, [status, session.redirect_note])))
-    return session.redirect_note
+        result = failed(", after ".join(filter(None, [status, note])))
+    elif has_moved and _is_login(task, url, response.url, page):
+        result = failed(f"it was redirected to a login page, {public_url(response.url)}")
+    else:
+        result = AttemptResult("ok", session.redirect_note or (note and f"it followed {note}"))
+    is_html = "html" in response.headers.get("Content-Type", "") and re.search(r"<\w+[ >]", page)
+    if is_html and (result.outcome != "ok" or task.expect or task.fail_if):
+        from webcron.attempt.htmltext import visible_text
+
+        return replace(result, output=visible_text(page)[:MAX_SENT_MESSAGE])
+    return result
+
+
+def _print_body(response: requests.Response) -> str:
+    """As UTF-8, whatever its declared charset. Returns its beginning."""
+    is_declared = "charset=" in response.headers.get("Content-Type", "").lower()
+    try:
+        b"a".decode(response.encoding or "", "replace")
+    except LookupError:
+        is_declared = False
+    encoding, page = response.encoding if is_declared else None, ""
+    for text in codecs.iterdecode(response.iter_content(4096), encoding or "utf-8", "replace"):
+        sys.stdout.buffer.write(text.encode(errors="replace"))
+        sys.stdout.buffer.flush()
+        page += text[: MAX_PAGE_SIZE - len(page)]
+    return page
+
+
+def _page_of(url: str) -> tuple[str, str, str]:
+    parts = urlsplit(requests.utils.requote_uri(url))
+    return (parts.hostname or "").removeprefix("www."), parts.path.rstrip("/"), parts.query
+
+
+def _is_login(task: Task, asked: str, reached: str, page: str) -> bool:
+    # Any page can have a login box, so with "expect" that decides.
+    has_password_field = not task.expect and re.search(r"""(?i)type\s*=\s*["']?password""", page)
+    words = {*_LOGIN.findall(reached)} - {*_LOGIN.findall(asked.partition("?")[0])}
+    return bool(words or has_password_field)
 
 
 def _explain(error: BaseException) -> str:

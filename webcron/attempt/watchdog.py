@@ -18,6 +18,7 @@ from webcron.store.state import StateStore
 
 # Extra delay, so that a healthy runner kills the task before the watchdog does.
 EXTRA_DELAY = 0.5
+WAKE_TOLERANCE = 0.25  # Any later, and the watchdog was frozen too.
 
 
 def fork_watchdog(store: Store) -> WatchdogLink:
@@ -60,11 +61,17 @@ def _watch_runner(runner: socket.socket) -> ProcessGroup | None:
     while True:
         timeout = None if kill_at is None else max(0, kill_at - time.monotonic())
         if not select.select([runner], [], [], timeout)[0]:
-            assert group
+            assert group and kill_at
+            if time.monotonic() < kill_at + WAKE_TOLERANCE:
+                with suppress(OSError):
+                    runner.send(b"!")
             group.send_signal(signal.SIGKILL)
             kill_at = None
             continue
-        message, descriptors, _, _ = socket.recv_fds(runner, WATCHDOG_MESSAGE.size, 1)
+        try:
+            message, descriptors, _, _ = socket.recv_fds(runner, WATCHDOG_MESSAGE.size, 1)
+        except ConnectionResetError:  # It died with our note unread.
+            return group
         if not message:
             return group
         pid, deadline, stop_at = WATCHDOG_MESSAGE.unpack(message)

@@ -22,6 +22,8 @@ class _Commands(click.Group):
             raise click.UsageError(str(error)) from None
         except BrokenPipeError:
             raise
+        except MemoryError:
+            raise click.ClickException("The host's limit on memory was reached.") from None
         except OSError as error:
             raise click.ClickException(f"{error.filename or 'System'}: {error.strerror}") from None
         except (StoreError, EditRefused) as error:

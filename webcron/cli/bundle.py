@@ -115,7 +115,11 @@ def _contents(libraries: dict[str, bytes], tasks: bytes, python: str) -> dict[st
         f"{PRIVATE}/new/.env": env.encode(),
         f"{PRIVATE}/new/tasks.json": tasks,
         f"{PRIVATE}/webcron_start.py": start.replace(b"@LIBRARIES@", lib.encode()),
-        f"{PRIVATE}/passenger_wsgi.py": _template("passenger_wsgi.py"),
+        # cPanel overwrites the first with a file that loads the one named in its settings.
+        **dict.fromkeys(
+            (f"{PRIVATE}/passenger_wsgi.py", f"{PRIVATE}/webcron_wsgi.py"),
+            _template("passenger_wsgi.py"),
+        ),
         f"{PRIVATE}/tmp/restart.txt": b"",  # Passenger restarts when this file's time changes.
         f"{PUBLIC}/.htaccess": _template("public.htaccess"),
         f"{PUBLIC}/webcron.cgi": _template("webcron.cgi"),

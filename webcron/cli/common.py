@@ -8,8 +8,10 @@ import click
 
 from webcron.core.text import one_line
 from webcron.settings import Settings
+from webcron.tasksfile import TasksFile
 
 LOCK_TIMEOUT = 30
+_LIST_PROBLEMS_THEMSELVES = ("check", "status", "serve", "bundle")
 
 
 def _remember_tasks(context: click.Context, _: click.Parameter, path: str | None) -> None:
@@ -29,7 +31,23 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, 
 
 
 def load_settings() -> Settings:
-    return Settings(click.get_current_context().meta.get("tasks"))
+    context = click.get_current_context()
+    settings = Settings(context.meta.get("tasks"))
+    # Otherwise a command would work on the last good tasks, without a word.
+    if context.command.name not in _LIST_PROBLEMS_THEMSELVES and "said" not in context.meta:
+        parsed = TasksFile(settings.tasks).parse()
+        is_broken = parsed.options is None and not parsed.missing
+        print_other_problems([parsed.problems[0].message] if is_broken else [])
+    return settings
+
+
+def print_other_problems(problems: list[str]) -> None:
+    """Beside a command's own output, and each once."""
+    said = click.get_current_context().meta.setdefault("said", [])
+    for problem in problems:
+        if problem not in said:
+            said.append(problem)
+            click.echo(f"Problem: {one_line(problem)}", err=True)
 
 
 def validate_base_url(_: click.Context, __: click.Parameter, base: str | None) -> str | None:

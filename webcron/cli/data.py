@@ -10,6 +10,7 @@ import click
 from webcron.cli.common import LOCK_TIMEOUT, load_settings, validate_base_url
 from webcron.core.text import one_line, plural
 from webcron.manage.restore import restore_site
+from webcron.manage.status import Status
 from webcron.store import Store, files
 from webcron.store.backup import CONTENTS, COPY_PREFIX, copy_to_file, make_backup
 from webcron.store.base import JOURNAL, STATE
@@ -36,7 +37,9 @@ def import_jobs(file: BinaryIO, format: str | None, base: str | None, write: boo
     except UnreadableFile as error:
         raise click.ClickException(f"{file.name}: {error}") from None
     editor = TasksFileEditor(load_settings().tasks) if write and found.jobs else None
-    tasks, notes = importers.plan_import(found, editor)
+    tasks, notes = importers.plan_import(
+        found, editor, Status(load_settings()).state.tasks if editor else ()
+    )
     if not write:
         click.echo(json.dumps({"tasks": tasks}, indent=2, ensure_ascii=False).encode())
     elif editor:

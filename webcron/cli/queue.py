@@ -1,10 +1,14 @@
 """The commands for the queue."""
 
 import json
+import re
+import shlex
 import sys
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 from typing import get_args
 
 import click
@@ -12,7 +16,7 @@ from msgspec.structs import replace
 
 from webcron.cli.common import json_option, load_settings, print_json_list, print_table
 from webcron.core.models import QueuedRun, RunState, State
-from webcron.core.text import format_time, iso, one_line, plural, quoted, shorten
+from webcron.core.text import format_time, iso, one_line, plural, quoted, shorten, with_last_line
 from webcron.manage import queue
 from webcron.manage.control import find_task
 from webcron.manage.enqueue import AppQueue
@@ -21,29 +25,58 @@ from webcron.store.queue import OPEN_STATES, RunFilter
 from webcron.tasksfile import jsonc, values
 
 MAX_ROWS = 50
+_ARGS_EXAMPLE = """--args '{"order": 17}'"""
 STATES = get_args(RunState)
 
 _task_option = click.option("--task", metavar="NAME", help="Only the runs of this task.")
 
 
+def _once(_: click.Context, option: click.Parameter, given: tuple[str, ...]) -> str | None:
+    if len(given) > 1:
+        example = f", with all arguments in one object: {_ARGS_EXAMPLE}" * (option.name == "args")
+        raise click.BadParameter(f"give it once{example}")
+    return given[0] if given else None
+
+
+_option = partial(click.option, multiple=True, callback=_once)
+
+
 @click.command()
 @click.argument("name")
-@click.option("--args", metavar="JSON", help="Its arguments.")
-@click.option("--after", metavar="DURATION", help="Run it this long from now.")
-@click.option("--at", metavar="TIME", help="Run it at this date and time, year first.")
-@click.option("--key", help="Replaces the task's waiting run that has the same key.")
+@click.argument("extra", nargs=-1, metavar="")
+@_option("--args", metavar="JSON", help=f"Its arguments, as in {_ARGS_EXAMPLE}.")
+@_option("--after", metavar="DURATION", help="Run it this long from now.")
+@_option("--at", metavar="TIME", help="Run it at this date and time, year first.")
+@_option("--key", help="Replaces the task's waiting run that has the same key.")
 @click.option("--priority", type=int, default=0, help="From -100 to 100. The highest runs first.")
 def enqueue(
-    name: str, args: str | None, after: str | None, at: str | None, key: str | None, priority: int
+    name: str,
+    extra: tuple[str, ...],
+    args: str | None,
+    after: str | None,
+    at: str | None,
+    key: str | None,
+    priority: int,
 ) -> None:
     """Queue one run of a task, and print its key."""
     app_queue = AppQueue(load_settings())
+    if extra:
+        raise click.UsageError(f"Arguments go in --args, as JSON: {_args_spelling(extra)}")
     if after and at:
         raise click.UsageError("Give either --after or --at.")
+    if at and _reads(values.duration, at):
+        raise click.UsageError(
+            f"--at takes a date and time. For a delay, write --after {shlex.quote(at)}"
+        )
+    if after and _reads(lambda text: values.moment(text, "UTC"), after):
+        raise click.UsageError(
+            f"--after takes a delay. For a date, write --at {shlex.quote(after)}"
+        )
     try:
         arguments = None if args is None else jsonc.parse(args)
     except ValueError as error:
-        raise click.BadParameter(f"it is not JSON: {error}", param_hint="--args") from None
+        spelling = _args_spelling(re.split(r"[,&\s]+", args or ""))
+        raise click.UsageError(f"--args is not JSON ({error}). Write {spelling}") from None
     try:
         zone = app_queue.task(name).task.timezone
         due = datetime.fromtimestamp(values.moment(at, zone), UTC) if at else None
@@ -51,6 +84,20 @@ def enqueue(
     except ValueError as error:
         raise click.UsageError(str(error)) from None
     click.echo(run.key)
+
+
+def _reads(read: Callable[[str], object], text: str) -> bool:
+    with suppress(ValueError):
+        read(text)
+        return True
+    return False
+
+
+def _args_spelling(words: Sequence[str]) -> str:
+    """The option that says what words such as order=17 mean."""
+    pairs = [word.split("=", 1) for word in words if re.match(r"\w+=", word)]
+    meant = {name: jsonc.parse(text) if _reads(jsonc.parse, text) else text for name, text in pairs}
+    return f"--args {shlex.quote(json.dumps(meant))}" if pairs else _ARGS_EXAMPLE
 
 
 def _task_id(state: State, name: str | None) -> str | None:
@@ -102,7 +149,7 @@ def list_queue(task: str | None, key: str | None, states: tuple[str, ...], as_js
             run.state,
             format_time(run.due, state.options.timezone),
             shorten(run.args, 60),
-            "" if run.state == "done" else run.message,
+            "" if run.state == "done" else with_last_line(run.message, run.last_output),
         ]
         for run in runs
     )

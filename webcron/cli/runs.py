@@ -9,6 +9,7 @@ from webcron.cli.common import (
     json_option,
     load_settings,
     print_json,
+    print_other_problems,
     print_output,
     print_table,
 )
@@ -40,8 +41,7 @@ def tick(as_json: bool) -> None:
             raise click.ClickException(one_line(reply.error))
         if reply.pending or reply.status in _STATUS_TEXT:
             click.echo(_STATUS_TEXT.get(reply.status) or f"{plural(reply.pending, 'run')} pending.")
-        for problem in Status(settings).problems(setup_only=True):
-            click.echo(f"Problem: {one_line(problem)}", err=True)
+        print_other_problems(Status(settings).problems(setup_only=True))
     sys.exit(bool(reply.error) or any(run.outcome in FAILURES for run in reply.runs))
 
 

@@ -1,13 +1,18 @@
 """The commands that show tasks, and change nothing."""
 
+import json
 import sys
+from collections.abc import Iterable
+from itertools import islice
 
 import click
 
+from webcron.attempt.diagnosis import change_from_sh
 from webcron.cli.common import (
     json_option,
     load_settings,
     print_json,
+    print_json_list,
     print_output,
     print_problems,
     print_table,
@@ -15,7 +20,15 @@ from webcron.cli.common import (
 from webcron.core.models import FAILURES, HistoryEntry, TaskState
 from webcron.core.queuehealth import run_name
 from webcron.core.schedules import After, OnDemand
-from webcron.core.text import format_missed, format_relative, format_time, iso, plural
+from webcron.core.text import (
+    format_missed,
+    format_relative,
+    format_time,
+    iso,
+    plural,
+    quoted,
+    with_last_line,
+)
 from webcron.manage.control import find_task
 from webcron.manage.status import Status
 from webcron.store.base import HISTORY_LENGTH
@@ -54,7 +67,12 @@ def check(as_json: bool) -> None:
             for name, one in good.items()
         )
         print_table(["TASK", "SCHEDULE", "NEXT"], rows)
-        print_problems(problems, status.warnings())
+        print_problems(problems, warnings := status.warnings())
+        for name, record in good.items():
+            if (change := change_from_sh(record.definition)) and not any(
+                change in w for w in warnings
+            ):
+                click.echo(f"Note: task {quoted(name)}: {change}")
         click.echo(f"{plural(len(good), 'task')}, {plural(len(problems), 'problem')}.")
     sys.exit(bool(problems))
 
@@ -152,16 +170,16 @@ def history(name: str | None, as_json: bool) -> None:
     settings = load_settings()
     status = Status(settings)
     # With damaged state the names are unknown, and the history matters all the more.
+    found: Iterable[HistoryEntry]
     if name and not status.store_error:
-        entries = status.history([find_task(status.state, name, removed_too=True)])
+        found = status.history([find_task(status.state, name, removed_too=True)])
     else:
-        entries = [entry for entry in status.history(None) if name in (None, entry.task)]
-    if not name:
-        entries.sort(key=lambda entry: entry.started, reverse=True)
+        found = (entry for entry in status.all_history() if name in (None, entry.task))
     zones = {name: record.task.timezone for name, record in status.state.tasks.items()}
     if as_json:
-        print_json([_entry_as_json(entry, zones.get(entry.task, "UTC")) for entry in entries])
+        print_json_list(json.dumps(_entry_as_json(e, zones.get(e.task, "UTC"))) for e in found)
         return
+    entries = list(islice(found, HISTORY_LENGTH + 1))
     table = (
         [
             format_time(e.started, zones.get(e.task, "UTC")),
@@ -175,7 +193,7 @@ def history(name: str | None, as_json: bool) -> None:
                     [
                         format_missed(e.missed) if e.missed else "",
                         f"run {run_name(e)}" if e.key else "",
-                        e.message,
+                        with_last_line(e.message, e.output if e.outcome in FAILURES else ""),
                     ],
                 )
             ),
@@ -184,7 +202,7 @@ def history(name: str | None, as_json: bool) -> None:
     )
     print_table(["STARTED", "TASK", "ATTEMPT", "OUTCOME", "SECONDS", "MESSAGE"], table)
     if len(entries) > HISTORY_LENGTH:
-        click.echo(f"{len(entries) - HISTORY_LENGTH} more: name a task, or use --json.")
+        click.echo("There are more: name a task, or use --json.")
     elif not entries:
         click.echo("No attempts yet.")
     elif name:

@@ -14,7 +14,8 @@ from webcron.core.models import (
     Task,
     TaskState,
 )
-from webcron.core.text import format_time, plural
+from webcron.core.secrets import public_url
+from webcron.core.text import format_time, plural, with_last_line
 
 REPEAT_AFTER = 12 * 3600
 FLAPPING_WITHIN = 3600
@@ -83,8 +84,8 @@ def after_attempt(
         told = _send_recovery(state, name, told, now)
     if is_alerted:
         output = result.output[-MAX_OUTPUT_SHOWN:] if task.notify_on == "failure" else result.output
-        cause = (result.message or result.outcome) + output_section(output)
-        _add_failure(state, record, attempt.attempt, cause, now)
+        cause = with_last_line(result.message or result.outcome, result.output)
+        _add_failure(state, record, attempt.attempt, cause, now, output)
     else:
         add_report(state, task, attempt, result, now)
     return record.with_failure(alert=told)
@@ -101,10 +102,13 @@ def after_retries_ended(
     return record.with_failure(alert=told)
 
 
-def _add_failure(state: State, record: TaskState, attempts: int, cause: str, now: float) -> None:
+def _add_failure(
+    state: State, record: TaskState, attempts: int, cause: str, now: float, output: str = ""
+) -> None:
     name, when = record.task.name, format_time(record.last_run.started or now, record.task.timezone)
     body = f"{name} failed at {when}, after {plural(attempts, 'attempt')}: {cause}"
-    add(state, name, f"{name} failed", body, now)
+    body += f"\nURL: {public_url(record.task.url)}" if record.task.url else ""
+    add(state, name, f"{name} failed", body + output_section(output), now)
 
 
 def wants_report(task: Task, result: AttemptResult) -> bool:

@@ -83,7 +83,7 @@ def begin_leader(state: State, leader: TaskState, now: float) -> None:
             attempts = max(record.failure.attempts, 1)
             record = cancel_retries(record).with_position(reschedule_at=None)
             record = alerts.after_retries_ended(state, record, attempts, message, now)
-            record = record.with_failure(message=message)
+            record = record.with_failure(message=message, last_line="")
         if position.triggers:
             held = [*position.held_triggers, *position.triggers]
             record = record.with_position(held_triggers=held, triggers=[], next_slot=None)

@@ -101,7 +101,8 @@ def _pinger_problem(state: State, requests: RequestState) -> Problem:
 def _run_problems(record: TaskState) -> Iterator[Problem]:
     name, last_run = record.task.name, record.last_run
     if record.failure.message:
-        yield Problem("failed", f"Task {quoted(name)} failed: {record.failure.message}", name)
+        message = f"Task {quoted(name)} failed: {record.failure.message}"
+        yield Problem("failed", message, name, last_line=record.failure.last_line)
     if last_run.skips >= MAX_SKIPS:
         message = (
             f"Task {quoted(name)} was skipped {last_run.skips} times in a row, because no hit "

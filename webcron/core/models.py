@@ -29,6 +29,9 @@ class Task(Struct, frozen=True, omit_defaults=True):
     timezone: str = "UTC"
     enabled: bool = True
     command: str | list[str] | None = None
+    shell: Literal["bash", "sh"] = "bash"
+    expect: list[str] = field(default_factory=list)
+    fail_if: list[str] = field(default_factory=list)
     url: str | None = None
     method: str | None = None
     headers: dict[str, str] = field(default_factory=dict)
@@ -59,6 +62,7 @@ class Options(Struct, frozen=True, omit_defaults=True):
     stay_awake: float = 0
     app: str | None = None
     variables: list[str] = field(default_factory=list)  # Each ${NAME} that the file uses.
+    shell_variables: list[str] = field(default_factory=list)  # Each $NAME in a command.
 
 
 class RunningAttempt(Struct, frozen=True, omit_defaults=True):
@@ -196,6 +200,7 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     attempts: int = 0  # Failed attempts in a row. Reset when the retries are used up.
     retry_cause: str = ""  # Of the last of those.
     message: str | None = None  # The cause of a final failure that no success has followed.
+    last_line: str = ""  # That the attempt printed, if it says more than `message`.
     alert: AlertState = AlertState()
     queue_alert: QueueAlertState = QueueAlertState()
 
@@ -269,6 +274,12 @@ class Problem(Struct, frozen=True, omit_defaults=True):
     since: float = 0  # When it begins to apply. It can be in the future.
     entry: int | None = None  # Its place in the file's list of tasks, from 1.
     in_queue: bool = False  # It is about the task's queued runs.
+    # The failed attempt's last line. Like all output, it stays out of the replies to a pinger.
+    last_line: str = ""
+
+    @property
+    def text(self) -> str:
+        return f"{self.message} (last line: {self.last_line})" if self.last_line else self.message
 
 
 class Alert(Struct, frozen=True, omit_defaults=True):
@@ -351,6 +362,11 @@ class QueuedRun(Struct, frozen=True):
     @property
     def error_list(self) -> list[RunError]:
         return msgspec.json.decode(self.errors, type=list[RunError])
+
+    @property
+    def last_output(self) -> str:
+        """Of its last failed attempt."""
+        return "".join(error.output for error in self.error_list[-1:])
 
 
 class QueueTotals(Struct, frozen=True):
@@ -472,6 +488,7 @@ class LaneRequest(Struct, frozen=True, omit_defaults=True):
     wanted_at: float = 0
     source: str = ""
     has_successor: bool = False  # A runner of that release is waiting for the lock.
+    is_deferred: bool = False  # It has no holder, because the host allows too few processes.
 
 
 class RequestState(Struct, omit_defaults=True):

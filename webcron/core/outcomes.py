@@ -14,6 +14,7 @@ from webcron.core.models import (
     TaskState,
 )
 from webcron.core.slots import cancel_retries
+from webcron.core.text import last_line
 
 MAX_RETRY_DELAY = 366 * 86400
 STOPPED = AttemptResult("stopped", "it was stopped by hand")
@@ -31,7 +32,10 @@ def finish(
         is_final = is_final_failure(record.task, attempt, result)
         record = record.with_last_run(running=None, outcome=result.outcome, seconds=result.seconds)
         if is_final:
-            record = cancel_retries(record).with_failure(message=result.message or result.outcome)
+            message = result.message or result.outcome
+            record = cancel_retries(record).with_failure(
+                message=message, last_line=last_line(result.output, message)
+            )
         else:
             record = _after_outcome(record, attempt, result, now)
         state.tasks[name] = alerts.after_attempt(state, record, attempt, result, is_final, now)
@@ -66,7 +70,7 @@ def _after_outcome(
     """For every outcome but a final failure."""
     if result.outcome == "ok":
         record = record.with_last_run(success=attempt.started)
-        return cancel_retries(record).with_failure(message=None)
+        return cancel_retries(record).with_failure(message=None, last_line="")
     if attempt.source == MANUAL:
         return record
     if result.outcome == "stopped":

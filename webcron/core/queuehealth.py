@@ -19,7 +19,7 @@ from webcron.core.models import (
     State,
     TaskState,
 )
-from webcron.core.text import one_line, quoted, shorten
+from webcron.core.text import last_line, one_line, quoted, shorten, with_last_line
 
 MAX_RUNS = 100_000
 NEARLY_FULL = 0.8
@@ -46,7 +46,8 @@ def problems(state: State, now: float) -> Iterator[Problem]:
             advice = f"Retry or cancel {'it' if failed.count == 1 else 'them'}."
             message = f"{_failure_text(record, failed).rstrip('.')}. {advice}"
             level: Level = "warning" if _is_old(state, record, now) else "problem"
-            yield Problem("failed", message, record.task.name, level=level)
+            line = last_line(failed.newest[0].last_output, failed.newest[0].message)
+            yield Problem("failed", message, record.task.name, level=level, last_line=line)
 
 
 def _is_old(state: State, record: TaskState, now: float) -> bool:
@@ -105,8 +106,11 @@ def add_due_alerts(state: State, now: float) -> None:
 
 def _alert_body(record: TaskState, failed: FailedRuns) -> str:
     last, *others = failed.newest
-    lines = [_failure_text(record, failed)]
-    lines += [f"Before it, {run_name(run)}: {shorten(run.message, 200)}" for run in others]
+    lines = [with_last_line(_failure_text(record, failed), last.last_output)]
+    for run in others:
+        lines.append(
+            f"Before it, {run_name(run)}: "
+            f"{with_last_line(shorten(run.message, 200), run.last_output)}"
+        )
     lines.append("`webcron queue` and the dashboard list the failed runs, to retry or cancel.")
-    output = "".join(error.output for error in last.error_list[-1:])
-    return "\n".join(lines) + alerts.output_section(output[-alerts.MAX_OUTPUT_SHOWN :])
+    return "\n".join(lines) + alerts.output_section(last.last_output[-alerts.MAX_OUTPUT_SHOWN :])

@@ -20,6 +20,7 @@ from webcron.core.models import (
 )
 from webcron.core.schedules import (
     After,
+    Cron,
     Every,
     Once,
     first_instant,
@@ -154,7 +155,8 @@ def _change_schedule(
     ):
         record = _resume_schedule(record, previous)
     elif _only_zone_changed(old, task, raw_entry):
-        record = _leave_out_repeat(record, old, now).with_failure(attempts=old.failure.attempts)
+        record = _keep_passed_slot(_leave_out_repeat(record, old, now), old, now)
+        record = record.with_failure(attempts=old.failure.attempts)
         record = record.with_position(
             retry_at=position.retry_at, reschedule_at=position.reschedule_at
         )
@@ -198,6 +200,18 @@ def _leave_out_repeat(record: TaskState, old: TaskState, now: float) -> TaskStat
     ):
         return record
     return record.with_position(next_slot=unused_slot_after(record, repeat))
+
+
+def _keep_passed_slot(record: TaskState, old: TaskState, now: float) -> TaskState:
+    """A slot that was still to come runs now, if its wall time has passed in the new zone."""
+    schedule, coming = record.schedule, old.next_slot
+    has_fixed_hours = isinstance(schedule, Cron) and schedule.fields.split()[1] != "*"
+    if not (has_fixed_hours and coming and coming > now and old.is_active):
+        return record
+    wall = local_time(coming, old.task.timezone).replace(tzinfo=None)
+    slot = first_instant(wall, time_zone(record.task.timezone))
+    is_unused = unused_slot_after(record, slot - 1) == slot
+    return record.with_position(next_slot=slot) if slot <= now and is_unused else record
 
 
 def _drop_overdue(record: TaskState, until: float) -> TaskState:

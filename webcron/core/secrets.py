@@ -57,6 +57,21 @@ def passwords_in(url: str) -> list[str]:
     return [form for pair in found for text in pair if text for form in (text, unquote(text))]
 
 
+def public_url(url: str) -> str:
+    """Without its login and query, and without the parts of its path that look like a key."""
+    scheme, separator, rest = re.split(r"[?#]", url)[0].partition("://")
+    host, *parts = re.sub(r"^[^/]*@", "", rest).split("/")
+    is_key = re.compile(r"(?=.*\d).{12,}|\w{20,}").fullmatch
+    return scheme + separator + "/".join([host, *(MASK if is_key(one) else one for one in parts)])
+
+
+def secrets_of_shell_variable(name: str, value: str) -> list[str]:
+    """A command's $NAME can be anything, such as $HOME, so its name must say that it is secret."""
+    if re.search(r"(?i)key|token|secret|pass|credential|_pwd|auth|webhook|dsn", name):
+        return [value, *secret_parts(value)]
+    return passwords_in(value)
+
+
 def secret_parts(value: str) -> list[str]:
     """What a server may echo alone: a URL's password, path or key, or the token after "Bearer"."""
     if "://" not in value:

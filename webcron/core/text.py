@@ -62,6 +62,17 @@ def plain_output(text: str) -> str:
     return "\n".join(one_line(line.rstrip("\r").rpartition("\r")[2]) for line in text.split("\n"))
 
 
+def last_line(output: str, message: str) -> str:
+    """The last line of a failure's output, unless `message` says the same."""
+    line = plain_output(output[-2000:]).strip().rpartition("\n")[2].strip()
+    # A traceback's last line is the message, with the exception's module in front.
+    return "" if line in message or line.endswith(f".{message}") else shorten(line, 160)
+
+
+def with_last_line(message: str, output: str) -> str:
+    return ": ".join(filter(None, [message, last_line(output, message)]))
+
+
 def utf8(text: str) -> bytes:
     """Encode text from the environment. Under mod_wsgi, os.fsencode often knows only ASCII."""
     return text.encode(errors="surrogateescape")

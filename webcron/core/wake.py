@@ -48,6 +48,8 @@ def wakeups(
             # Queued runs are never left pending, also those that have waited for this hit.
             turns = _turns(state, rules, lane, latest, now)
             wanted_at = latest if any(t.run and t.run.waits_for_hit for t in turns) else wanted_at
+        elif lane in requests.lanes and requests.lanes[lane].is_deferred:
+            wanted_at, is_same_hit = requests.lanes[lane].wanted_at, True
         else:
             turns = _turns(state, rules, lane, latest, now)
             is_same_hit = any(turn.name in relatives and not turn.run for turn in turns)
@@ -93,6 +95,12 @@ def ask(requests: RequestState, lane: str, request: LaneRequest) -> bool:
     elif request.wanted_at > old.wanted_at:
         requests.lanes[lane] = replace(old, wanted_at=request.wanted_at, source=request.source)
     return takes_lane
+
+
+def defer(requests: RequestState, lane: str, release: Release, wanted_at: float) -> None:
+    """Leave a free lane to the next pass that ends."""
+    wanted_at = max(wanted_at, occupy(requests, lane, release))
+    requests.lanes[lane] = LaneRequest(release, wanted_at, is_deferred=True)
 
 
 def is_reserved(requests: RequestState, lane: str, release: Release) -> bool:

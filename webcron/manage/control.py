@@ -28,6 +28,11 @@ def find_task(state: State, name: str, *, removed_too: bool = False) -> TaskStat
         return record
     close = get_close_matches(name, known, n=1)
     hint = f"Did you mean {quoted(close[0])}?" if close else ""
+    # The task may be in a part of the file that can't be read.
+    unread = (
+        one.message for one in state.meta.file_problems if one.level == "problem" and not one.task
+    )
+    hint = next(unread, hint)
     raise NoSuchTask(f"There is no task {quoted(name)}. {state.file_error or hint}".strip())
 
 

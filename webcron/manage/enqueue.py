@@ -16,7 +16,7 @@ from webcron.core.hits import MAX_STAY_AWAKE
 from webcron.core.models import QueuedRun, State, Task, TaskState
 from webcron.core.outcomes import INTERRUPTED
 from webcron.core.schedules import time_zone
-from webcron.core.text import one_line, quoted
+from webcron.core.text import one_line, quoted, with_last_line
 from webcron.dispatch.dispatcher import dispatcher_for
 from webcron.dispatch.duecache import DATABASE_CACHE_SECONDS, FileSignature, file_signature
 from webcron.manage.control import NoSuchTask, announce_change, find_task
@@ -201,7 +201,8 @@ def _encode_args(args: Any, task: Task) -> str:
 def result_of(run: QueuedRun, state: State) -> Result:
     record, errors = state.by_id(run.task), run.error_list
     zone = time_zone(record.task.timezone if record else state.options.timezone)
-    run_state, error, ended = run.state, run.message, run.ended or run.failed_at
+    run_state, ended = run.state, run.ended or run.failed_at
+    error = with_last_line(run.message, run.last_output)
     has_further_attempt = run.state in ("running", "done") or run.outcome == "stopped"
     # Its runner has died, and no pass has come since to record that.
     if run.state == "running" and not is_live(run.running_attempt, time.time()):

@@ -1,13 +1,15 @@
 """The status that /health, the command line and the dashboard all show."""
 
+import heapq
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache, cached_property
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from webcron.attempt.diagnosis import command_warnings
 from webcron.core import chains, health
 from webcron.core.due import next_due, next_queued_start, requested_at
 from webcron.core.models import HistoryEntry, Problem, RequestState, State, TaskState
@@ -24,6 +26,7 @@ from webcron.store import Store, StoreError, live
 from webcron.store.base import HISTORY_LENGTH
 from webcron.store.local import local_folder
 from webcron.store.requeststate import read_request_state
+from webcron.store.snapshot import FORMAT
 from webcron.store.state import StateStore
 from webcron.tasksfile import TasksFile
 
@@ -39,11 +42,13 @@ class Status:
         self.state, self.requests = State(), RequestState()
         self._environment = read_environment(settings.env_file)
         self.store_error: str | None = None
+        self._format = FORMAT
         self._live_output: dict[str, str] = {}
         errors = [self._environment.error]
         try:
             with settings.open_store() as store:
-                self.requests, self.state = read_request_state(store), StateStore(store).state
+                self.requests, state_store = read_request_state(store), StateStore(store)
+                self.state, self._format = state_store.state, state_store.format
                 errors.append(_write_error(store))
                 for record, attempt in self.state.all_running():
                     self._live_output[record.id] = live.read_output(store, attempt)
@@ -90,14 +95,21 @@ class Status:
         )
         return chains.blocker(self.state, record, self.now) or next(in_lane, None)
 
-    def history(
-        self, records: list[TaskState] | None, limit: int = HISTORY_LENGTH
-    ) -> list[HistoryEntry]:
-        """Of these tasks, or of all. Each task's newest first, and under its present name."""
+    def history(self, records: list[TaskState], limit: int = HISTORY_LENGTH) -> list[HistoryEntry]:
+        """Each task's newest first, and under its present name."""
         with self._settings.open_store() as store:
-            entries = store.history(None if records is None else [one.id for one in records], limit)
-            name_for_id = cache(self.state.name_for_id)
-            return [replace(entry, task=name_for_id(entry.task)) for entry in entries]
+            return list(self._named(store.history([one.id for one in records], limit)))
+
+    def all_history(self) -> Iterator[HistoryEntry]:
+        """Newest first. It holds a few entries of each task at a time."""
+        with self._settings.open_store() as store:
+            yield from self._named(
+                heapq.merge(*store.histories(), key=lambda entry: -entry.started)
+            )
+
+    def _named(self, entries: Iterable[HistoryEntry]) -> Iterator[HistoryEntry]:
+        name_for_id = cache(self.state.name_for_id)
+        return (replace(entry, task=name_for_id(entry.task)) for entry in entries)
 
     def next_run(self, record: TaskState) -> float | None:
         """On its schedule, from the queue, or by request."""
@@ -105,14 +117,24 @@ class Status:
         times.append(requested_at(record))
         return min((time for time in times if time is not None), default=None)
 
-    def problems(self, *, setup_only: bool = False) -> list[str]:
+    def problems(self, *, setup_only: bool = False, with_output: bool = True) -> list[str]:
         """`setup_only` leaves out what depends on hits and runs."""
         found = [p for p in self.current if p.cause in _SETUP_CAUSES or not setup_only]
-        return list(dict.fromkeys(p.message for p in found if p.level == "problem"))
+        texts = (p.text if with_output else p.message for p in found if p.level == "problem")
+        return list(dict.fromkeys(texts))
 
     def warnings(self) -> list[str]:
-        own = [problem.message for problem in self.current if problem.level == "warning"]
+        own = [problem.text for problem in self.current if problem.level == "warning"]
+        folder, is_upgrade = self._settings.tasks.parent, self._format < FORMAT
+        for record in self.tasks.values():
+            if record.task.command and not record.definition.broken:
+                found = command_warnings(record.definition, str(folder), is_upgrade=is_upgrade)
+                own += [f'Task {quoted(record.task.name)}, key "command": {one}' for one in found]
         return [*self._settings_warnings(), *own]
+
+    def _is_frequent(self, record: TaskState) -> bool:
+        slots = record.upcoming_slots(self.now, 30) if record.is_active else []
+        return len(slots) == 30 and slots[-1] - slots[0] <= 29 * 600
 
     def _settings_warnings(self) -> Iterator[str]:
         settings, options = self._settings, self.state.options
@@ -150,6 +172,11 @@ class Status:
             yield (
                 f'With background off, a "budget" above {MAX_WAIT}s can outlast the timeout of '
                 "pingers and servers: lower it."
+            )
+        if ".neon.tech" in settings.store and any(map(self._is_frequent, self.tasks.values())):
+            yield (
+                "A task that runs every 10 minutes or more often keeps this Neon database awake. "
+                "On the free plan, that can use up the month's hours, and then nothing runs."
             )
         if not settings.proxies and self.now - self.requests.proxy_seen < PROXY_WARNING_SECONDS:
             yield (

@@ -13,13 +13,22 @@ import msgspec
 from webcron.attempt.supervisor import Supervisor
 from webcron.attempt.watchdog import fork_watchdog
 from webcron.core.duetimes import DueTimes, due_times
-from webcron.core.models import TIMER, UPKEEP_LANE, State
+from webcron.core.models import MANUAL, TIMER, UPKEEP_LANE, State
+from webcron.core.text import iso, one_line
 from webcron.core.upkeep import run_upkeep
 from webcron.delivery.notifycheck import is_checked
 from webcron.delivery.sender import Sender
 from webcron.runner.lanepass import Pass
 from webcron.runner.protocol import PROTOCOL, Progress, RunnerArgs
-from webcron.runner.wakeup import lock_or_ask, must_stand_down, occupy_lane, wait_for_lane
+from webcron.runner.recorder import Recorder
+from webcron.runner.room import room_for_lanes
+from webcron.runner.wakeup import (
+    defer_lane,
+    lock_or_ask,
+    must_stand_down,
+    occupy_lane,
+    wait_for_lane,
+)
 from webcron.store import Lock, Store, StoreError, is_database, open_store
 from webcron.store.base import LaneBusy
 from webcron.store.local import signal_change
@@ -28,6 +37,7 @@ from webcron.store.snapshot import FORMAT
 from webcron.store.state import StateStore
 from webcron.tasksfile import TasksFile
 
+MAX_LOGGED_PROBLEMS = 10
 RESTART_NEEDED = "webcron was upgraded while this server was running: restart the server."
 
 
@@ -89,8 +99,15 @@ class Runner:
         due = args.hit.due if args.hit else None
         if due is None or due.revision != self._state_store.revision:
             due = self._due_times(with_launches=False)
+        passes = self._within_process_limit(
+            self._lock_other_lanes(lock, due) if args.hit else [self._args]
+        )
+        if not passes:
+            self._found_busy_lane = True
+            return None
         if args.hit:
-            self._fork_other_lanes(lock, due)
+            self._stay_awake(due)
+        self._fork(passes)
         return due
 
     def _take(self, lock: Lock | None) -> None:
@@ -138,10 +155,15 @@ class Runner:
 
             delete_task_data(self._store, self._state_store.state.meta.store_id, task_id)
         if not was_synced:
-            file.keep_if_good(self._store, self._state_store.state)
+            state = self._state_store.state
+            file.keep_if_good(self._store, state)
+            problems = [one.message for one in state.meta.file_problems if one.level == "problem"]
+            for message in problems[:MAX_LOGGED_PROBLEMS]:
+                line = f"[{iso(time.time() // 1)}] Problem: {one_line(message)}"
+                Recorder(self._store, args, "").log(line)
 
-    def _fork_other_lanes(self, own: Lock, due: DueTimes) -> None:
-        """Returns in this process and in each fork, with the one lock that it is to use."""
+    def _lock_other_lanes(self, own: Lock, due: DueTimes) -> list[RunnerArgs]:
+        """Returns the arguments for each lane's pass."""
         args, store = self._args, self._store
         lanes = [lane for lane in due.due_lanes(time.time()) if lane != UPKEEP_LANE]
         others: Iterator[Lock] = self._lock_each(lane for lane in lanes if lane != own.lane)
@@ -152,8 +174,20 @@ class Runner:
             self._give_up_lock()
         else:
             passes.insert(0, args)
-        self._stay_awake(due)
-        self._args = passes.pop(0)
+        return passes
+
+    def _within_process_limit(self, passes: list[RunnerArgs]) -> list[RunnerArgs]:
+        room = room_for_lanes(self._state_store.state, [lock.lane for lock in self._store.locks])
+        while len(passes) > room and not (len(passes) == 1 and passes[0].source == MANUAL):
+            self._args = args = passes.pop()
+            assert args.lock
+            defer_lane(self._store, args.lock.lane, args)
+            self._give_up_lock()
+        return passes
+
+    def _fork(self, passes: list[RunnerArgs]) -> None:
+        """Returns in this process and in each fork, with the one lock that it is to use."""
+        store, self._args = self._store, passes.pop(0)
         for other in passes:
             Progress(more_runners=1).send()
             if os.fork() == 0:
@@ -195,6 +229,9 @@ class Runner:
             self._stay_awake(due)
         self._report_end(lock.lane, due, this_pass.error)
         sender.deliver(alerts, supervisor)
+        if args.hit:
+            with suppress(StoreError):
+                store.restrict_access()
         if goes_on and not supervisor.shutting_down:
             this_pass.waker.wait_out_gaps()
 

@@ -29,18 +29,20 @@ class Recorder:
         self.error: str | None = None  # Why the history can't be written.
 
     def add(self, task_id: str, entry: HistoryEntry) -> None:
-        line = _log_line(entry)
         try:
             # A queued run's row is its record, so its history entry needs no fsync.
             self._store.add_history(replace(entry, task=task_id), durable=entry.source != QUEUE)
         except StoreError as error:
             self.error = str(error)
-        with suppress(StoreError):
-            self._store.log(line)
         brief = replace(
             entry, message="", output="", key=None, args="", label="", value=None, error_type=""
         )
-        progress = Progress(run=brief, log=_log_text(entry, line))
+        self.log(_log_line(entry), entry.output * (entry.outcome in FAILURES), brief)
+
+    def log(self, line: str, output: str = "", run: HistoryEntry | None = None) -> None:
+        with suppress(StoreError):
+            self._store.log(line)
+        progress = Progress(run=run, log=_log_text(line, output))
         if self._args.server_log:
             with suppress(OSError):
                 os.write(self._args.server_log, progress.log.encode())
@@ -75,9 +77,9 @@ def _log_line(entry: HistoryEntry) -> str:
     ).rstrip()
 
 
-def _log_text(entry: HistoryEntry, line: str) -> str:
+def _log_text(line: str, output: str) -> str:
     """`line` with the end of a failure's output, marked so that it can't pass for a log line."""
-    lines = entry.output[-MAX_OUTPUT_BYTES:].splitlines() if entry.outcome in FAILURES else []
+    lines = output[-MAX_OUTPUT_BYTES:].splitlines()
     marked = [f"  | {shorten_bytes(one, 300)}\n" for one in lines]
     while len("".join(marked).encode()) > MAX_OUTPUT_BYTES:
         del marked[0]

@@ -10,6 +10,7 @@ from webcron.core import chains, wake
 from webcron.core.claims import PassRules
 from webcron.core.models import MANUAL, RequestState, TaskState
 from webcron.runner.protocol import RunnerArgs
+from webcron.runner.room import room_for_lanes
 from webcron.runner.wakeup import must_stand_down, wake_lane
 from webcron.store import StoreError
 from webcron.store.requeststate import read_request_state, update_request_state
@@ -54,7 +55,11 @@ class Waker:
             return
         state = self._state_store.state
         self._gap_end = wake.next_gap_end(state, now)
-        for one in wake.wakeups(state, requests, self._rules, self.ran, now):
+        wakeups = wake.wakeups(state, requests, self._rules, self.ran, now)
+        room = room_for_lanes(state, []) if wakeups else 0
+        if leave_out is None:
+            room = max(room, 1)  # This pass's own processes are about to end.
+        for one in wakeups:
             # Without background, all is part of the hit, and a pass that ran nothing had no time.
             is_waited_for = one.is_same_hit and (args.background or bool(self.ran))
             if one.lane != leave_out and (is_waited_for or args.may_detach):
@@ -64,7 +69,9 @@ class Waker:
                 # After a page hit the worker doesn't wait, so there is nobody to report to.
                 reports = is_waited_for and not (args.hit and args.hit.request)
                 with suppress(OSError, StoreError):  # The next hit does the work.
-                    wake_lane(self._store, one.lane, new, shares_stdout=reports)
+                    room -= wake_lane(
+                        self._store, one.lane, new, has_room=room >= 1, shares_stdout=reports
+                    )
 
     def _source(self, requests: RequestState, lane: str) -> str:
         request = requests.lanes.get(lane)

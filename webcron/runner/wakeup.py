@@ -37,6 +37,10 @@ def occupy_lane(store: Store, lock: Lock, args: RunnerArgs) -> RunnerArgs:
     return replace(args, lock=lock, wanted_at=max(args.wanted_at, asked_at))
 
 
+def defer_lane(store: Store, lane: str, args: RunnerArgs) -> None:
+    update_request_state(store, lambda r: wake.defer(r, lane, args.release, args.wanted_at))
+
+
 def start_runner(store: Store, args: RunnerArgs, *, shares_stdout: bool = False) -> None:
     from webcron.runner.spawn import spawn_runner
     from webcron.settings import Settings
@@ -49,13 +53,20 @@ def start_runner(store: Store, args: RunnerArgs, *, shares_stdout: bool = False)
         store.disown(args.lock)
 
 
-def wake_lane(store: Store, lane: str, args: RunnerArgs, *, shares_stdout: bool = False) -> None:
+def wake_lane(
+    store: Store, lane: str, args: RunnerArgs, *, has_room: bool, shares_stdout: bool
+) -> bool:
+    """Returns whether it has started a runner."""
     if lock := lock_or_ask(store, lane, args):
         try:
-            start_runner(store, occupy_lane(store, lock, args), shares_stdout=shares_stdout)
+            if has_room:
+                start_runner(store, occupy_lane(store, lock, args), shares_stdout=shares_stdout)
+            else:
+                defer_lane(store, lane, args)
         finally:
             if lock in store.locks:
                 store.unlock(lock)
+    return bool(lock) and has_room
 
 
 def wait_for_lane(store: Store, lane: str, args: RunnerArgs) -> Lock | None:

@@ -37,6 +37,11 @@ def _is_same_path(one: str | Path, other: str) -> bool:
     return bool(other) and os.path.realpath(one) == os.path.realpath(other)
 
 
+def _unquoted(value: str) -> str:
+    """People paste a shell's line into a host's form, quotes and all."""
+    return value[1:-1] if len(value) > 1 and value[0] == value[-1] in "'\"" else value
+
+
 class Settings:
     """Never raises: what is wrong goes to `errors`, so that a host app starts all the same."""
 
@@ -64,7 +69,8 @@ class Settings:
         self.python = os.path.expanduser(self.get("PYTHON")) or hosts.default_interpreter()
 
     def get(self, name: str) -> str:
-        return self.environment.get(f"WEBCRON_{name}", "").strip()
+        value = self.environment.get(f"WEBCRON_{name}", "").strip()
+        return value if name in ("TOKEN", "PASSWORD", "PAGE_KEY") else _unquoted(value)
 
     def missing_secret_message(self, name: str, min_length: int) -> str:
         if self.env_error:
@@ -137,7 +143,7 @@ class Settings:
             )
             return ""
         try:
-            location: str = expand(self.get("STORE") or ".webcron", self.environment).strip()
+            location = _unquoted(expand(self.get("STORE") or ".webcron", self.environment).strip())
         except UnsetVariable as error:
             self.errors.append(f"WEBCRON_STORE: {error}.")
             return ""

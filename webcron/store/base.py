@@ -78,6 +78,10 @@ class Store(ABC):
         """The last `limit` attempts of these tasks (or of all), each task's newest first."""
 
     @abstractmethod
+    def histories(self) -> list[Iterator[HistoryEntry]]:
+        """One for each task, newest first. Each reads only a little ahead."""
+
+    @abstractmethod
     def delete_history(self, name: str) -> None: ...
 
     @abstractmethod
@@ -107,7 +111,7 @@ class Store(ABC):
         """Raise StoreError if a write would fail. Changes nothing."""
 
     def restrict_access(self) -> None:  # noqa: B027
-        """Make a store of an earlier release as private as a new one."""
+        """Take back the access that an earlier release, or a later grant, has given to others."""
 
     def renew_lease(self) -> None:  # noqa: B027
         """Extend `lease_expires_at`, if that is due. It may block, and never raises."""

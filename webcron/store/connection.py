@@ -82,6 +82,8 @@ class Connection:
     def _connect(self) -> _TimedConnection:
         if self._open is None:
             options: dict[str, Any] = {"connect_timeout": CONNECT_TIMEOUT, **self._options()}
+            if options.get("sslrootcert", os.environ.get("PGSSLROOTCERT")) == "system":
+                options = {"sslmode": "verify-full", **options, "sslrootcert": _system_roots()}
             options["client_encoding"] = "utf8"  # Or a SQL_ASCII database gives text as bytes.
             self._open = _TimedConnection.connect(
                 autocommit=True, prepare_threshold=None, **options
@@ -100,7 +102,9 @@ class Connection:
         )
 
     def _explain(self, error: Exception) -> str:
-        cause = str(error).partition("\n")[0]
+        # With several addresses, the first line is about the last. The server's own word says more.
+        refusal = re.search(r"(FATAL|ERROR): +(.*)", str(error))
+        cause = refusal[2] if refusal else str(error).partition("\n")[0]
         for password in passwords_in(self._url):
             cause = cause.replace(password, MASK)
         return f"Can't use the database of WEBCRON_STORE: {cause}. Check the URL and the server."
@@ -121,3 +125,12 @@ def _without_foreign_parameters(url: str) -> str:
                 f"doesn't know: remove it.{hint}"
             )
     return f"{address}?{'&'.join(pairs)}"
+
+
+def _system_roots() -> str:
+    """psycopg's binary build has its own OpenSSL, which doesn't know where the system's are."""
+    import ssl
+
+    import certifi
+
+    return ssl.get_default_verify_paths().cafile or certifi.where()

@@ -28,6 +28,16 @@ if TYPE_CHECKING:
 QUEUE_FILE = "queue.sqlite"
 MAX_LOG_SIZE = 1024 * 1024
 CHUNK_SIZE = 1024 * 1024
+_USUAL_ADVICE = "Check the store's owner, permissions and free space, or set WEBCRON_STORE."
+_ADVICE: dict[int | None, str] = {
+    **dict.fromkeys(
+        (errno.ENOSPC, errno.EDQUOT), "That is because the disk is full: free some space."
+    ),
+    **dict.fromkeys(
+        (errno.ENOMEM, errno.EMFILE, errno.ENFILE),
+        "Check the host's limits on memory and open files.",
+    ),
+}
 
 
 class FolderStore(Store):
@@ -44,15 +54,8 @@ class FolderStore(Store):
         try:
             yield
         except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                raise StoreError(
-                    f"Can't {verb} in {self.folder}: the disk is full ({error.strerror}). "
-                    "Free some space."
-                ) from None
-            raise StoreError(
-                f"Can't {verb} {error.filename or self.folder}: {error.strerror or error}. Check "
-                "the store's owner, permissions and free space, or set WEBCRON_STORE."
-            ) from None
+            cause = f"Can't {verb} {error.filename or self.folder}: {error.strerror or error}."
+            raise StoreError(f"{cause} {_ADVICE.get(error.errno, _USUAL_ADVICE)}") from None
 
     @contextmanager
     def _writing(self, name: str) -> Iterator[str]:
@@ -131,9 +134,15 @@ class FolderStore(Store):
     ) -> Iterator[HistoryEntry]:
         folders = self.list_documents("history/") if names is None else map(_history_folder, names)
         for folder in folders:
-            with self._explaining_errors("read"):
-                numbers = _entry_numbers(self._path(folder))[:limit]
-            yield from decode_entries(self.read(f"{folder}/{n}.json") or b"" for n in numbers)
+            yield from self._entries(folder, limit)
+
+    def histories(self) -> list[Iterator[HistoryEntry]]:
+        return [self._entries(folder, HISTORY_LENGTH) for folder in self.list_documents("history/")]
+
+    def _entries(self, folder: str, limit: int) -> Iterator[HistoryEntry]:
+        with self._explaining_errors("read"):
+            numbers = _entry_numbers(self._path(folder))[:limit]
+        yield from decode_entries(self.read(f"{folder}/{n}.json") or b"" for n in numbers)
 
     def delete_history(self, name: str) -> None:
         self._delete_folder(_history_folder(name))

@@ -27,6 +27,7 @@ from webcron.store.base import (
     decode_entries,
 )
 from webcron.store.connection import CONNECT_TIMEOUT, Connection, DuplicateKey, MissingTable, Rows
+from webcron.store.postgresschema import LOCATION, SET_UP, TABLES, check_location, has_table
 
 if TYPE_CHECKING:
     from webcron.store.queue import Queue
@@ -36,38 +37,6 @@ RENEW_EVERY = 2
 HISTORY_PAGE = 250  # Entries in one statement, to stay far below the query timeout.
 FEW_CONNECTIONS = 20
 
-_TABLES = """
-    CREATE TABLE IF NOT EXISTS webcron_documents (name text PRIMARY KEY, body bytea NOT NULL);
-    CREATE TABLE IF NOT EXISTS webcron_lease (
-        id int PRIMARY KEY, holder text NOT NULL, expires timestamptz NOT NULL);
-    CREATE TABLE IF NOT EXISTS webcron_history (
-        task text, id bigserial, body bytea NOT NULL, PRIMARY KEY (task, id));
-    -- Compressing a document at each write would cost more than the write.
-    ALTER TABLE webcron_documents ALTER body SET STORAGE EXTERNAL;
-"""
-# Whoever can write these tables can run commands, and some hosts grant every new table to a public
-# role. Row-level security with no policy admits only the owner. It doesn't cover TRUNCATE or
-# triggers, so the grants are revoked too.
-_SET_UP = """DO $$ DECLARE item record; grantee oid; BEGIN
-    PERFORM pg_advisory_xact_lock(hashtext('webcron'));
-    {tables}
-    FOR item IN SELECT oid::regclass AS name, relkind, relrowsecurity, relacl, relowner
-        FROM pg_class
-        WHERE relname ~ '^webcron_(documents|lease|history|history_id_seq|queue.*)$'
-        AND relkind IN ('r', 'S') AND pg_table_is_visible(oid) AND pg_has_role(relowner, 'USAGE')
-    LOOP
-        -- Only where needed, because ALTER waits for all readers, such as pg_dump.
-        IF item.relkind = 'r' AND NOT item.relrowsecurity THEN
-            EXECUTE format('ALTER TABLE %s ENABLE ROW LEVEL SECURITY', item.name);
-        END IF;
-        FOR grantee IN SELECT DISTINCT acl.grantee FROM aclexplode(item.relacl) AS acl
-            WHERE acl.grantee <> item.relowner
-        LOOP
-            EXECUTE format('REVOKE ALL ON %s FROM %s CASCADE', item.name,
-                CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END);
-        END LOOP;
-    END LOOP;
-END $$"""
 _EXPIRY = f"clock_timestamp() + interval '{LEASE} seconds'"
 _RENEW = f"UPDATE webcron_lease SET expires = {_EXPIRY} WHERE holder = ANY(%(holders)s) RETURNING 1"
 _LEASE_OK = "EXISTS (SELECT FROM allowed)"
@@ -84,7 +53,7 @@ class PostgresStore(Store):
         self._connection = Connection(url)
         self._mutex = threading.RLock()  # The lease is renewed from a thread.
         self._renewed_at = 0.0
-        self._in_pass = self._has_queue = self._is_queue_current = False
+        self._in_pass = self._is_located = self._has_queue = self._is_queue_current = False
         self._has_few_connections: bool | None = None
 
     def read(self, name: str) -> bytes | None:
@@ -158,6 +127,20 @@ class PostgresStore(Store):
             # An insert that was repeated after a timeout may have been done twice.
             yield from decode_entries(body for (body,), _ in groupby(rows))
 
+    def histories(self) -> list[Iterator[HistoryEntry]]:
+        return [
+            decode_entries(body for body, _ in groupby(self._bodies(name)))
+            for name in self._names_in_history()
+        ]
+
+    def _bodies(self, name: str) -> Iterator[bytes]:
+        sql = """SELECT id, body FROM webcron_history WHERE task = %(name)s AND id < %(before)s
+            ORDER BY id DESC LIMIT 3"""
+        before = 2**62
+        while rows := self.select(sql, name=name, before=before):
+            before = rows[-1][0]
+            yield from (body for _, body in rows)
+
     def _names_in_history(self) -> list[str]:
         return [name for (name,) in self.select("SELECT DISTINCT task FROM webcron_history")]
 
@@ -165,7 +148,7 @@ class PostgresStore(Store):
         self._write(f"DELETE FROM webcron_history WHERE {_LEASE_OK} AND task = %(name)s", name=name)
 
     def has_queue(self) -> bool:
-        sql = "SELECT to_regclass('webcron_queue') IS NOT NULL"
+        sql = f"SELECT {has_table('webcron_queue')}"
         self._has_queue = self._has_queue or self.select(sql)[0][0]
         return self._has_queue
 
@@ -175,18 +158,18 @@ class PostgresStore(Store):
         if not self.has_queue():
             from webcron.store.postgresqueue import CREATION
 
-            self._run(_SET_UP.format(tables=CREATION), {})
+            self._run(SET_UP.format(tables=CREATION), {})
         return Queue(self)
 
     def is_queue_old(self) -> bool:
-        sql = "SELECT to_regclass('webcron_queue_totals') IS NOT NULL"
+        sql = f"SELECT {has_table('webcron_queue_totals')}"
         self._is_queue_current = self._is_queue_current or self.select(sql)[0][0]
         return not self._is_queue_current
 
     def convert_queue(self) -> None:
         from webcron.store.postgresqueue import CONVERSION
 
-        self._run(_SET_UP.format(tables=CONVERSION), {})
+        self._run(SET_UP.format(tables=CONVERSION), {})
 
     def query(self, sql: str, values: dict[str, object]) -> Rows:
         return self._run(_PARAMETER.sub(r"%(\1)s", sql), values)
@@ -243,7 +226,7 @@ class PostgresStore(Store):
                 self.disconnect()
 
     def restrict_access(self) -> None:
-        self._run(_SET_UP.format(tables=""), {})
+        self._run(SET_UP.format(tables=""), {})
 
     def check_writable(self) -> None:
         self.select("UPDATE webcron_documents SET body = body WHERE false")
@@ -288,12 +271,15 @@ class PostgresStore(Store):
     def execute(self, sql: str, **values: object) -> Rows:
         with suppress(MissingTable):
             return self._run(sql, values)
-        self._run(_SET_UP.format(tables=_TABLES), {})
+        self._run(SET_UP.format(tables=TABLES), {})
         return self._run(sql, values)
 
     def _run(self, sql: str, values: dict[str, object]) -> Rows:
         # A pass waits out a restart of the server: giving up would lose an attempt's outcome.
         with self._mutex:
-            return self._connection.execute(
-                sql, values, self.lease_expires_at if self._in_pass else 0
-            )
+            retry_until = self.lease_expires_at if self._in_pass else 0
+            if not self._is_located:
+                for row in self._connection.execute(LOCATION, {}, retry_until):
+                    check_location(*row)
+                self._is_located = True
+            return self._connection.execute(sql, values, retry_until)

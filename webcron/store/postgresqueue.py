@@ -1,6 +1,7 @@
 """The queue's tables and triggers in PostgreSQL."""
 
 from webcron.store import queueschema
+from webcron.store.postgresschema import has_table
 from webcron.store.queueschema import OPEN
 
 COPY = "webcron_queue_format_2"
@@ -34,9 +35,7 @@ _TRIGGERS = [
 
 
 def _unless_exists(table: str, statements: list[str]) -> str:
-    # Not to_regclass, whose cache would miss a table that was made while we waited for the lock.
-    exists = f"SELECT FROM pg_class WHERE relname = '{table}' AND pg_table_is_visible(oid)"
-    return f"IF NOT EXISTS ({exists}) THEN {'; '.join(statements)}; END IF;"
+    return f"IF NOT {has_table(table)} THEN {'; '.join(statements)}; END IF;"
 
 
 CREATION = _unless_exists(

@@ -2,6 +2,8 @@
 
 import re
 from calendar import monthrange
+from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -9,6 +11,7 @@ from cronsim import CronSim, CronSimError
 
 from webcron.core.schedules import Cron
 from webcron.core.text import quoted
+from webcron.tasksfile import values
 
 MAX_LENGTH = 500
 _MACROS = {
@@ -22,6 +25,10 @@ _MACROS = {
 }
 _MONTHS = "january february march april may june july august september october november december"
 _DAYS = "sunday monday tuesday wednesday thursday friday saturday"
+_QUARTZ_DAYS = (
+    "Quartz and AWS count Sunday as 1, and cron counts Monday as 1, so write the weekdays by name, "
+    "as in Mon#1 or Mon-Fri"
+)
 _SOME_DAY = 1_800_000_000  # Any start will do to check that a date ever comes.
 
 
@@ -79,11 +86,29 @@ def parse_cron(text: str, zone: str, *, both_days: bool = False) -> tuple[Cron, 
                 "it runs every day, as either day field may match and one of them names all days: "
                 "write * in that one"
             )
+    if "?" in written and re.search(r"(?<![#/])\d", written[4]):
+        warnings.append(_QUARTZ_DAYS)
+    if schedule.either_day and (week := re.fullmatch(r"(\d+)-(\d+)", parts[2])):
+        warnings += _either_day_warnings(int(week[1]), int(week[2]), parsed.weekdays)
     warnings += _short_month_warnings(parts[2], parsed.months)
     words = CronSim(" ".join(parts), datetime.min).explain()
     for wrong, right in (("1th", "1st"), ("2th", "2nd"), ("3th", "3rd")):
         words = re.sub(rf"\b([2-9]){wrong}", rf"\g<1>{right}", words)
     return schedule, words.replace(" and on ", " or on " if either else " if it's on "), warnings
+
+
+def _either_day_warnings(first: int, last: int, weekdays: set[Any]) -> list[str]:
+    """Celery and systemd want both day fields to match, so a week of days means the nth weekday."""
+    if last - first != 6:
+        return []
+    day = next(
+        (_DAYS.split()[one % 7][:3].title() for one in weekdays if isinstance(one, int)), "Mon"
+    )
+    nth = f"{day}#{first // 7 + 1} as the weekday and * as the day, or " * (first % 7 == 1)
+    return [
+        f"it runs on each of the days {first} to {last}, and on each of those weekdays too. For "
+        f'both at once, write {nth}"day_and_weekday": true'
+    ]
 
 
 def _short_month_warnings(days: str, months: set[int]) -> list[str]:
@@ -103,17 +128,43 @@ def _split(text: str) -> list[str]:
     lower = text.strip().lower()
     if lower == "@reboot":
         raise ValueError("@reboot has no meaning here, as no process stays up: use a schedule")
+    if advice := _other_key(text.strip()[:MAX_LENGTH]):
+        raise ValueError(f"{quoted(text)} is not five fields of cron: {advice}")
     if lower.startswith("@") and lower not in _MACROS:
         raise ValueError(f"{quoted(text)} is not one of {', '.join(_MACROS)}")
-    parts = _MACROS.get(lower, lower).split()
+    parts = re.sub(r"^cron\((.*)\)$", r"\1", _MACROS.get(lower, lower)).split()
     if len(text) > MAX_LENGTH:
         raise ValueError(f"it is longer than {MAX_LENGTH} characters")
     if len(parts) != len(_FIELDS):
+        has_numbered_day = any(re.search(r"(?<![#/\d])\d(?!\d)", part) for part in parts[4:6])
         raise ValueError(
             f"{quoted(text)} has {len(parts)} fields, not five: write minute, hour, day, month "
             "and weekday, with no seconds or year, and no space after a comma"
+            + f". {_QUARTZ_DAYS}"
+            * has_numbered_day
         )
     return parts
+
+
+def _other_key(text: str) -> str | None:
+    """For other schedulers' spellings, which belong in another key."""
+    if zone := re.fullmatch(r"(?i)(?:CRON_)?TZ=(\S+)\s+(.*)", text):
+        return f'write "timezone": {quoted(zone[1])}, "cron": {quoted(zone[2])}'
+    inner = re.sub(
+        r"(?i)^(?:rate|at)\((.*)\)$|^(?:@?every|every day|daily)\s+(?:at\s+)?(.*)", r"\1\2", text
+    )
+    inner = re.sub(r"(?i)^day\s+(at\s+)?", "", inner)
+    readers: dict[str, Callable[[str], object]] = {
+        "every": values.duration,
+        "daily": values.time_of_day,
+        "once": lambda value: values.moment(value, "UTC"),
+    }
+    for key, read in readers.items():
+        for value in (inner, f"1 {inner}") if inner[:1].isalpha() else (inner,):
+            with suppress(ValueError):
+                read(value)
+                return f'write "{key}": {quoted(value)} in its place'
+    return None
 
 
 def _for_cronsim(part: str, field: _Field) -> str:
@@ -122,9 +173,9 @@ def _for_cronsim(part: str, field: _Field) -> str:
         highest = 7 if field.label == "weekday" else field.values[-1]
         if not found or not field.values.start <= int(found[2]) < int(found[1]) <= highest:
             return term
-        values = [*range(int(found[1]), field.values.stop)]
-        values += range(field.values.start, int(found[2]) + 1)
-        return ",".join(map(str, values[:: int(found[3] or 1)]))
+        wrapped = [*range(int(found[1]), field.values.stop)]
+        wrapped += range(field.values.start, int(found[2]) + 1)
+        return ",".join(map(str, wrapped[:: int(found[3] or 1)]))
 
     numbers = re.sub(r"[a-z]+|\?", lambda word: field.words.get(word[0], word[0]), part)
     return ",".join(map(expand_wrapping_range, numbers.split(",")))

@@ -19,6 +19,10 @@ MAX_NAME_LENGTH = 100
 MAX_LANE_LENGTH = 30
 MAX_DAILY_TIMES = 100
 MAX_TIMEOUT = 3600
+MAX_PHRASES, MAX_PHRASE_LENGTH = 20, 1000
+SHELLS = ("bash", "sh")
+# For people. Any other unknown key may have been meant to limit the task.
+PEOPLES_KEYS = "description|owner|tags|comment|notes?|_.*|x[-_].*"
 METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE", "HEAD", "OPTIONS")
 NOTIFY_ON = ("failure", "output", "always", "never")
 NAMED_PERIODS = {"hourly": "1h", "daily": "1d", "weekly": "1w"}
@@ -61,6 +65,34 @@ def _lane(value: str | int) -> str:
     if len(lane := _name(value).casefold()) > MAX_LANE_LENGTH:
         raise ValueError(f"it needs 1 to {MAX_LANE_LENGTH} characters")
     return lane
+
+
+def _leader(value: str | int | list[str | int]) -> str:
+    if isinstance(value, list) and len(value) != 1:
+        raise ValueError(
+            "a task follows exactly one other. To wait for two, put them in a row: the second "
+            '"after" the first, and this task "after" the second'
+        )
+    return _name(value[0] if isinstance(value, list) else value)
+
+
+def _phrases(value: str | int | list[str | int]) -> list[str]:
+    texts = [str(one) for one in (value if isinstance(value, list) else [value])]
+    if len(texts) > MAX_PHRASES or not all(0 < len(one) <= MAX_PHRASE_LENGTH for one in texts):
+        raise ValueError(
+            f"it takes up to {MAX_PHRASES} texts, of 1 to {MAX_PHRASE_LENGTH:,} characters each"
+        )
+    return texts
+
+
+def _or_off(read: Callable[[Duration], float]) -> Callable[[Duration | bool], float]:
+    def read_or_off(value: Duration | bool) -> float:
+        flag = None if str(value).strip() == "1" else FLAG_WORDS.get(str(value).strip().lower())
+        if flag:
+            raise ValueError('it takes a duration, such as "6m", or false')
+        return 0 if flag is False else read(value)
+
+    return read_or_off
 
 
 def _flag(value: bool | int | str) -> bool:
@@ -121,6 +153,8 @@ def _days(value: str | list[str | int]) -> str:
 
 def _period(value: Duration) -> float:
     text = re.sub(r"(?i)^(every|each)\s+", "", str(value).strip())
+    if re.fullmatch(r"([\d*/,-]+ +){2}\S+ +\S+ +\S+", text):
+        raise ValueError('it takes a duration. For a cron expression, use the key "cron"')
     if re.fullmatch(r"(?i)second|minute|hour|day|week", text):
         text = f"1 {text}"
     elif WEEKDAY_NAMES.keys() & re.findall(r"[a-z]+", text[:100].lower()):
@@ -199,8 +233,8 @@ TOP_KEYS = {
     "notify": Key(str | list[str], _notify, "Apprise URLs for alerts.", '["${ALERT_URL}"]'),
     "late_after": Key(Duration, _duration(0), "A task this overdue is unhealthy.", '"1h"'),
     "stay_awake": Key(
-        Duration,
-        _duration(0, MAX_STAY_AWAKE),
+        Duration | bool,
+        _or_off(_duration(0, MAX_STAY_AWAKE)),
         "How long after a hit tasks start on their own.",
         '"6m"',
     ),
@@ -220,11 +254,14 @@ TASK_KEYS = {
     "cron": Key(str, _unchanged, "Minute, hour, day, month and weekday.", '"0 10 * * weekday"'),
     "day_and_weekday": Key(_Flag, _flag, "Whether both day fields must match.", "true"),
     "once": Key(str, _unchanged, "A date and time, year first.", '"2027-03-01 02:56"'),
-    "after": Key(str | int, _name, "Run when this task has succeeded.", '"dump"'),
+    "after": Key(
+        str | int | list[str | int], _leader, "Run when this task has succeeded.", '"dump"'
+    ),
     "on_demand": Key(_Flag, _flag, "Run only by hand, or from the queue.", "true"),
     "command": Key(
         str | list[str | int | float], _command, "A shell line, or a JSON list.", '"./backup.sh"'
     ),
+    "shell": Key(str, _one_of(SHELLS), "In bash, a pipeline fails if any stage does.", '"sh"'),
     "url": Key(str, _url, "An http or https URL to request.", '"https://example.org/sync"'),
     "method": Key(str, _one_of(METHODS), "Default: GET, or POST with a body.", '"POST"'),
     "headers": Key(Texts, _texts(r"[!-9;-~]+"), "Request headers.", '{"X-Key": "${KEY}"}'),
@@ -232,6 +269,12 @@ TASK_KEYS = {
     "call": Key(str, _call, "As module:function or script.py:function.", '"reports:send"'),
     "args": Key(dict[str, Any], _unchanged, "Keyword arguments.", '{"to": "sales"}'),
     "reuse_process": Key(_Flag, _flag, "Its runs in one pass share a process.", "true"),
+    "expect": Key(
+        str | int | list[str | int], _phrases, "It fails unless its output has this.", '"Done"'
+    ),
+    "fail_if": Key(
+        str | int | list[str | int], _phrases, "It fails if its output has this.", '"Error"'
+    ),
     "timeout": Key(Duration, _duration(0.001, MAX_TIMEOUT), "Default: 15s. At most 1h.", '"15s"'),
     "retries": Key(int | float | str, _number(int, 0, 100), "Further tries after a failure.", "2"),
     "retry_delay": Key(Duration, _duration(0), "The wait before a retry. Default: 5m.", '"5m"'),
@@ -239,7 +282,9 @@ TASK_KEYS = {
         int | float | str, _number(float, 1, 100), "Factor on each further wait.", "2"
     ),
     "max_late": Key(Duration, _duration(1), "Skip a slot that is older than this.", '"2h"'),
-    "min_gap": Key(Duration, _duration(0), "The least time between two starts.", '"10m"'),
+    "min_gap": Key(
+        Duration | bool, _or_off(_duration(0)), "The least time between two starts.", '"10m"'
+    ),
     "enabled": Key(_Flag, _flag, "Whether the task runs on its schedule.", "false"),
     "timezone": Key(str, values.zone, "Default: the file's zone.", '"Europe/Madrid"'),
     "env": Key(Texts, _texts(r"[^=\0]+"), "Environment variables.", '{"MODE": "full"}'),
@@ -259,6 +304,7 @@ CHOICES = {"schedule": SCHEDULES, "action": ACTIONS}  # A task has one key of ea
 PARENT_KEYS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("start", "until"), ("daily", "every", "cron")),
     **dict.fromkeys(("method", "headers", "body"), ("url",)),
+    "shell": ("command",),
     "days": ("daily",),
     "wall_clock": ("every",),
     "day_and_weekday": ("cron",),
@@ -278,6 +324,7 @@ def _schema_limits() -> dict[str, dict[str, Any]]:
     return {
         **dict.fromkeys(flags, words(FLAG_WORDS, True, False, 1, 0)),
         "method": words(METHODS),
+        "shell": words(SHELLS),
         "notify_on": words(NOTIFY_ON),
         "url": {"pattern": r"^\s*([Hh][Tt][Tt][Pp][Ss]?://|\$\{)"},
         "call": {"pattern": ":"},
@@ -291,7 +338,8 @@ def _schema_limits() -> dict[str, dict[str, Any]]:
 def json_schema() -> dict[str, Any]:
     limits = _schema_limits()
     # An editor marks any other key, as `webcron check` does.
-    closed = {"type": "object", "additionalProperties": False}
+    closed: dict[str, Any] = {"type": "object", "additionalProperties": False}
+    closed |= {"patternProperties": {f"^({PEOPLES_KEYS})$": {}}}
 
     def properties(keys: dict[str, Key]) -> dict[str, Any]:
         return {

@@ -19,7 +19,11 @@ from webcron.tasksfile.keys import (
     TOP_KEYS,
     Key,
 )
-from webcron.tasksfile.suggest import limit_hint, schedule_hint, similar_key
+from webcron.tasksfile.suggest import (
+    daily_hours_advice,
+    is_unknown,
+    unknown_key_advice,
+)
 
 MAX_TASKS = 1000
 MAX_LANES = 8
@@ -71,17 +75,25 @@ def parse_file(raw: bytes, filename: str) -> ParsedFile:
         diagnostics.problems["tasks"] = 'it is missing; write "tasks": [] for none'
     if len(entries) > MAX_TASKS:
         diagnostics.problems["tasks"] = f"there are {len(entries):,}; the limit is {MAX_TASKS:,}"
+    if 0 < found.get("stay_awake", 0) < 60 and re.fullmatch(r"[\d. ]+", str(top["stay_awake"])):
+        number = f"{found['stay_awake']:g}"
+        diagnostics.warnings["stay_awake"] = (
+            f'that is {number} seconds: for minutes, write "{number}m"'
+        )
     diagnostics.add_to(parsed, filename)
-    if not diagnostics.problems:
+    if diagnostics.problems.keys() <= {key for key in top if key not in TOP_KEYS}:
         _parse_tasks(entries, Options(**found), parsed)
         used = [[t.url, t.headers, t.body, t.env, t.args] for t in parsed.tasks.values()]
-        parsed.options = Options(**found, variables=secrets.variables([used, found.get("notify")]))
+        found["variables"] = secrets.variables([used, found.get("notify")])
+        commands = " ".join(str(task.command) for task in parsed.tasks.values())
+        found["shell_variables"] = sorted(set(re.findall(r"\$\{?([A-Za-z_]\w*)", commands)))
+        parsed.options = Options(**found)
     return parsed
 
 
 def name_of(entry: object, key: str = "name") -> str | None:
     try:
-        return TASK_KEYS["name"].parse(entry.get(key)) if isinstance(entry, dict) else None
+        return TASK_KEYS[key].parse(entry.get(key)) if isinstance(entry, dict) else None
     except ValueError:
         return None
 
@@ -145,7 +157,8 @@ def parse_task(entry: object, file_zone: str) -> tuple[Task | None, Diagnostics]
                 read = values.end_moment if key == "until" else values.moment
                 found[key] = read(found.pop(key), found["timezone"])
         except ValueError as error:
-            diagnostics.problems[key] = str(error)
+            is_bound = key != "once"
+            diagnostics.problems[key] = (is_bound and daily_hours_advice(entry, key)) or str(error)
     if kind := next((key for key in SCHEDULES if key in found and key in present), None):
         try:
             found["schedule"], found["schedule_text"], warning = parse_schedule(kind, found)
@@ -217,26 +230,9 @@ def _parse_keys(
     found = {}
     for key in jsonc.repeated_keys(entry, deep=keys is TASK_KEYS):
         diagnostics.problems[key] = "it is repeated: keep one"
-    unknown = [key for key, value in entry.items() if key not in keys and value is not None]
-    if len(unknown) > MAX_UNKNOWN_KEYS:
-        diagnostics.problems["<all>"] = (
-            f"it has {len(unknown)} unknown keys; {MAX_UNKNOWN_KEYS} at most"
-        )
+    unknown = [key for key, value in entry.items() if is_unknown(key, keys) and value is not None]
     for key in unknown[:MAX_UNKNOWN_KEYS]:
-        if keys is TASK_KEYS and (hint := schedule_hint(key, entry[key])):
-            diagnostics.problems[key] = f"it is unknown: {hint}"
-        elif (meant := similar_key(key)) in keys:
-            how = ' To switch a task off, write "enabled": false.' if meant == "enabled" else ""
-            diagnostics.problems[key] = f"it is unknown; did you mean `{meant}`?{how}"
-        elif meant and meant not in ("name", "description"):
-            home = "at the top level" if keys is TASK_KEYS else "inside a task"
-            diagnostics.problems[key] = f"it has no effect here: `{meant}` belongs {home}"
-        elif keys is TASK_KEYS and (hint := limit_hint(key)):
-            diagnostics.problems[key] = (
-                f"it is unknown, and sounds like a limit on when to run: {hint}"
-            )
-        else:
-            diagnostics.warnings[key] = "it is unknown, and changes nothing"
+        diagnostics.problems[key] = unknown_key_advice(key, entry[key], keys)
     for key, value in entry.items():
         if key in keys and value is not None:
             try:

@@ -11,6 +11,7 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from webcron.dispatch.dispatcher import Dispatcher
 from webcron.settings import Settings, TasksPath
+from webcron.web.request import without_token
 from webcron.web.routes import OWN_PATHS
 from webcron.web.wsgi import (
     checked_prefix,
@@ -89,6 +90,10 @@ class WebcronASGIMiddleware:
             # WSGI can't tell X_Forwarded_For from X-Forwarded-For, so gunicorn drops these too.
             "headers": [(name, value) for name, value in scope["headers"] if b"_" not in name],
         }
+        # The server's access log takes the query from its own scope.
+        scope["query_string"] = without_token(scope["query_string"].decode("latin-1")).encode(
+            "latin-1"
+        )
         errors: list[Exception] = []
 
         async def send_or_drop(message: Message) -> None:

@@ -1,9 +1,11 @@
 """Reading a WSGI request: its query, its token and the visitor's address."""
 
+import re
 from hmac import compare_digest
 from urllib.parse import quote, unquote
 from wsgiref.types import WSGIEnvironment
 
+from webcron.core.secrets import MASK
 from webcron.core.text import utf8
 from webcron.store.requeststate import RequestInfo
 
@@ -45,3 +47,7 @@ def matches(secret: bytes, offer: str) -> bool:
 
 def query_pair(name: str, value: str) -> str:
     return f"{name}={quote(utf8(value), safe='')}"
+
+
+def without_token(url: str) -> str:
+    return re.sub(r"(?<![^?&])token=[^&]*", f"token={MASK}", url)

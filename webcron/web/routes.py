@@ -133,7 +133,7 @@ class Routes:
             return _error_response(path, 401, _WRONG_TOKEN, ("WWW-Authenticate", "Bearer"))
         if path == "tick":
             return self._tick(query, environ)
-        problems = Status(self._settings).problems()
+        problems = Status(self._settings).problems(with_output=False)
         return _json(503 if problems else 200, {"healthy": not problems, "problems": problems})
 
     def _tick(self, query: dict[str, str], environ: WSGIEnvironment) -> Response:
@@ -150,7 +150,7 @@ class Routes:
             return _json(503, Reply("idle", problems=problems).as_dict()) if problems else _IDLE
         reply = self._dispatcher.hit("tick", wait, request_info(environ))
         if strict and not reply.error:
-            reply.problems = Status(self._settings).problems()
+            reply.problems = Status(self._settings).problems(with_output=False)
         return _json(503 if reply.error or reply.problems else 200, reply.as_dict())
 
 

@@ -7,6 +7,7 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from webcron.dispatch.dispatcher import Dispatcher
 from webcron.settings import Settings, TasksPath
+from webcron.web.request import without_token
 from webcron.web.routes import Routes
 
 
@@ -27,6 +28,9 @@ class WebcronMiddleware:
             mount = environ.get("SCRIPT_NAME", "") + prefix
             inside = environ | {"SCRIPT_NAME": mount, "PATH_INFO": path[len(prefix) :] or "/"}
             inside["webcron.prefix"] = prefix
+            # The server's access log takes the URL from these, once the reply is sent.
+            for name in environ.keys() & {"QUERY_STRING", "RAW_URI", "REQUEST_URI"}:
+                environ[name] = without_token(environ[name])
             return self._routes(inside, start_response)
         self._routes.page_hit("middleware", environ)
         return self._app(environ, start_response)

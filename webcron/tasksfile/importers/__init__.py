@@ -14,7 +14,7 @@ from webcron.core.models import MAIN_LANE
 from webcron.tasksfile import MAX_FILE_SIZE
 from webcron.tasksfile.cron import parse_cron
 from webcron.tasksfile.edit import TasksFileEditor
-from webcron.tasksfile.importers.crontab import read_crontab, read_winbatch
+from webcron.tasksfile.importers.crontab import NO_PIPEFAIL, read_crontab, read_winbatch
 from webcron.tasksfile.importers.ini import read_ini
 from webcron.tasksfile.importers.result import ImportResult, UnreadableFile
 from webcron.tasksfile.importers.vercel import read_vercel
@@ -61,12 +61,15 @@ def read_jobs(raw: bytes, format: str, base: str = "") -> ImportResult:
 
 
 def plan_import(
-    found: ImportResult, editor: TasksFileEditor | None
+    found: ImportResult, editor: TasksFileEditor | None, old_names: Iterable[str] = ()
 ) -> tuple[list[dict[str, Any]], list[str]]:
-    """The tasks to add to the editor's file, or to print, and the notes for the person."""
+    """The tasks to add to the editor's file, or to print, and the notes for the person.
+
+    `old_names` are those of deleted tasks, whose past a new task must not get.
+    """
     doubted = set(map(id, found.doubted)) if editor else set()
     jobs = [job for job in found.jobs if id(job) not in doubted]
-    tasks = new_tasks(jobs, editor.parsed.raw_entries.values() if editor else [])
+    tasks = new_tasks(jobs, editor.parsed.raw_entries.values() if editor else [], old_names)
     lanes = {task.lane for task in editor.parsed.tasks.values()} if editor else set()
     if len({MAIN_LANE, *lanes, *(task.get("lane", MAIN_LANE) for task in tasks)}) > MAX_LANES:
         tasks = [{key: task[key] for key in task if key != "lane"} for task in tasks]
@@ -103,12 +106,12 @@ def _is_frequent(job: dict[str, Any]) -> bool:
 
 
 def new_tasks(
-    jobs: list[dict[str, Any]], present: Iterable[dict[str, Any]]
+    jobs: list[dict[str, Any]], present: Iterable[dict[str, Any]], old_names: Iterable[str] = ()
 ) -> list[dict[str, Any]]:
     """The jobs that are not among the present tasks yet, under names that are free."""
     present = list(present)
     unmatched = Counter(map(_job_identity, present))
-    taken, tasks = {str(task["name"]).strip() for task in present}, []
+    taken, tasks = {str(task["name"]).strip() for task in present} | {*old_names}, []
     for job in jobs:
         if unmatched[_job_identity(job)] > 0:
             unmatched[_job_identity(job)] -= 1
@@ -122,5 +125,8 @@ def new_tasks(
 
 def _job_identity(task: dict[str, Any]) -> str:
     """The keys that stay the same when someone renames an imported task, or changes its limits."""
-    keys = ("cron", "every", "start", "command", "url", "env", "timezone")
-    return json.dumps([task.get(key) for key in keys], sort_keys=True)
+    keys, command = ("cron", "every", "start", "url", "env", "timezone"), task.get("command")
+    if isinstance(command, list) and command[1:2] == ["-c"]:  # Whatever its shell.
+        command = command[-1]
+    script = str(command).removeprefix(NO_PIPEFAIL)
+    return json.dumps([script, *map(task.get, keys)], sort_keys=True)

@@ -1,16 +1,25 @@
 """User crontabs, cron.d files, and WinBatch's crontab.txt."""
 
+import math
 import re
 import shlex
 import shutil
 from collections.abc import Iterator
+from typing import Any
 
 from webcron.core.secrets import literal
-from webcron.core.text import quoted, shorten
+from webcron.core.text import format_duration, quoted, shorten
 from webcron.tasksfile.cron import WEEKDAY_NAMES
 from webcron.tasksfile.importers.result import ImportResult, name_for
+from webcron.tasksfile.keys import MAX_TIMEOUT
+from webcron.tasksfile.shell import has_echo_escape, may_have_failing_stage, needs_bash, syntax
 
 MAX_COMMAND_LENGTH = 10_000
+NO_PIPEFAIL = "set +o pipefail; "
+_FOLDER_NOTE = (
+    "it starts in your home folder, as under cron. If it has to start in your app's, as under "
+    'supercronic, remove "cwd"'
+)
 _SETTING = re.compile(r"([A-Za-z_]\w*)\s*=\s*(.*)")
 _JOB = re.compile(r"(@\S+|[\d*]\S*(?:\s+\S+){4})(?:\s+(.*))?")
 _SIXTH_FIELD = re.compile(
@@ -24,7 +33,6 @@ _USUAL_PROGRAMS = re.compile(
     r"|run-parts|logrotate|chronic|cronic|npm|bundle|wp|setsid|nohup|timeout|.*\.(sh|py|php|pl|rb|js)"
 )
 _SHELLS = ("bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish")
-_QUOTED_OR_COMMENT = re.compile(r"""\\.|'[^']*'|"(?:[^"\\]|\\.)*+"|(?<!\S)(#.*)""")
 _BACKGROUND = re.compile(r"(?<![&<>|])&(?![&>])")
 
 
@@ -78,6 +86,9 @@ def read_crontab(text: str, result: ImportResult, *, has_user: bool) -> None:
             if user and (not _USER.fullmatch(user) or _USUAL_PROGRAMS.fullmatch(user)):
                 result.leave_out(number, "it has no user column: use the format crontab")
                 continue
+            if flags := re.match(r"(-[nqs]+\s+)+", command):
+                command = command[flags.end() :]
+                result.note(number, f"cron's flags {flags[0].strip()} are dropped")
             if not (script := _script(number, command, shell, result)):
                 continue
             added = result.add(
@@ -87,12 +98,14 @@ def read_crontab(text: str, result: ImportResult, *, has_user: bool) -> None:
                 description=comment,
                 cron=schedule,
                 timezone=zone,
-                command=[shell, "-c", script] if shell else script,
+                **_action(script, shell, has_input="%" in command.replace("\\%", "")),
                 env={name: literal(value) for name, value in env.items()},
                 cwd=env.get("HOME", "~"),
                 timeout="1h",
-                notify_on=notify_on,
+                notify_on=None if flags and "n" in flags[0] else notify_on,
             )
+            if added and _needs_folder(script):
+                result.note(number, _FOLDER_NOTE)
             if added and user:
                 result.note(number, f"the user {quoted(user)} is dropped: tasks run as the server")
             if added and re.search(r"\bschedule[:/]run\b", command):
@@ -104,14 +117,44 @@ def read_crontab(text: str, result: ImportResult, *, has_user: bool) -> None:
                 )
 
 
+def _action(script: str, shell: str | None, *, has_input: bool) -> dict[str, Any]:
+    """A pipeline fails if any stage does, but not where that would change what the line means."""
+    is_bash = shell and shell.endswith("bash")
+    if shell and not is_bash:
+        return {"command": [shell, "-c", script]}
+    # A command may end without reading its input, and the stage that gives it then fails.
+    keeps_status = has_input or may_have_failing_stage(script)
+    if is_bash or needs_bash(script):
+        return {"command": NO_PIPEFAIL * keeps_status + script}
+    return {"command": script, "shell": "sh" if keeps_status or has_echo_escape(script) else None}
+
+
+def _needs_folder(script: str) -> bool:
+    """Whether it names a module or a project's tool, with no `cd` before it."""
+    tools = r"python[\d.]* +-m |(?<![\w/])(?:manage\.py|artisan|bin/\w+|rake|npm|yarn|make|flask)\b"
+    return bool(re.search(tools, script)) and not re.search(r"\bcd\s", script)
+
+
+def _longest_sleep(script: str) -> float:
+    """In seconds, also for a random one such as `sleep $((RANDOM % 600))` or `rand(600)`."""
+    seconds = [0.0]
+    for call in re.findall(r"\bsleep\b[^;&|\n]*", script):
+        numbers = re.findall(r"(?<![\w.])(\d{1,9})([smhd]?)\b", call) or [("32767", "")] * (
+            "RANDOM" in call
+        )
+        sizes = [int(n) * {"m": 60, "h": 3600, "d": 86400}.get(unit, 1) for n, unit in numbers]
+        seconds.append(math.prod(sizes) if "*" in call else max(sizes, default=0))
+    return max(seconds)
+
+
 def _shell(number: int, path: str, result: ImportResult) -> str | None:
-    """None stands for sh."""
+    """None stands for the default."""
     name = path.rpartition("/")[2]
     if name not in _SHELLS:
         if name != "sh":
-            result.note(number, f"the shell {quoted(path)} is dropped: commands run in sh")
+            result.note(number, f"the shell {quoted(path)} is dropped: commands run in bash")
         return None
-    if path == "/bin/bash" or shutil.which(path):
+    if name == "bash" or shutil.which(path):
         return path
     result.note(number, f"{quoted(path)} is not on this machine: commands need {name} on the PATH")
     return name
@@ -134,24 +177,25 @@ def _user_doubt(command: str) -> str | None:
     return None
 
 
-def _syntax(script: str) -> str:
-    """The script at the same length, with quoted text as _ and comments as spaces."""
-    return _QUOTED_OR_COMMENT.sub(lambda found: (" " if found[1] else "_") * len(found[0]), script)
-
-
 def _is_unfinished(script: str) -> bool:
-    syntax = _syntax(script)
-    is_open = syntax.count("`") % 2 or syntax.count("(") > syntax.count(")")
-    return bool(is_open or re.search(r"""['"\\]""", syntax))
+    plain = syntax(script)
+    is_open = plain.count("`") % 2 or plain.count("(") > plain.count(")")
+    return bool(is_open or re.search(r"""['"\\]""", plain))
 
 
 def _shell_doubt(script: str) -> str | None:
-    syntax = _syntax(script)
+    plain = syntax(script)
     if _is_unfinished(script):
         return "a quote or bracket is not closed, or the line ends in a backslash"
-    if re.search("[\u201c\u201d]", syntax):
+    if re.search("[\u201c\u201d]", plain):
         return "it has curly quotes, which a shell doesn't take as quotes: type plain ones"
-    if _BACKGROUND.search(syntax) and not re.search(r"\b(wait|setsid)\b", syntax):
+    if (sleep := _longest_sleep(script)) > MAX_TIMEOUT / 2:
+        return (
+            f"it first sleeps for up to {format_duration(min(sleep, 86400 * 365), 2)}, "
+            "and a task gets an hour at most: "
+            "remove the sleep"
+        )
+    if _BACKGROUND.search(plain) and not re.search(r"\b(wait|setsid)\b", plain):
         return (
             "an & puts a job in the background, where it is stopped when the task ends: "
             'put a URL in quotes, or end the line with "wait"'
@@ -175,13 +219,13 @@ def _script(number: int, command: str, shell: str | None, result: ImportResult) 
     # A % after a space or a whole word is how input is given on purpose.
     if has_input and re.search(r"[+=/?]", script.split(" ")[-1]):
         result.note(number, "as in cron, a bare % ends the command; for a percent sign, write \\%")
-    last = re.search(r"(?<![&<>|])&(\s*disown)?(?=\s*$)", _syntax(script))
+    last = re.search(r"(?<![&<>|])&(\s*disown)?(?=\s*$)", syntax(script))
     if last and "setsid" not in script:
         script = (script[: last.start()] + script[last.end() :]).strip()
         result.note(number, "the last & is dropped, so that the task waits for its job")
     if not shell:
-        # Where sh is not bash, &> would put the job in the background.
-        for found in reversed([*re.finditer(r"&(>>?\s*[^\s;&|()]+)", _syntax(script))]):
+        # With "shell": "sh", &> could put the job in the background.
+        for found in reversed([*re.finditer(r"&(>>?\s*[^\s;&|()]+)", syntax(script))]):
             target = script[found.start(1) : found.end()]
             script = f"{script[: found.start()].rstrip()} {target} 2>&1{script[found.end() :]}"
     if not given:

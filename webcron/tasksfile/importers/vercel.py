@@ -1,5 +1,6 @@
 """The "crons" of vercel.json."""
 
+import re
 from fnmatch import fnmatchcase
 
 from webcron.core.secrets import literal
@@ -55,7 +56,8 @@ def _timeout(path: str, functions: object) -> str:
     ]
     for pattern, settings in functions.items() if isinstance(functions, dict) else ():
         seconds = settings.get("maxDuration") if isinstance(settings, dict) else None
-        wanted = pattern.removeprefix("src/").partition(".")[0]
+        # A folder in brackets only groups routes, and is not part of the URL.
+        wanted = re.sub(r"\\?\([^/]*\)/", "", pattern).removeprefix("src/").partition(".")[0]
         if type(seconds) is int and seconds > 0 and any(_fits(stem, wanted) for stem in stems):
             return f"{min(seconds, MAX_TIMEOUT)}s"
     return "5m"

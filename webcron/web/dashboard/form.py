@@ -9,7 +9,7 @@ from webcron.tasksfile import jsonc
 from webcron.tasksfile.cron import weekdays_in
 from webcron.tasksfile.edit import to_json
 from webcron.tasksfile.keys import ACTIONS, CHOICES, PARENT_KEYS, SCHEDULES, TASK_KEYS
-from webcron.tasksfile.suggest import similar_key
+from webcron.tasksfile.suggest import is_unknown, similar_key
 
 # With their defaults.
 CHECKBOXES = {"enabled": True} | dict.fromkeys(
@@ -22,6 +22,7 @@ _BEGINS_LIKE_JSON = {
     "command": r"""[\[{]["'“]|\[\s+["'“][^"'”]*["'”]\s*(,|\]$)""",
     "body": r"[\[{]",
     "daily": r"\[",
+    **dict.fromkeys(("expect", "fail_if"), r'\[\s*"'),
     **dict.fromkeys(("headers", "args", "env"), "."),
 }
 
@@ -38,6 +39,11 @@ def fields_of(entry: Mapping[str, Any]) -> dict[str, str]:
         fields["days"] = ",".join(day for n, day in enumerate(DAYS, 1) if n % 7 in numbers)
     if isinstance(times := entry.get("daily"), list):
         fields["daily"] = ", ".join(map(shown, times))
+    for key in ("expect", "fail_if", "after"):
+        if isinstance(texts := entry.get(key), list) and not any(
+            "\n" in shown(one) for one in texts
+        ):
+            fields[key] = "\n".join(map(shown, texts))
     for group, kinds in CHOICES.items():
         fields[group] = next((kind for kind in kinds if entry.get(kind)), kinds[0])
     return fields
@@ -64,7 +70,7 @@ def with_spelling_mended(entry: Mapping[str, Any]) -> dict[str, Any]:
     """A misspelt key's value goes into the field that was meant, if that is empty."""
     mended = dict(entry)
     for key in entry:
-        meant = None if key in TASK_KEYS else similar_key(key)
+        meant = similar_key(key) if is_unknown(key, TASK_KEYS) else None
         if meant in TASK_KEYS and meant not in mended and meant not in CHECKBOXES:
             mended[str(meant)] = mended.pop(key)
     return mended
@@ -108,6 +114,8 @@ def _value(key: str, text: str) -> Any:
         return None if bool(text) == CHECKBOXES[key] else bool(text)
     if key in _BEGINS_LIKE_JSON and re.match(_BEGINS_LIKE_JSON[key], text):
         return jsonc.parse(text)
+    if key in ("expect", "fail_if") and "\n" in text:
+        return [line.strip() for line in text.split("\n") if line.strip()]
     if text and (key == "days" or (key == "daily" and "," in text)):
         return [part.strip() for part in text.split(",") if part.strip()]
     return (

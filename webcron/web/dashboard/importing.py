@@ -10,6 +10,7 @@ from flask.typing import ResponseReturnValue
 
 from webcron.core.text import plural
 from webcron.manage import edits
+from webcron.manage.status import Status
 from webcron.store import StoreError
 from webcron.tasksfile import MAX_FILE_SIZE, importers
 from webcron.tasksfile.edit import EditRefused, TasksFileEditor
@@ -34,7 +35,9 @@ def import_jobs() -> ResponseReturnValue:
         if request.method == "POST":
             editor = TasksFileEditor(g.settings.tasks)
             tasks, notes = importers.plan_import(
-                importers.read_jobs(text.encode(), format, base), editor
+                importers.read_jobs(text.encode(), format, base),
+                editor,
+                Status(g.settings).state.tasks,
             )
             preview = json.dumps(tasks, indent=2, ensure_ascii=False)
             page = {"count": len(tasks), "notes": notes, "preview": preview}

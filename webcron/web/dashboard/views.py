@@ -13,7 +13,7 @@ from flask.typing import ResponseReturnValue
 from webcron.core import health
 from webcron.core.models import FAILURES, MANUAL, HistoryEntry, Problem, Task, TaskState
 from webcron.core.secrets import MASK
-from webcron.core.text import plain_output, plural, shorten
+from webcron.core.text import plural, shorten, with_last_line
 from webcron.dispatch.dispatcher import DEFAULT_WAIT
 from webcron.manage import control, manual
 from webcron.manage.status import Status
@@ -107,9 +107,7 @@ def _headline(status: Status, problems: int, conditions: Counter[str]) -> tuple[
 
 def _linked(problems: list[Problem]) -> list[tuple[str, str | None, str]]:
     """Each message once, with the link to its next step and that link's label."""
-    return [
-        (message, *_next_step(one)) for message, one in {p.message: p for p in problems}.items()
-    ]
+    return [(message, *_next_step(one)) for message, one in {p.text: p for p in problems}.items()]
 
 
 def _next_step(problem: Problem) -> tuple[str | None, str]:
@@ -135,12 +133,7 @@ def chart_bars(entries: list[HistoryEntry]) -> list[HistoryEntry | int | None]:
 @blueprint.app_template_filter()
 def summary(entry: HistoryEntry) -> str:
     """Its message and, for a failure, the last line that it printed."""
-    lines = plain_output(entry.output).strip().split("\n") if entry.outcome in FAILURES else [""]
-    last = lines[-1].strip()
-    # A traceback's last line is the message, with the exception's module in front.
-    is_repeated = last in entry.message or last.endswith(f".{entry.message}")
-    last = "" if is_repeated else shorten(last, 160)
-    return ": ".join(filter(None, [shorten(entry.message, 240), last]))
+    return with_last_line(shorten(entry.message, 240), entry.output * (entry.outcome in FAILURES))
 
 
 @blueprint.get("/connect")
@@ -163,7 +156,7 @@ def task() -> str:
             (message, None if label == "See the task" else link, label)
             for message, link, label in _linked([one for one in own if one.level == "problem"])
         ],
-        warnings=[one.message for one in own if one.level == "warning"],
+        warnings=[one.text for one in own if one.level == "warning"],
         slots=record.upcoming_slots(status.now, SLOTS),
         entries=status.history([record]),
         token=os.urandom(8).hex(),

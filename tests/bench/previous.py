@@ -1,0 +1,66 @@
+"""This release beside the one before it."""
+
+import os
+import subprocess
+import sys
+import tarfile
+import time
+from functools import partial
+
+from tests.bench.costs import TICK, get
+from tests.bench.tools import alternate, cpu_for_requests, ratio, timed, waiting_tasks
+from tests.harness import DATA, children_of, task, wait_until
+
+COUNT = 30
+
+
+def _sites(new_site):
+    """Each with the environment that runs it."""
+    old = new_site()
+    with tarfile.open(DATA / "release-0.2.0.tar.gz") as archive:
+        archive.extractall(folder := old.folder.with_name("release"), filter="data")
+    return {"new": (new_site(), os.environ), "old": (old, os.environ | {"PYTHONPATH": str(folder)})}
+
+
+def against_previous_release(new_site):
+    idle, start = {}, {}
+    for name, (site, env) in _sites(new_site).items():
+        site.tasks(task("clock", every="1s", command=["date", "+%s.%N"]), *waiting_tasks(999))
+        start[name] = partial(_first_line, site, site.gunicorn(env=env))
+    took = alternate(31, **start)
+    yield "from a hit to its task's first line / 0.2.0", ratio(took["new"], took["old"])
+    for name, (site, env) in _sites(new_site).items():
+        site.tasks(*waiting_tasks(1000))
+        (server := site.gunicorn(env=env)).tick()
+        [worker] = wait_until(partial(children_of, server.process.pid))
+        idle[name] = partial(cpu_for_requests, server.port, worker, 1, 10, 0, tick=TICK)
+    took = {name: [one["tick"][0] for one in all] for name, all in alternate(301, **idle).items()}
+    yield "CPU time of an idle hit / 0.2.0", ratio(took["new"], took["old"])
+    runs = {name: partial(_command_run, *pair) for name, pair in _sites(new_site).items()}
+    took = alternate(21, **runs, bash=partial(_start_of, "bash"), sh=partial(_start_of, "sh"))
+    yield "one run of a command / 0.2.0", ratio(took["new"], took["old"])
+    net = (
+        run - bash + sh for run, bash, sh in zip(*map(took.get, ("new", "bash", "sh")), strict=True)
+    )
+    yield "the same, less what bash's start costs more than sh's", ratio(net, took["old"])
+
+
+def _first_line(site, server):
+    time.sleep(1.3)  # Until its next slot.
+    sent = time.time()
+    get(server, TICK)
+    return float(site.history("clock")[0].output) - sent
+
+
+def _command_run(site, env):
+    stamp = time.time()
+    site.tasks(*(task(f"{stamp}-{n}", command="true") for n in range(COUNT)), budget=600)
+    subprocess.run(
+        [sys.executable, "-m", "webcron", "tick"], cwd=site.folder, env=env, capture_output=True
+    )
+    starts = [record.last_run.started for record in site.status().tasks.values()]
+    return (max(starts) - min(starts)) / (COUNT - 1)
+
+
+def _start_of(shell):
+    return timed(lambda: [subprocess.run([shell, "-c", "true"]) for _ in range(COUNT)]) / COUNT
