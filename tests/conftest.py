@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from playwright.sync_api import sync_playwright
 
+from tests.clients import DashboardClient, Owner
 from tests.harness import DATA, Site, program
 from tests.servers import Handler, Postgres
 
@@ -95,3 +96,43 @@ def waiting_site(any_site):
     """With background off, a queued run waits for a hit."""
     any_site.set(WEBCRON_BACKGROUND="off")
     return any_site
+
+
+@pytest.fixture
+def admin(site):
+    site.set(WEBCRON_EDIT="on")
+    return DashboardClient(site).log_in()
+
+
+BEHIND_A_PROXY = """
+    import webcron
+
+    site = webcron.WebcronMiddleware(lambda environ, start: start("404 No", []) or [], "/cron")
+
+    def app(environ, start_response):
+        return site(environ | {"HTTP_X_FORWARDED_PROTO": "https"}, start_response)
+"""
+
+
+@pytest.fixture
+def owner(request, site, browser):
+    """With "hosted": on PostgreSQL, with several workers, under a prefix, behind an https proxy."""
+    kind = getattr(request, "param", "plain")
+    site.set(WEBCRON_EDIT="on")
+    site.tasks()
+    if kind == "hosted":
+        site.set(
+            WEBCRON_STORE=request.getfixturevalue("postgres").new_database(), WEBCRON_PROXIES=1
+        )
+        site.write("hosted.py", BEHIND_A_PROXY)
+        # Chromium takes a Secure cookie from localhost without TLS.
+        url = (
+            site.gunicorn(app="hosted:app", workers=3).url.replace("127.0.0.1", "localhost")
+            + "/cron"
+        )
+    else:
+        url = site.gunicorn().url
+    context = browser.new_context(java_script_enabled=kind != "no script")
+    yield (owner := Owner(context, url))
+    context.close()
+    assert owner.errors == []

@@ -4,9 +4,11 @@ import os
 import pwd
 import shutil
 import signal
+import ssl
 import subprocess
 import tempfile
 from contextlib import suppress
+from email import message_from_bytes, policy
 from glob import glob
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
@@ -14,6 +16,8 @@ from types import SimpleNamespace
 from urllib.parse import parse_qs, urlsplit
 
 import psycopg
+from aiosmtpd.controller import Controller
+from aiosmtpd.smtp import AuthResult
 
 from tests.harness import children_of, free_port, listens, program, wait_until
 
@@ -142,3 +146,43 @@ class Postgres:
             self.bouncer = self._run(pgbouncer, "pool.ini")
             wait_until(lambda: listens(self.bouncer_port))
         return url.replace(f":{self.port}/", f":{self.bouncer_port}/")
+
+
+class MailServer:
+    """It wants a login, and with `tls` "starttls" or "ssl" it has a certificate for 127.0.0.1."""
+
+    def __init__(self, folder, login, password, tls="starttls"):
+        self.mails, self.port, self.certificate = [], free_port(), folder / "mail.pem"
+        if not self.certificate.exists():
+            make = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=mail "
+            make += "-addext subjectAltName=IP:127.0.0.1 -keyout mail.key -out mail.pem"
+            subprocess.run(
+                [program("openssl"), *make.split()], cwd=folder, check=True, capture_output=True
+            )
+        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        context.load_cert_chain(self.certificate, folder / "mail.key")
+
+        def check(server, session, envelope, mechanism, given):
+            is_right = (given.login, given.password) == (login.encode(), password.encode())
+            return AuthResult(success=is_right, handled=False)
+
+        options = {"starttls": {"tls_context": context}, "ssl": {"ssl_context": context}}.get(
+            tls, {}
+        )
+        options |= {
+            "authenticator": check,
+            "auth_require_tls": tls == "starttls",
+            "ready_timeout": 30,
+        }
+        self._server = Controller(self, "127.0.0.1", self.port, auth_required=True, **options)
+
+    async def handle_DATA(self, server, session, envelope):
+        self.mails.append(message_from_bytes(envelope.content, policy=policy.default))
+        return "250 OK"
+
+    def __enter__(self):
+        self._server.start()
+        return self
+
+    def __exit__(self, *_):
+        self._server.stop()

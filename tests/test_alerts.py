@@ -18,7 +18,9 @@ def hook(web, path="/"):
 
 
 def titles(web):
-    return [json.loads(request.body)["title"] for request in web.requests if request.code == 200]
+    """Without the site's name."""
+    bodies = [json.loads(request.body) for request in web.requests if request.code == 200]
+    return [body["title"].partition(": ")[2] for body in bodies]
 
 
 @pytest.fixture
@@ -51,10 +53,8 @@ def test_retries_then_one_mail_then_one_recovery(any_site, mailbox):
         site.make_due("sync é")
         site.tick()
     failed, recovered = mailbox.mails
-    assert (failed["Subject"], recovered["Subject"]) == (
-        "webcron: sync é failed",
-        "webcron: sync é recovered",
-    )
+    assert failed["Subject"].endswith("site: sync é failed")
+    assert recovered["Subject"].endswith("site: sync é recovered")
     text = " ".join(failed.get_body(["plain"]).get_content().split())
     assert "exit status 1" in text and "<b>try 3" in text
     assert failed.get_content_type() == "text/plain"
@@ -69,7 +69,7 @@ def test_a_broken_file_alerts_once_and_so_does_its_repair(site, web):
     site.tick()
     site.tasks(notify=hook(web))
     site.tick()
-    assert titles(web) == ["webcron: 1 problem", "webcron: recovered"]
+    assert titles(web) == ["1 problem", "recovered"]
     assert "line 1, column 2" in json.loads(web.requests[0].body)["message"]
 
 
@@ -82,7 +82,7 @@ def test_a_dead_service_loses_no_alert_and_a_live_one_gets_no_copy(site, web, ma
     web.refuse = False
     site.make_alerts_due()
     site.tick()
-    assert titles(web) == ["webcron: job failed"] and len(mailbox.mails) == 1
+    assert titles(web) == ["job failed"] and len(mailbox.mails) == 1
     assert site.status().state.alerts == []
 
 
@@ -102,7 +102,7 @@ def test_notify_test_and_check_never_show_the_url(site, web):
     assert '"notify"' in site.cli("notify-test", code=1).stderr
     site.tasks(notify=hook(web))
     site.cli("notify-test")
-    assert titles(web) == ["webcron: test"]
+    assert titles(web) == ["example failed (a test)"]
     site.tasks(notify=["nonsense://hidden", f"json://me:hidden@127.0.0.1:{free_port()}"])
     for command in ("check", "notify-test"):
         done = site.cli(command, code=1)
@@ -121,9 +121,9 @@ def test_a_notify_url_that_cannot_work_is_a_problem_before_any_failure(site, web
     site.tick()
     [problem] = site.status().problems()
     assert '"notify" entry 1' in problem and bodies(web) == [problem]
-    site.set(ALERT_URL=hook(web, "/mended"))
+    site.set(ALERT_URL=hook(web, "/fixed"))
     site.tick()
-    assert site.status().problems() == [] and titles(web)[-1] == "webcron: recovered"
+    assert site.status().problems() == [] and titles(web)[-1] == "recovered"
 
 
 def test_twenty_failures_are_one_message_and_so_are_their_recoveries(site, web):
@@ -133,7 +133,7 @@ def test_twenty_failures_are_one_message_and_so_are_their_recoveries(site, web):
     site.write("fine", "")
     site.make_due(*names)
     site.tick()
-    assert titles(web) == ["webcron: 20 tasks failed", "webcron: 20 tasks recovered"]
+    assert titles(web) == ["20 tasks failed", "20 tasks recovered"]
     assert all(name in body for name in names for body in bodies(web))
 
 
@@ -142,7 +142,7 @@ def test_each_service_gets_a_message_that_it_accepts(site, web):
     [target] = destinations([teams], {})
     site.tasks(task("job", command="seq 9000; false"), notify=hook(web, "/small"))
     site.tick()
-    assert titles(web) == ["webcron: job failed"] and site.status().state.alerts == []
+    assert titles(web) == ["job failed"] and site.status().state.alerts == []
     assert 900 < _max_body_length(target.service) <= 1000
 
 
@@ -163,7 +163,7 @@ def test_a_failure_and_its_recovery_arrive_in_order_once_the_receiver_is_back(si
     site.write("fine", "")
     site.make_due("job")
     site.tick()
-    assert titles(web) == ["webcron: job failed", "webcron: job recovered"]
+    assert titles(web) == ["job failed", "job recovered"]
 
 
 def test_notify_on_output_sends_each_runs_masked_output(site, web):
@@ -179,7 +179,7 @@ def test_notify_on_output_sends_each_runs_masked_output(site, web):
 def test_a_redirect_is_no_delivery(site, web):
     site.tasks(task("job", command="false"), notify=hook(web, "/folder"))
     site.tick()
-    assert "redirected" in site.status().warnings()[0]
+    assert "HTTP 302" in site.status().warnings()[0]
 
 
 def test_slow_urls_hold_up_no_other(site, web):
@@ -200,7 +200,7 @@ def test_a_refusal_counts_whatever_the_url_says_and_several_recipients_are_named
 def test_the_end_of_the_output_survives_a_services_escaping():
     [telegram] = destinations(["tgram://123456789:abcdefg_hijklmnop/12345"], {})
     body = f"job ran{OUTPUT_HEADING}" + '    File "job.py", in <module>\n' * 200 + "END"
-    due = [Alert("job", "webcron: job ran", body, 0, 0)]
+    due = [Alert("job", "job ran", body, 0, 0)]
     [message] = compose(due, _fitting_length(telegram.service, due))
     sent = convert_between("text", "html", message.body)
     assert sent.endswith("END") and 2000 < len(sent) <= telegram.service.body_maxlen

@@ -7,7 +7,8 @@ from msgspec.structs import replace
 from tests.harness import Site, alive, blocking_task, task
 from webcron.core.models import HistoryEntry
 from webcron.store import StoreError
-from webcron.store.backup import make_backup, restore_backup
+from webcron.store.backup import make_backup, read_backup
+from webcron.store.restore import restore_backup
 from webcron.store.state import StateStore
 
 
@@ -64,9 +65,9 @@ def test_restore_is_the_way_out_of_damaged_state(site):
 
 def test_a_backup_that_a_restore_overtakes_fails(site):
     site.run_one()
-    assert "as they were typed" in site.cli("backup", "good").stderr
+    assert "as it was typed" in site.cli("backup", "good").stderr
     with site.store() as store:
-        chunks = make_backup(store)
+        chunks = make_backup(store, None)
         site.cli("restore", "good")
         with pytest.raises(StoreError, match="Make the backup again"):
             list(chunks)
@@ -118,7 +119,7 @@ def test_restore_keeps_the_newest_three_copies(any_site):
     with any_site.store() as store, open(any_site.folder / "copy.json", "rb") as file:
         copies = []
         for _ in range(5):
-            copies += restore_backup(store, file, 0)
+            copies += restore_backup(store, read_backup(file), 0)
             store.close()
         assert store.list_documents("replaced-") == copies[2:]
 
@@ -131,8 +132,8 @@ def test_backup_and_restore_hold_little_in_memory(any_site):
             (n, replace(entry, task=str(t), slot=n)) for t in range(60) for n in range(50)
         )
         tracemalloc.start()
-        file.writelines(make_backup(store))
-        [copy] = restore_backup(store, file, 0)
+        file.writelines(make_backup(store, None))
+        [copy] = restore_backup(store, read_backup(file), 0)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert sum(1 for _ in store.history()) == 3000
@@ -147,3 +148,79 @@ def test_a_backup_that_an_editor_saved_or_a_pipe_brings_restores_the_same(site, 
     raw = json.dumps(data, indent=2, sort_keys=True).replace("\n", "\r\n").encode(encoding)
     site.cli("restore", "/dev/stdin", input=raw.decode("latin-1"), encoding="latin-1")
     assert contents(site) == before
+
+
+def test_a_restore_over_the_same_site_repeats_no_work(waiting_site):
+    site, queued = waiting_site, task("q", on_demand=True, command="echo $WEBCRON_ARGS >> ran")
+    site.tasks(queued, task("daily", once="2020-01-01", enabled=False))
+    site.tick()
+    site.cli("enqueue", "q", "--key", "old")
+    site.tasks(queued, task("daily", once="2020-01-02"))
+    site.cli("pause", "q")
+    site.cli("resume", "q")
+    site.cli("backup", "copy.json")
+    assert sorted(site.outcomes()) == [("daily", "ok"), ("q", "ok")]
+    site.cli("enqueue", "q", "--key", "new", "--after", "1h")
+    said = site.cli("restore", "--with-tasks", "copy.json").stdout
+    assert "no slot that has run runs again" in said and "live queue stays, with 1 run" in said
+    assert site.outcomes() == [] and [run["key"] for run in site.json("queue")] == ["new"]
+
+
+def test_a_move_can_be_rehearsed_and_then_done(waiting_site, tmp_path):
+    old, typed = (
+        waiting_site,
+        '{"timezone": "Asia/Tokyo", "notify": "${ALERT}", // Ünïcode\n "tasks": [%s]}',
+    )
+    old.path.write_text(typed % json.dumps(task("q", on_demand=True)))
+    old.tick()
+    with Site(tmp_path / "new") as new:
+        new.tasks(task("sample"))
+        for key in ("first", "second"):
+            old.cli("enqueue", "q", "--key", key, "--after", "1h")
+            old.cli("backup", tmp_path / key)
+            said = new.cli("restore", "--with-tasks", tmp_path / key).stdout
+            assert "Not set here: ${ALERT}" in said
+            assert ("1 task added, 0 changed, 1 removed" in said) == (key == "first")
+        assert new.path.read_text() == old.path.read_text()
+        assert "sample" in (new.folder / "tasks.json.bak").read_text()
+        new.cli("cancel", "first")
+        new.cli("restore", tmp_path / "second")
+        assert [run["key"] for run in new.json("queue")] == ["second"]
+
+
+@pytest.mark.parametrize("version", ["0.1.0", "0.2.0"])
+def test_an_older_backup_gives_its_tasks_and_settings(site, tmp_path, release, version):
+    with Site(tmp_path / "old") as old:
+        old.tasks(task("a", every="1d", owner="me"), timezone="Asia/Tokyo", budget="9s")
+        old.cli("tick", env=(env := release(version)))
+        old.cli("backup", tmp_path / "copy", env=env)
+    site.cli("restore", "--with-tasks", tmp_path / "copy")
+    file = json.loads(site.path.read_text())
+    assert file == json.loads(old.path.read_text()) | {"budget": 9} and site.outcomes() == []
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [{"slot": float("nan")}, {"attempt": 2**40}, {"key": "a\0"}, {"args": "{"}, {"due": 1e99}],
+)
+def test_a_mistake_in_a_queued_run_is_named_and_changes_nothing(site, edit):
+    site.tasks(task("q", on_demand=True))
+    site.cli("enqueue", "q", "--after", "1h")
+    site.cli("backup", "copy.json")
+    data = json.loads((site.folder / "copy.json").read_text())
+    data["queue"][0] |= edit
+    error = site.cli("restore", site.write("bad", json.dumps(data)), code=1).stderr
+    assert '"queue", item 1' in error and len(site.json("queue")) == 1
+
+
+def test_a_restore_that_fails_late_changes_nothing(waiting_site, tmp_path):
+    with Site(tmp_path / "other") as other:
+        other.run_one(command="echo other")
+        other.cli("backup", tmp_path / "copy")
+    site = waiting_site
+    site.run_one()
+    site.cli("enqueue", "one", "--after", "1h")
+    before = contents(site), site.json("queue"), site.path.read_text()
+    (site.folder / "tasks.json.bak").mkdir()
+    site.cli("restore", "--with-tasks", tmp_path / "copy", code=1)
+    assert (contents(site), site.json("queue"), site.path.read_text()) == before

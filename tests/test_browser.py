@@ -1,6 +1,5 @@
 """The dashboard in Chromium, as an owner with no shell uses it."""
 
-import json
 import re
 
 import pytest
@@ -11,68 +10,7 @@ from tests.harness import PASSWORD, blocking_task, task, wait_until
 from tests.test_alerts import hook
 from tests.test_dashboard import tasks_in
 
-BEHIND_A_PROXY = """
-    import webcron
-
-    site = webcron.WebcronMiddleware(lambda environ, start: start("404 No", []) or [], "/cron")
-
-    def app(environ, start_response):
-        return site(environ | {"HTTP_X_FORWARDED_PROTO": "https"}, start_response)
-"""
 expect.set_options(timeout=30_000)
-
-
-class Owner:
-    def __init__(self, context, url):
-        self.context, self.url, self.errors = context, url, []
-        self.page = self.new_tab()
-
-    def new_tab(self):
-        page = self.context.new_page()
-        page.on("pageerror", self.errors.append)
-        page.on("console", lambda line: "status of 4" in line.text or self.errors.append(line.text))
-        return page
-
-    def open(self, path="/", page=None):
-        page = page or self.page
-        page.goto(self.url + path)
-        if "/login" in page.url:
-            page.get_by_label("Password").fill(PASSWORD)
-            self.press("Log in", page)
-        return page
-
-    def press(self, name, page=None):
-        page = page or self.page
-        target = page.get_by_role("button", name=name, exact=True)
-        with page.expect_navigation():
-            target.or_(page.get_by_role("link", name=name, exact=True)).first.click()
-
-    def sees(self, text, page=None):
-        expect((page or self.page).locator("main")).to_contain_text(text)
-
-
-@pytest.fixture
-def owner(request, site, browser):
-    """With "hosted": on PostgreSQL, with several workers, under a prefix, behind an https proxy."""
-    kind = getattr(request, "param", "plain")
-    site.set(WEBCRON_EDIT="on")
-    site.tasks()
-    if kind == "hosted":
-        site.set(
-            WEBCRON_STORE=request.getfixturevalue("postgres").new_database(), WEBCRON_PROXIES=1
-        )
-        site.write("hosted.py", BEHIND_A_PROXY)
-        # Chromium takes a Secure cookie from localhost without TLS.
-        url = (
-            site.gunicorn(app="hosted:app", workers=3).url.replace("127.0.0.1", "localhost")
-            + "/cron"
-        )
-    else:
-        url = site.gunicorn().url
-    context = browser.new_context(java_script_enabled=kind != "no script")
-    yield (owner := Owner(context, url))
-    context.close()
-    assert owner.errors == []
 
 
 @pytest.mark.parametrize("owner", ["plain", "hosted"], indirect=True)
@@ -138,24 +76,25 @@ def test_two_tabs_and_a_login_that_ends(site, owner):
     assert tasks_in(site) == [renamed, task("b", after="c", timeout="5s")]
 
 
-def test_mending_the_file_as_text_and_going_back(site, owner):
+def test_fixing_the_file_as_text_and_going_back(site, owner):
     good = '{\n"tasks": [\n  {"name": "a", "every": "1h", "command": "true"} // mine\n]}'
     site.path.write_text(good)
     site.tick()
     site.path.write_text(good.replace('"a",', '"a"'))
     page = owner.open()
-    owner.press("Mend it")
+    owner.press("Fix it")
     expect(page.locator("mark")).to_contain_text('3    {"name": "a" "every"')
     page.locator("#text").fill(good.replace("{\n", '{\n"timezone": "Berlin",\n'))
     owner.press("Save")
     expect(page.locator("mark")).to_contain_text('2  "timezone": "Berlin"')
+    owner.page.once("dialog", lambda dialog: dialog.accept())
     owner.press("Load the last good file")
     owner.press("Save")
     assert site.path.read_text() == good and "previous" in owner.open("/file").content()
 
 
 @pytest.mark.parametrize("owner", ["hosted"], indirect=True)
-def test_import_trial_alert_queue_backup_and_restore(site, owner, web, tmp_path):
+def test_import_test_alert_queue_backup_and_restore(site, owner, web, tmp_path):
     site.tasks(
         task("mail", on_demand=True, command="false"), notify=[hook(web), hook(web, "/?-code=403")]
     )
@@ -172,7 +111,7 @@ def test_import_trial_alert_queue_backup_and_restore(site, owner, web, tmp_path)
     owner.press("Cancel")
     owner.sees("Nothing is queued")
     owner.press("Tools")
-    owner.press("Send a trial alert")
+    owner.press("Send a test")
     owner.sees(re.compile(r"entry 1: delivered.*entry 2: the service answered HTTP 403", re.S))
     owner.press("Import a crontab")
     page.get_by_label("Paste it").fill("0 3 * * * ./clean.sh\n@reboot x")
@@ -183,10 +122,10 @@ def test_import_trial_alert_queue_backup_and_restore(site, owner, web, tmp_path)
     site.tasks()
     owner.open("/tools").get_by_label("A backup").set_input_files(tmp_path / "backup.json")
     owner.press("Restore…")
-    assert site.json("queue") == []
+    owner.sees("1 task added, 0 changed, 0 removed")
+    assert tasks_in(site) == []
     owner.press("Restore")
-    owner.sees("tasks.json is needed too")
-    assert json.dumps(site.json("queue")).count("failed") == 1
+    assert [one["name"] for one in tasks_in(site)] == ["mail"] and site.json("queue") == []
 
 
 def test_the_overview_refreshes_and_agrees_with_its_rows(site, owner):

@@ -8,52 +8,12 @@ import pytest
 from freezegun import freeze_time
 from werkzeug.test import Client
 
+from tests.clients import DashboardClient
 from tests.harness import PASSWORD, TOKEN, blocking_task, task, wait_until
 from tests.test_pages import host_app
 from webcron import create_app
 from webcron.tasksfile import jsonc
-from webcron.web.dashboard.form import fields_of, with_spelling_mended
-
-
-class DashboardClient:
-    def __init__(self, site, client=None, base="", **request):
-        self.client, self.base, self.request = (
-            client or Client(create_app(site.path)),
-            base,
-            request,
-        )
-
-    def get(self, path, **query):
-        return self.client.get(self.base + path, query_string=query, **self.request)
-
-    def hidden(self, name, path, /, **query):
-        return re.search(f'name="{name}" value="(.*?)"', self.get(path, **query).text)[1]
-
-    def post(self, path, query=None, **form):
-        form.setdefault("csrf_token", self.hidden("csrf_token", "/login"))
-        return self.client.post(self.base + path, data=form, query_string=query, **self.request)
-
-    def log_in(self):
-        assert self.post("/login", password=PASSWORD).status_code == 302
-        return self
-
-    def open_form(self, **query):
-        """What a browser would send back unchanged."""
-        base = html.unescape(self.hidden("base", "/edit", **query))
-        mended = with_spelling_mended(entry := json.loads(base))
-        dropped = [key for key in entry if key not in mended]
-        version = self.hidden("version", "/edit", **query)
-        return fields_of(mended) | {"base": base, "version": version, "save": "", "drop": dropped}
-
-    def edit(self, entry, **changes):
-        query = {"name": entry["name"]} if entry else {}
-        return self.post("/edit", query, **self.open_form(**query) | changes)
-
-
-@pytest.fixture
-def admin(site):
-    site.set(WEBCRON_EDIT="on")
-    return DashboardClient(site).log_in()
+from webcron.web.dashboard.form import fields_of
 
 
 def test_only_the_password_opens_it(site):
@@ -263,7 +223,7 @@ def test_what_typed_text_becomes(site, admin, changes, saved):
         ),
     ],
 )
-def test_each_broken_entry_can_be_seen_and_mended(site, admin, broken, shown, changes):
+def test_each_broken_entry_can_be_seen_and_fixed(site, admin, broken, shown, changes):
     site.tasks(task("a"), broken)
     assert "/edit?number=2" in admin.get("/").text and shown in admin.get("/edit", number=2).text
     fields = admin.open_form(number=2)

@@ -6,9 +6,9 @@ import pytest
 from freezegun import freeze_time
 
 import webcron
+from tests.clients import DashboardClient
 from tests.harness import task
 from tests.test_alerts import bodies, hook, titles
-from tests.test_dashboard import DashboardClient
 from tests.test_queue import enqueue, job
 from webcron.core import queuehealth
 
@@ -22,7 +22,7 @@ def test_five_failures_are_counted_and_only_retrying_or_cancelling_clears_them(w
     site.tasks(job(command=FIRST_FIVE_FAIL, timeout=5), notify=hook(web), budget=60)
     enqueue(site, "job", 8)
     site.tick()
-    assert titles(web)[-1] == "webcron: job failed in 5 queued runs" and '"4"' in bodies(web)[-1]
+    assert titles(web)[-1] == "job failed in 5 queued runs" and '"4"' in bodies(web)[-1]
     assert "has 5 failed runs" in site.status().problems()[0] and "card expired" in bodies(web)[-1]
     web.requests.clear()
     site.write("fine", "")
@@ -33,7 +33,7 @@ def test_five_failures_are_counted_and_only_retrying_or_cancelling_clears_them(w
     assert 'queued run "4"' in site.status().problems()[0] and titles(web) == []
     site.cli("retry", "4")
     assert site.status().problems() == [] and site.outcomes() == [("job", "ok")]
-    assert titles(web) == ["webcron: job recovered"]
+    assert titles(web) == ["job recovered"]
 
 
 def test_each_failure_reaches_a_person_and_a_stream_of_them_is_gathered(site, web):
@@ -45,7 +45,7 @@ def test_each_failure_reaches_a_person_and_a_stream_of_them_is_gathered(site, we
     assert len(titles(web)) == 4
     state = site.status().state
     queuehealth.add_due_alerts(state, time.time() + 3600)
-    assert [alert.title for alert in state.alerts] == ["webcron: job failed in 6 queued runs"]
+    assert [alert.title for alert in state.alerts] == ["job failed in 6 queued runs"]
 
 
 @pytest.mark.parametrize(

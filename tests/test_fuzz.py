@@ -8,14 +8,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import webcron
+from tests.clients import DashboardClient
 from tests.harness import DATA, Site, task
 from tests.rules.simulator import at, parse
 from tests.rules.test_parsing import ANYTHING, WORDS
-from tests.test_dashboard import DashboardClient
+from webcron.attempt.diagnosis import command_warnings
 from webcron.core import health, reconcile
-from webcron.core.models import RequestState, State
+from webcron.core.models import Definition, RequestState, State
 from webcron.store import StoreError
 from webcron.store.backup import read_backup
+from webcron.tasksfile.importers import read_jobs
 from webcron.web.dashboard.form import FIELDS
 
 EDITS = st.lists(st.tuples(st.integers(0, 9999), st.binary(max_size=3)), min_size=1, max_size=3)
@@ -27,7 +29,10 @@ NEW_KEYS = {
         ("start", "until"), st.sampled_from(["2027-03-28", "1971-01-01", "2999-12-31 24:00"])
     ),
     **dict.fromkeys(("after", "renamed_from", "lane"), st.sampled_from(["a", "b"]) | ANYTHING),
-    **dict.fromkeys(("wall_clock", "on_demand", "catch_up", "notify_on"), st.just(1) | ANYTHING),
+    **dict.fromkeys(
+        ("wall_clock", "on_demand", "catch_up", "notify_on", "expect", "fail_if", "shell"),
+        st.just(1) | ANYTHING,
+    ),
     "every": st.sampled_from(["1d", "1s", "3660d"]),
 }
 
@@ -90,3 +95,78 @@ def test_the_forms_answer_whatever_is_sent(owner, edits, fields):
         owner.post("/edit", {"name": "a"}, **form | fields),
     ]
     assert {reply.status_code for reply in replies} <= {200, 422}
+
+
+SHELL_WORDS = [
+    "a",
+    "|",
+    "||",
+    "&",
+    "'",
+    '"',
+    "$(",
+    ")",
+    "\\",
+    "%",
+    "#",
+    "sleep 9",
+    "-n",
+    "grep",
+    "\t",
+]
+CRON_WORDS = [
+    "*",
+    "?",
+    "1-7",
+    "2#1",
+    "rate(",
+    "cron(",
+    ")",
+    "@every",
+    "1h",
+    "TZ=UTC",
+    "fri-1/2",
+    "9",
+]
+
+
+@given(
+    st.lists(st.sampled_from(SHELL_WORDS), max_size=8),
+    st.lists(st.sampled_from(CRON_WORDS), max_size=7),
+)
+def test_any_line_or_schedule_is_read_or_explained(line, schedule):
+    found = read_jobs(f"0 3 * * * x {' '.join(line)}".encode(), "crontab")
+    assert found.jobs or found.notes
+    parsed = parse(task("a", cron=" ".join(schedule), command=" ".join(["x", *line])))
+    assert parsed.tasks or parsed.problems
+    for one in parsed.tasks.values():
+        assert all(command_warnings(Definition(one, {}), "/", is_upgrade=True))
+
+
+@settings(max_examples=40)
+@given(
+    st.dictionaries(
+        st.sampled_from(
+            [
+                "site",
+                "timezone",
+                "budget",
+                "stay_awake",
+                "task",
+                "state",
+                "key",
+                "id",
+                "seen",
+                "shown_at",
+                "mark",
+                "page",
+            ]
+        ),
+        WORDS | ANYTHING.map(json.dumps),
+        max_size=4,
+    )
+)
+def test_the_settings_and_the_queue_answer_whatever_is_sent(owner, fields):
+    paths = ("/settings", "/queue/retry", "/queue/undo")
+    replies = [owner.get("/queue", **fields), *(owner.post(path, **fields) for path in paths)]
+    assert {reply.status_code for reply in replies} <= {200, 302, 400, 422}

@@ -248,7 +248,7 @@ def test_the_command(site):
     assert "--base" in site.cli("import", DATA / "import/vercel.json", code=2).stderr
     assert "No jobs" in site.cli("import", site.write("empty.INI", ""), code=1).stderr
     site.path.write_text("{")
-    assert "Mend the tasks file" in site.cli("import", crontab, "--write", code=1).stderr
+    assert "Fix the tasks file" in site.cli("import", crontab, "--write", code=1).stderr
 
 
 @given(

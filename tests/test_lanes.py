@@ -95,7 +95,7 @@ def test_a_backlog_takes_turns_and_each_run_has_its_own_slot(site):
 def test_an_alert_does_not_wait_for_the_rest_of_its_pass(any_site, web):
     any_site.tasks(task("job", command="false"), blocking_task("long"), notify=hook(web))
     any_site.tick(wait=0)
-    assert wait_until(lambda: titles(web)) == ["webcron: job failed"]
+    assert wait_until(lambda: titles(web)) == ["job failed"]
     any_site.write("go", "")
     any_site.wait_for_runners()
     assert len(web.requests) == 1 and any_site.history("long")[0].outcome == "ok"

@@ -88,7 +88,7 @@ def test_a_missing_comma_is_named_by_the_log_and_by_each_command(site):
     site.path.write_text('{"tasks": [\n{"name": "a"}\n{"name": "hello"}]}')
     site.tick()
     assert "line 2, column 14" in (site.folder / ".webcron" / "webcron.log").read_text()
-    assert "line 2, column 14" in site.cli("history", "hello", code=1).stderr
+    assert "line 2, column 14" in site.cli("history", "hello", code=2).stderr
     assert "line 2, column 14" in site.cli("history").stderr
 
 

@@ -1,9 +1,11 @@
 """Faults at random moments, under bursts of hits. `make soak` is the long form."""
 
+import io
 import json
 import os
 import random
 import resource
+import shutil
 import signal
 import threading
 import time
@@ -17,7 +19,9 @@ import webcron
 from tests.harness import TOKEN, children_of, process_table, program, send, task, wait_until
 from tests.servers import Postgres
 from webcron.manage import control
+from webcron.manage.restore import Restore, back_up_site
 from webcron.store import StoreError
+from webcron.store.backup import read_backup
 from webcron.store.state import update_state
 from webcron.tasksfile import TasksFile
 
@@ -48,6 +52,8 @@ TASKS = [
     in_lane("backlog", "c", catch_up=3),
     task("counts", every="1s", call="jobs:count", timeout=2),
     in_lane("follows", "b", every=None, after="backlog"),
+    in_lane("follows-too", "main", every=None, after="follows"),
+    task("reused", on_demand=True, call="jobs:queued", reuse_process=True, lane="b"),
     in_lane(
         "queued", "c", 'echo "$WEBCRON_ARGS $WEBCRON_ATTEMPT" >> queued', every=None, on_demand=True
     ),
@@ -60,6 +66,11 @@ JOBS = f"""
         os.system({note("counts")!r})
         run.state["n"] = run.state.get("n", 0) + 1
         run.save()
+
+    def queued(run, key):
+        for name, line in (("ran", f"reused {{key}}"), ("queued", f'["{{key}}"]')):
+            with open(name, "a") as file:
+                file.write(f"{{line}} {{run.attempt}}\\n")
 """
 
 
@@ -67,12 +78,14 @@ class Faults:
     def __init__(self, site, server, postgres, seed):
         self.site, self.server, self.postgres = site, server, postgres
         self.random, self.done = random.Random(seed), Counter()
-        self.kills, self.tasks = 0, TASKS
+        self.kills, self.backup = 0, b""
+        self.tasks = [one | {"cwd": str(site.folder)} for one in TASKS]
         self.queued, self.accounted = set(), {}
 
     def inject(self):
-        weights = {self.kill_one: 60, self.kill_worker: 4, self.kill_all: 15, self.rewrite_file: 6}
+        weights = {self.kill_some: 60, self.kill_worker: 4, self.kill_all: 25, self.rewrite_file: 6}
         weights |= {self.enqueue: 25, self.stop: 4, self.rename: 4, self.deploy: 4}
+        weights |= {self.deploy_into_new_folder: 2, self.back_up: 2, self.restore: 3}
         of_database = {self.restart_database: 3, self.refuse_writes: 3}
         weights |= of_database if self.postgres else {self.fail_writes: 4}
         [fault] = self.random.choices(list(weights), list(weights.values()))
@@ -92,9 +105,32 @@ class Faults:
     def enqueue(self):
         for _ in range(self.random.randint(1, 3)):
             key, after = str(self.random.random()), self.random.choice([None, None, 0.5])
-            self.queued.add(
-                webcron.enqueue("queued", [key], key=key, after=after, tasks=self.site.path)
-            )
+            name, args = self.random.choice([("queued", [key]), ("reused", {"key": key})])
+            self.queued.add(webcron.enqueue(name, args, key=key, after=after, tasks=self.site.path))
+
+    def back_up(self):
+        with self.site.store() as store:
+            self.backup = b"".join(back_up_site(self.site.settings, store))
+
+    def restore(self):
+        if not self.backup:
+            self.back_up()
+        with self.site.store() as store:
+            restore = Restore(self.site.settings, store, io.BytesIO(self.backup), with_tasks=False)
+            [copy] = restore.apply(2)
+            replaced = read_backup(io.BytesIO(store.read(copy))).items("history")
+        self.accounted |= {one.slot: 1 + one.missed for one in replaced if one.task == "quick"}
+        self.done["restores that got the locks"] += 1
+
+    def deploy_into_new_folder(self):
+        site, old_server, old_folder = self.site, self.server, self.site.path.parent
+        (folder := site.folder / f"release-{self.done.total()}").mkdir()
+        for name in (".env", "tasks.json"):
+            shutil.copy(old_folder / name, folder)
+        site.path, self.server = folder / "tasks.json", site.gunicorn(workers=2, cwd=folder)
+        old_server.stop()
+        if old_folder != site.folder:
+            shutil.rmtree(old_folder, ignore_errors=True)
 
     def stop(self):
         control.stop(self.site.settings, "hangs", 0)
@@ -117,9 +153,9 @@ class Faults:
         send(signal.SIGKILL, *pids)
         self.kills += len(pids)
 
-    def kill_one(self):
+    def kill_some(self):
         pids = self.site.processes()
-        self.kill(self.random.sample(pids, min(1, len(pids))))
+        self.kill(self.random.sample(pids, min(self.random.choice([1, 1, 2, 4]), len(pids))))
 
     def kill_worker(self):
         self.kill(children_of(self.server.process.pid)[:1])
@@ -164,12 +200,12 @@ class Faults:
                 self.postgres.query(url, f"DELETE FROM webcron_lease WHERE holder IN ({holders})")
 
 
-def keep_hitting(server, stop):
+def keep_hitting(faults, stop):
     """In bursts, with pauses that the timer has to fill."""
     rng = random.Random(1)
     while not stop.wait(rng.choice([0.02] * 30 + [1.5])):
         with suppress(requests.RequestException):
-            server.get(f"/tick?token={TOKEN}&wait=0")
+            faults.server.get(f"/tick?token={TOKEN}&wait=0")
 
 
 @pytest.mark.parametrize("store", ["folder", "postgres"])
@@ -179,13 +215,13 @@ def test_soak(site, store, seed, release):
     program("flock")
     with ExitStack() as stack:
         postgres = stack.enter_context(Postgres()) if store == "postgres" else None
-        site.set(WEBCRON_STORE=postgres and postgres.new_database())
+        site.set(WEBCRON_STORE=postgres.new_database() if postgres else site.folder / "store")
         site.write("jobs.py", JOBS)
         site.tasks(TASKS[0], TASKS[5])
-        site.cli("tick", env=release(f"0.{2 - seed % 2}.0"))
-        site.tasks(*TASKS, **TOP)
-        faults = Faults(site, server := site.gunicorn(workers=2), postgres, seed)
-        hitter = threading.Thread(target=keep_hitting, args=(server, stop := threading.Event()))
+        site.cli("tick", env=release("0.2.0" if seed % 4 else "0.1.0"))
+        faults = Faults(site, site.gunicorn(workers=2), postgres, seed)
+        site.tasks(*faults.tasks, **TOP)
+        hitter = threading.Thread(target=keep_hitting, args=(faults, stop := threading.Event()))
         hitter.start()
         stack.callback(stop.set)
         while faults.kills < KILLS:
@@ -193,7 +229,8 @@ def test_soak(site, store, seed, release):
             faults.read_history()
             faults.expire_dead_lease()
         calm = time.time()
-        faults.enqueue()
+        for name, args in (("queued", ["last"]), ("reused", {"key": "last"})):
+            faults.queued.add(webcron.enqueue(name, args, key="last", tasks=site.path))
 
         def all_run_again():
             faults.expire_dead_lease()
@@ -210,7 +247,9 @@ def test_soak(site, store, seed, release):
         assert status.problems(setup_only=True) == status.state.all_running() == []
         assert [attempt for attempt, count in attempts.items() if count > 1] == []
         assert site.lines("overlaps") == []
-        failed = {run["key"] for run in site.json("queue") if run["state"] == "failed"}
+        failed = {
+            run["key"] for run in site.json("queue", "--state", "failed", "--tasks", site.path)
+        }
         assert {line.split('"')[1] for line in site.lines("queued")} | failed == faults.queued
         faults.read_history()
         slots = faults.accounted

@@ -9,8 +9,8 @@ from importlib.resources import files
 import pytest
 from freezegun import freeze_time
 
+from tests.clients import DashboardClient
 from tests.harness import REPO, Site, blocking_task, task
-from tests.test_dashboard import DashboardClient
 from tests.test_http import HEALTH, TICK, client_of
 from webcron.dispatch.dispatcher import Dispatcher
 from webcron.settings import Settings

@@ -66,7 +66,7 @@ class Simulator:
         return attempt.slot
 
     def titles(self):
-        return [alert.title.removeprefix("webcron: ") for alert in self.state.alerts]
+        return [alert.title for alert in self.state.alerts]
 
     def problems(self, now, level="problem", *, delivered=True):
         state = self.state.copy()

@@ -132,7 +132,7 @@ def test_a_task_that_was_away_is_healthy_and_does_not_catch_up(how):
 
 
 @pytest.mark.parametrize("mistake", [{"name": "job", "evry": "1h"}, {"nmae": "job"}])
-def test_a_broken_task_catches_up_once_mended(mistake):
+def test_a_broken_task_catches_up_once_fixed(mistake):
     simulator = Simulator(daily="02:40")
     simulator.load("01:00", parse(mistake))
     assert simulator.hit("03:00") is None

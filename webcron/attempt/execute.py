@@ -21,7 +21,7 @@ from webcron.core.alerts import MAX_OUTPUT_SHOWN
 from webcron.core.models import AttemptResult, Task, TaskState
 from webcron.core.outcomes import STOPPED
 from webcron.core.secrets import Masker, UnsetVariable, expand
-from webcron.core.text import format_duration, one_line, shorten
+from webcron.core.text import format_duration, one_line, shorten, without_colours
 from webcron.store import Store, StoreError, live
 
 MAX_OUTPUT = 8 * 1024
@@ -87,7 +87,7 @@ class Attempt:
             message = f"it left processes running in the background, which were ended: {names}"
         return replace(
             result,
-            message=shorten(mask(message), MAX_MESSAGE),
+            message=shorten(mask(without_colours(message)), MAX_MESSAGE),
             output=output,
             value=result.value and mask.in_json(result.value),
             seconds=round(time.monotonic() - began, 3),

@@ -3,7 +3,6 @@
 import hashlib
 import importlib.util
 import re
-import secrets
 import shutil
 import stat
 import subprocess
@@ -17,8 +16,12 @@ import click
 
 import webcron
 from webcron.cli.common import load_settings, print_problems
+from webcron.core.secrets import passwords_in
+from webcron.core.text import plural
 from webcron.store.files import open_private
-from webcron.tasksfile import TasksFile
+from webcron.tasksfile import TasksFile, jsonc
+from webcron.tasksfile.edit import NO_TASKS, TasksFileEditor, decode
+from webcron.tasksfile.parse import parse_file
 
 PRIVATE, PUBLIC = "webcron-private", "public_html/webcron"
 # glibc 2.17, as on CentOS 7. For the first name, pip also takes wheels for older ones.
@@ -47,21 +50,47 @@ def bundle(file: Path, python: str) -> None:
     if file.suffix.lower() != ".zip" or not file.parent.is_dir():
         raise click.BadParameter("name a .zip in a folder that exists", param_hint="FILE")
     tasks = TasksFile(load_settings().tasks)
-    parsed = tasks.parse()
+    raw = _without_samples(tasks)
+    parsed = parse_file(raw, tasks.name)
     if problems := [one.message for one in parsed.problems if one.level == "problem"]:
         print_problems(problems, [])
-        raise click.ClickException("No bundle was made: mend the tasks file first.")
+        raise click.ClickException("No bundle was made: fix the tasks file first.")
+    if any("$" not in one for one in _passwords(raw)):
+        raise click.ClickException(
+            "No bundle was made: a URL in the tasks file has a password, and a zip can be left "
+            "where anybody finds it. Write ${NAME} in its place, and set NAME in the host's .env."
+        )
     with tempfile.TemporaryDirectory() as folder:
         _install_dependencies(Path(folder), python)
         libraries = _read_folder(Path(folder))
     libraries |= _read_folder(Path(webcron.__file__).parent, "webcron/")
-    _write_zip(file, _contents(libraries, tasks.raw, python))
-    click.echo(f"Wrote {file}, for Python {python}. It holds secrets.")
+    _write_zip(file, _contents(libraries, raw, python))
+    click.echo(f"Wrote {file}, for Python {python}, with {plural(len(parsed.tasks), 'task')}.")
     click.echo(_template("README.txt").decode(), nl=False)
     click.echo(
         f"Upload the scripts that your tasks run into {PRIVATE}/, and add their variables to the "
         ".env there: neither is in the bundle."
     )
+
+
+def _without_samples(file: TasksFile) -> bytes:
+    if file.missing:
+        return NO_TASKS.encode()
+    if file.error:
+        raise click.ClickException(file.error)
+    if file.parse().options is None:
+        return file.raw
+    editor = TasksFileEditor(Path(file.path))
+    samples = jsonc.parse(Path(__file__).with_name("starter.json").read_bytes())["tasks"]
+    for index, entry in reversed(list(enumerate(editor.entries))):
+        if entry in samples:
+            editor.remove(index)
+    return editor.raw
+
+
+def _passwords(raw: bytes) -> list[str]:
+    urls = re.findall(r"""://[^\s"']+""", decode(raw)[0])
+    return [password for url in urls for password in passwords_in(url.partition("?")[0])]
 
 
 def _install_dependencies(folder: Path, python: str) -> None:
@@ -102,17 +131,15 @@ def _template(name: str) -> bytes:
 
 
 def _contents(libraries: dict[str, bytes], tasks: bytes, python: str) -> dict[str, bytes]:
-    """In the order of unpacking: the guard before the secrets, the code before what starts it."""
+    """In the order of unpacking: the guard before the tasks, the code before what starts it."""
     # Named for its contents, so that a later bundle neither mixes with it nor changes running code.
     digest = hashlib.sha256(b"".join(name.encode() + data for name, data in libraries.items()))
     lib = f"lib-{digest.hexdigest()[:8]}"
     start = _template("webcron_start.py").replace(b"@PYTHON@", python.encode())
-    env = "".join(f"WEBCRON_{name}={secrets.token_urlsafe(24)}\n" for name in ("TOKEN", "PASSWORD"))
     return {
         "webcron-README.txt": _template("README.txt"),
         f"{PRIVATE}/.htaccess": b"Require all denied\n",
         **{f"{PRIVATE}/{lib}/{name}": data for name, data in libraries.items()},
-        f"{PRIVATE}/new/.env": env.encode(),
         f"{PRIVATE}/new/tasks.json": tasks,
         f"{PRIVATE}/webcron_start.py": start.replace(b"@LIBRARIES@", lib.encode()),
         # cPanel overwrites the first with a file that loads the one named in its settings.
@@ -122,6 +149,7 @@ def _contents(libraries: dict[str, bytes], tasks: bytes, python: str) -> dict[st
         ),
         f"{PRIVATE}/tmp/restart.txt": b"",  # Passenger restarts when this file's time changes.
         f"{PUBLIC}/.htaccess": _template("public.htaccess"),
+        f"{PUBLIC}/index.html": _template("index.html"),
         f"{PUBLIC}/webcron.cgi": _template("webcron.cgi"),
     }
 

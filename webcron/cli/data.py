@@ -9,12 +9,13 @@ import click
 
 from webcron.cli.common import LOCK_TIMEOUT, load_settings, validate_base_url
 from webcron.core.text import one_line, plural
-from webcron.manage.restore import restore_site
+from webcron.manage.restore import Restore, back_up_site
 from webcron.manage.status import Status
 from webcron.store import Store, files
-from webcron.store.backup import CONTENTS, COPY_PREFIX, copy_to_file, make_backup
+from webcron.store.backup import CONTENTS, copy_to_file
 from webcron.store.base import JOURNAL, STATE
 from webcron.store.requeststate import REQUEST_STATE
+from webcron.store.restore import COPY_PREFIX
 from webcron.tasksfile import MAX_FILE_SIZE, importers
 from webcron.tasksfile.edit import TasksFileEditor
 from webcron.tasksfile.importers.result import UnreadableFile
@@ -54,7 +55,7 @@ def import_jobs(file: BinaryIO, format: str | None, base: str | None, write: boo
 @click.command()
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
 def backup(file: Path) -> None:
-    """Write all stored data to a file."""
+    """Write the tasks file and all stored data to one file."""
     settings = load_settings()
     file, own = file.resolve(), (settings.tasks.resolve(), settings.env_file.resolve())
     in_store = not settings.in_database and file.parent == Path(settings.store).resolve()
@@ -64,21 +65,23 @@ def backup(file: Path) -> None:
             f"Can't write {file}: give a name of its own, in an existing folder."
         )
     with settings.open_store() as store:
-        files.write_atomically(file, make_backup(store))
+        files.write_atomically(file, back_up_site(settings, store))
     click.echo(f"Wrote {file}. {CONTENTS}", err=True)
 
 
 @click.command()
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
-def restore(file: Path) -> None:
-    """Replace all stored data with a backup."""
+@click.option("--with-tasks", is_flag=True, help="Restore the tasks file too.")
+def restore(file: Path, with_tasks: bool) -> None:
+    """Put a backup's data in place of the stored data."""
     settings = load_settings()
     with settings.open_store() as store, _open_backup(store, file) as source:
-        notes, copies = restore_site(settings, store, source, LOCK_TIMEOUT)
-    click.echo("\n".join(notes))
+        planned = Restore(settings, store, source, with_tasks=with_tasks)
+        changes, copies = planned.changes(), planned.apply(LOCK_TIMEOUT)
+    click.echo("\n".join(["Restored.", *changes]))
     click.echo(f"The store keeps what was replaced, as {' and '.join(copies)}.")
     if len(copies) == 1:
-        click.echo(f"To go back: webcron restore {copies[0]}")
+        click.echo(f"To go back: webcron restore {'--with-tasks ' * with_tasks}{copies[0]}")
 
 
 def _open_backup(store: Store, file: Path) -> IO[bytes]:

@@ -18,7 +18,7 @@ from webcron.core.text import one_line, plural
 from webcron.dispatch.dispatcher import Dispatcher
 from webcron.manage import control, manual
 from webcron.manage.status import Status
-from webcron.manage.testalert import send_trial_alert
+from webcron.manage.testalert import send_test_alert
 from webcron.tasksfile.parse import name_of
 
 STOP_TIMEOUT = 10
@@ -99,8 +99,8 @@ def resume(name: str) -> None:
 
 @click.command("notify-test")
 def notify_test() -> None:
-    """Send a trial alert to each URL of "notify"."""
-    answers = send_trial_alert(load_settings())
-    for label, _, answer in answers:
-        click.echo(f"{label}: {answer}")
-    sys.exit(not all(has_arrived for _, has_arrived, _ in answers))
+    """Send a test alert to each URL of "notify"."""
+    answers = send_test_alert(load_settings())
+    for label, error in answers:
+        click.echo(f"{label}: {error or 'delivered'}")
+    sys.exit(any(error for _, error in answers))

@@ -21,7 +21,7 @@ from webcron.cli.common import (
 )
 from webcron.manage.status import Status
 from webcron.settings import MIN_TOKEN_LENGTH, Settings
-from webcron.store.files import open_private
+from webcron.store.files import append_lines
 from webcron.tasksfile import djangoproject
 from webcron.tasksfile.keys import TASK_KEYS
 from webcron.web.request import query_pair
@@ -35,7 +35,7 @@ def init() -> None:
     folder = settings.tasks.parent
     folder.mkdir(parents=True, exist_ok=True)
     missing = [f"WEBCRON_{name}" for name in ("TOKEN", "PASSWORD") if not settings.get(name)]
-    if _append(settings.env_file, [f"{name}={secrets.token_urlsafe(24)}" for name in missing]):
+    if append_lines(settings.env_file, [f"{name}={secrets.token_urlsafe(24)}" for name in missing]):
         click.echo(f"Added {' and '.join(missing)} to .env.")
     if settings.env_file.exists():
         settings.env_file.chmod(0o600)
@@ -50,21 +50,9 @@ def init() -> None:
     gitignore.touch()
     ignored = {line.strip("/") for line in gitignore.read_text(errors="replace").split()}
     wanted = (".env", f"{inside}/", f"{settings.tasks.name}.bak")
-    if _append(gitignore, [line for line in wanted if line.strip("/") not in ignored]):
+    if append_lines(gitignore, [line for line in wanted if line.strip("/") not in ignored]):
         click.echo("Told git to ignore .env and the store.")
     click.echo("webcron is set up. `webcron serve` starts it.")
-
-
-def _append(path: Path, lines: list[str]) -> bool:
-    if lines:
-        with open(path, "a+b", opener=open_private) as file:
-            file.seek(0)
-            old = file.read()
-            if b"\0" in old:
-                raise click.ClickException(f"{path} is not UTF-8: save it as UTF-8, and try again.")
-            gap = b"\n" if old and not old.endswith(b"\n") else b""
-            file.write(gap + "".join(f"{line}\n" for line in lines).encode())
-    return bool(lines)
 
 
 @click.command()

@@ -73,6 +73,11 @@ def check(as_json: bool) -> None:
                 change in w for w in warnings
             ):
                 click.echo(f"Note: task {quoted(name)}: {change}")
+        if not status.state.options.notify and not status.state.file_error:
+            click.echo(
+                "Note: no alerts are set up, "
+                'so a failure reaches nobody unless a monitor is watching. See "notify".'
+            )
         click.echo(f"{plural(len(good), 'task')}, {plural(len(problems), 'problem')}.")
     sys.exit(bool(problems))
 
@@ -132,7 +137,7 @@ def status_command(as_json: bool) -> None:
         verdict |= {"last_hit": last_hit and iso(last_hit), "tasks": tasks}
         print_json(verdict | {"store_since": iso(created) if created else None})
     else:
-        since = format_relative(last_hit, now) if last_hit else "never"
+        since = status.last_hit_in_words()
         click.echo(f"{'Unhealthy' if problems else 'Healthy'}. Last hit: {since}.")
         if created:
             click.echo(

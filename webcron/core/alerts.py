@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from webcron.core.due import next_due
 from webcron.core.models import (
     FAILURES,
     MANUAL,
@@ -14,8 +15,9 @@ from webcron.core.models import (
     Task,
     TaskState,
 )
+from webcron.core.schedules import After
 from webcron.core.secrets import public_url
-from webcron.core.text import format_time, plural, with_last_line
+from webcron.core.text import format_time, one_line, plural, quoted, shorten, with_last_line
 
 REPEAT_AFTER = 12 * 3600
 FLAPPING_WITHIN = 3600
@@ -31,7 +33,7 @@ _NOT_ALERTED = ("failed", "no hit", "overdue", "alerts")
 def add(state: State, subject: str, title: str, body: str, now: float, **flags: bool) -> None:
     if not state.options.notify:
         return
-    alert = replace(Alert(subject, f"webcron: {title}", body, now, now), **flags)
+    alert = replace(Alert(subject, title, body, now, now), **flags)
     queue = state.alerts = [*state.alerts, alert]
     while len(queue) > MAX_ALERTS or sum(len(one.body) for one in queue) > MAX_QUEUE_SIZE:
         # The oldest stays, because its age tells that alerts are not arriving.
@@ -87,7 +89,7 @@ def after_attempt(
         cause = with_last_line(result.message or result.outcome, result.output)
         _add_failure(state, record, attempt.attempt, cause, now, output)
     else:
-        add_report(state, task, attempt, result, now)
+        add_report(state, record, attempt, result, now)
     return record.with_failure(alert=told)
 
 
@@ -105,10 +107,33 @@ def after_retries_ended(
 def _add_failure(
     state: State, record: TaskState, attempts: int, cause: str, now: float, output: str = ""
 ) -> None:
-    name, when = record.task.name, format_time(record.last_run.started or now, record.task.timezone)
-    body = f"{name} failed at {when}, after {plural(attempts, 'attempt')}: {cause}"
-    body += f"\nURL: {public_url(record.task.url)}" if record.task.url else ""
-    add(state, name, f"{name} failed", body + output_section(output), now)
+    body = failure_body(state, record, attempts, cause, now) + output_section(output)
+    add(state, record.task.name, f"{record.task.name} failed", body, now)
+
+
+def failure_body(state: State, record: TaskState, attempts: int, cause: str, now: float) -> str:
+    when = format_time(record.last_run.started or now, record.task.timezone)
+    return (
+        f"{record.task.name} failed: {cause}{about(state, record)}\n"
+        f"Failed run: {when}, after {plural(attempts, 'attempt')}"
+    )
+
+
+def about(state: State, record: TaskState) -> str:
+    """The lines that follow an alert's cause."""
+    task, due = record.task, next_due(state, record)
+    if due is not None:
+        coming = format_time(due, task.timezone)
+    elif isinstance(task.schedule, After):
+        coming = f"when {quoted(task.schedule.task)} next succeeds"
+    else:
+        coming = "none is scheduled"
+    lines = [
+        task.url and f"URL: {public_url(task.url)}",
+        task.description and f"Description: {shorten(one_line(task.description), 300)}",
+        f"Next {'retry' if record.position.retry_at else 'run'}: {coming}",
+    ]
+    return "".join(f"\n{line}" for line in lines if line)
 
 
 def wants_report(task: Task, result: AttemptResult) -> bool:
@@ -118,16 +143,17 @@ def wants_report(task: Task, result: AttemptResult) -> bool:
 
 def add_report(
     state: State,
-    task: Task,
+    record: TaskState,
     attempt: RunningAttempt,
     result: AttemptResult,
     now: float,
     run: str = "",
 ) -> None:
     """The message for "notify_on". `run` names a queued run."""
-    if wants_report(task, result):
+    if wants_report(task := record.task, result):
         when = format_time(attempt.started, task.timezone) + (run and f", for its queued run {run}")
         body = f"{task.name} ran at {when}: {result.outcome}. {result.message}".rstrip()
+        body += about(state, record) if result.outcome in FAILURES else ""
         flags = {"is_report": True, "good_news": result.outcome not in FAILURES}
         title = f"{task.name} ran: {result.outcome}"
         add(state, task.name, title, body + output_section(result.output), now, **flags)

@@ -2,6 +2,9 @@
 
 from collections import Counter
 from typing import NamedTuple
+from urllib.parse import quote
+
+from msgspec.structs import replace
 
 from webcron.core.alerts import OUTPUT_HEADING
 from webcron.core.models import Alert
@@ -17,6 +20,21 @@ class Message(NamedTuple):
     body: str
     summary: str  # A short body with no output, for a service that refuses the whole one.
     good_news: bool
+
+
+class Origin(NamedTuple):
+    """Which site an alert comes from."""
+
+    name: str
+    address: str
+
+    def with_link(self, alert: Alert) -> Alert:
+        head, heading, output = alert.body.partition(OUTPUT_HEADING)
+        page = f"task?name={quote(alert.subject, safe='')}" if alert.subject else ""
+        link = f"\n{self.address}/{page}" if self.address else ""
+        # An alert that an earlier release queued has this prefix.
+        title = alert.title.removeprefix("webcron: ")
+        return replace(alert, title=title, body=head + link + heading + output)
 
 
 def compose(alerts: list[Alert], max_length: int) -> list[Message]:
@@ -51,14 +69,14 @@ def _message(alerts: list[Alert], max_length: int) -> Message:
     # By kind too, so that a recovery doesn't hide the failure before it.
     latest = {(alert.subject, _kind(alert)): alert for alert in alerts}.values()
     # The names come first, because a service with a small limit shows little else.
-    names = ", ".join(alert.title.removeprefix("webcron: ") for alert in latest)
+    names = ", ".join(alert.title for alert in latest)
     kinds = Counter(map(_kind, latest))
     title = ", ".join(kind.format(n, "" if n == 1 else "s") for kind, n in kinds.items())
     share = max((max_length - len(names)) // len(alerts) - 2, 100)
     body = "\n\n".join([names, *(_fit(alert.body, share) for alert in alerts)])
     summary = _summary(names, max_length)
     is_good = all(alert.good_news for alert in latest)
-    return Message(alerts, f"webcron: {title}", shorten(body, max_length), summary, is_good)
+    return Message(alerts, title, shorten(body, max_length), summary, is_good)
 
 
 def _summary(text: str, max_length: int) -> str:

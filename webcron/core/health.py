@@ -24,6 +24,7 @@ from webcron.core.schedules import After
 from webcron.core.text import format_time, plural, quoted
 
 NO_HIT = "No hit has come yet: point an uptime monitor or a page at webcron."
+_PINGER_QUESTION = "has the pinger stopped?"
 OVERRUN = 5  # An attempt that is this many seconds past its limit has lost its runner.
 START_TIMEOUT = 30
 UNDELIVERED_AFTER = 3600
@@ -74,6 +75,17 @@ def assess(
     return problems + _undelivered_alerts(state, now)
 
 
+def summarized(problems: list[Problem]) -> list[Problem]:
+    """A stopped pinger is one problem, however many tasks are overdue because of it."""
+    late = [one for one in problems if one.message.endswith(_PINGER_QUESTION)]
+    others = [one for one in problems if not one.message.endswith(_PINGER_QUESTION)]
+    if not late:
+        return problems
+    first, count = min(late, key=lambda one: one.since), len({one.task for one in late} - {None})
+    more = f" {count} tasks are overdue." if count > 1 else ""
+    return [*others, Problem("no hit", first.message + more)]
+
+
 def _file_conflict(meta: Meta, now: float) -> list[Problem]:
     if not meta.file_switches:
         return []
@@ -94,7 +106,7 @@ def _pinger_problem(state: State, requests: RequestState) -> Problem:
     if not requests.last_hit:
         return Problem("no hit", NO_HIT)
     when = format_time(requests.last_hit, state.options.timezone)
-    message = f"No hit has come since {when}: has the pinger stopped?"
+    message = f"No hit has come since {when}: {_PINGER_QUESTION}"
     return Problem("no hit", message, since=requests.last_hit + hits.stopped_after(requests))
 
 
@@ -165,9 +177,9 @@ def _overdue(
     elif hits_arrive:
         reason = 'hits arrive, but no pass has reached it. Raise "budget", or ping more often.'
     else:
-        reason = "has the pinger stopped?"
+        reason = _PINGER_QUESTION
     when = format_time(due, record.task.timezone)
-    # Right after an outage much is overdue, and it mends itself. "starved" doesn't, so it alerts.
+    # Right after an outage much is overdue, and it fixes itself. "starved" doesn't, so it alerts.
     cause = "starved" if hits_arrive and now - requests.resumed_at > late_after else "overdue"
     message = f"Task {quoted(name)} is overdue since {when}: {reason}"
     return Problem(cause, message, name, since=due + late_after)

@@ -55,6 +55,7 @@ class Task(Struct, frozen=True, omit_defaults=True):
 class Options(Struct, frozen=True, omit_defaults=True):
     """The top level of the tasks file."""
 
+    site: str = ""
     timezone: str = "UTC"
     budget: float = 20
     notify: list[str] = field(default_factory=list)
@@ -298,6 +299,7 @@ class Alert(Struct, frozen=True, omit_defaults=True):
 class Meta(Struct, omit_defaults=True):
     store_id: str = ""  # Random. A restore or a fresh start changes it.
     created: float = 0
+    copied_at: float = 0  # If it began as a backup of another store: when that backup was made.
     options: Options | None = None  # Of the last valid tasks file.
     file_digest: str = ""  # Of the tasks file as last read, valid or not.
     read_by: str = ""  # The version of webcron that read it.
@@ -497,6 +499,8 @@ class RequestState(Struct, omit_defaults=True):
     last_hit: float | None = None
     gaps: dict[int, list[float]] = field(default_factory=dict)  # The two longest of each day.
     resumed_at: float = 0  # The last hit that ended an unusually long gap.
+    address: str = ""  # The dashboard's, for links in alerts.
+    host: str = ""  # At which hits arrive. Never a loopback name.
     document_root: str = ""
     proxy_seen: float = 0
     launches: dict[str, Launch] = field(default_factory=dict)  # By lane.

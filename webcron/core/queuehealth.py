@@ -94,7 +94,7 @@ def add_due_alerts(state: State, now: float) -> None:
         told, failed = record.failure.queue_alert, state.queue.failed.get(record.id)
         if failed:
             title = f"{name} failed" + f" in {failed.count:,} queued runs" * (failed.count > 1)
-            alerts.add(state, name, title, _alert_body(record, failed), now)
+            alerts.add(state, name, title, _alert_body(state, record, failed), now)
             sent_at = [*told.sent_at, now][-ALERTS_AN_HOUR:]
             told = QueueAlertState(_failures(state, record), sent_at, awaits_recovery=True)
         else:
@@ -104,7 +104,7 @@ def add_due_alerts(state: State, now: float) -> None:
         state.tasks[name] = record.with_failure(queue_alert=told)
 
 
-def _alert_body(record: TaskState, failed: FailedRuns) -> str:
+def _alert_body(state: State, record: TaskState, failed: FailedRuns) -> str:
     last, *others = failed.newest
     lines = [with_last_line(_failure_text(record, failed), last.last_output)]
     for run in others:
@@ -112,5 +112,6 @@ def _alert_body(record: TaskState, failed: FailedRuns) -> str:
             f"Before it, {run_name(run)}: "
             f"{with_last_line(shorten(run.message, 200), run.last_output)}"
         )
+    lines[-1] += alerts.about(state, record)
     lines.append("`webcron queue` and the dashboard list the failed runs, to retry or cancel.")
     return "\n".join(lines) + alerts.output_section(last.last_output[-alerts.MAX_OUTPUT_SHOWN :])

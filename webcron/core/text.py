@@ -56,9 +56,13 @@ def one_line(text: str) -> str:
     return text if text.isprintable() else re.sub(_CONTROLS, lambda c: ascii(c[0])[1:-1], text)
 
 
+def without_colours(text: str) -> str:
+    return re.sub(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\a\x1b]*(\a|\x1b\\)|[()][0-B]|[=>78M])", "", text)
+
+
 def plain_output(text: str) -> str:
     """A task's output as a terminal would leave it: no colour codes, and no overwritten lines."""
-    text = re.sub(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\a\x1b]*(\a|\x1b\\)|[()][0-B]|[=>78M])", "", text)
+    text = without_colours(text)
     return "\n".join(one_line(line.rstrip("\r").rpartition("\r")[2]) for line in text.split("\n"))
 
 

@@ -1,12 +1,14 @@
 """Delivering alerts through Apprise: to all destinations at once, under a time limit."""
 
 import hashlib
-import logging
 import os
 import re
+import smtplib
+import socket
 import threading
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 import apprise
@@ -18,23 +20,38 @@ from webcron.attempt.messages import ask_runner
 from webcron.attempt.processgroup import ProcessGroup
 from webcron.attempt.supervisor import Supervisor
 from webcron.core import alerts
-from webcron.core.digest import compose
-from webcron.core.models import Alert
+from webcron.core.digest import Origin, compose
+from webcron.core.models import Alert, RequestState, State
 from webcron.core.secrets import UnsetVariable, expand
+from webcron.core.text import one_line
+from webcron.delivery import causes, spelling
+from webcron.store import StoreError
+from webcron.store.requeststate import read_request_state
 from webcron.store.state import StateStore
 
-# Apprise's log lines quote the URLs, which are secrets.
-logging.getLogger("apprise").propagate = False
-TRIAL_TIMEOUT = 20
+TEST_TIMEOUT = 20
 # A redirect would turn the POST into an empty GET, and its 200 would count as a delivery.
 # With a time limit of its own, Apprise sends from a small pool, where slow URLs hold up others.
-_ASSET = apprise.AppriseAsset(http_redirects=False, service_timeout=0)
+_ASSET = apprise.AppriseAsset(app_id="webcron", http_redirects=False, service_timeout=0)
 _GOOD, _BAD = apprise.NotifyType.SUCCESS, apprise.NotifyType.FAILURE
 _TEXT = apprise.NotifyFormat.TEXT
 SEVERAL_RECIPIENTS = (
     ". It has several recipients, and those that work get a copy at each try: give each its own URL"
 )
-NO_ANSWER = "the service refused or redirected the alert, or did not answer"
+
+
+class _Utf8(str):
+    """smtplib encodes a login and password as ASCII. Servers expect UTF-8 (RFC 4616)."""
+
+    def encode(self, *_: object, **__: object) -> bytes:
+        return super().encode()
+
+
+def _auth_plain(self: smtplib.SMTP, challenge: object = None) -> str:
+    return _Utf8(f"\0{self.user}\0{self.password}")
+
+
+smtplib.SMTP.auth_plain = _auth_plain  # type: ignore[method-assign]
 
 
 class Destination(NamedTuple):
@@ -44,6 +61,7 @@ class Destination(NamedTuple):
     label: str  # For messages, which must never show the URL.
     service: apprise.NotifyBase | None
     error: str = ""
+    hint: str = ""  # In case it fails.
 
     def has(self, alert: Alert) -> bool:
         # Format 1 noted a delivery for the whole entry.
@@ -53,26 +71,32 @@ class Destination(NamedTuple):
         """Why an alert didn't arrive. Apprise gives one result for all recipients of a URL."""
         # A service's length is its recipients times its tries.
         has_several = self.service and len(self.service) > 1 + self.service.retry
-        return f"{self.label}: {self.error or cause}{SEVERAL_RECIPIENTS if has_several else ''}"
+        advice = SEVERAL_RECIPIENTS if has_several else self.hint
+        return f"{self.label}: {self.error or cause}{advice}"
+
+
+# The text is the cause, if the alerts were refused.
+Report = Callable[[Destination, list[Alert], str], None]
 
 
 def destinations(entries: list[str], variables: Mapping[str, str]) -> list[Destination]:
     found = []
     for number, entry in enumerate(entries, 1):
         digest, label = hashlib.sha256(entry.encode()).hexdigest()[:12], f'"notify" entry {number}'
-        services, error = apprise.Apprise(asset=_ASSET), ""
+        services, error, urls = apprise.Apprise(asset=_ASSET), "", ""
         try:
             urls = expand(entry, variables)
             # Apprise skips whatever stands before the first URL that it recognises.
             if not (services.add(urls) and re.match(r"\s*\w+://", urls)):
-                error = (
-                    "Apprise can't read this URL; write it like mailtos://user:password@example.org"
-                )
+                error = spelling.advice(urls, is_secret=urls != entry)
         except UnsetVariable as unset:
             error = str(unset)
+        hint = f". {spelling.ESCAPE_ADVICE}" * (
+            len(services) == 1 and spelling.needs_escaping(urls)
+        )
         for index, service in enumerate(services):
             own_label = f"{label}, URL {index + 1}" if len(services) > 1 else label
-            found.append(Destination(f"{digest}/{index}", own_label, service))
+            found.append(Destination(f"{digest}/{index}", own_label, service, "", hint))
         if error:
             found.append(Destination(f"{digest}/unreadable", label, None, error))
     return found
@@ -83,22 +107,44 @@ def _prepare(service: apprise.NotifyBase, timeout: float) -> apprise.Apprise:
     service.socket_read_timeout = max(service.socket_read_timeout, timeout)
     # Mail uses this one for the whole conversation.
     service.socket_connect_timeout = max(service.socket_connect_timeout, timeout)
+    if service.user and service.password:
+        service.user, service.password = _Utf8(service.user), _Utf8(service.password)
     service.optional = False  # Or a refusal would count as a delivery.
     if service.overflow_mode == apprise.OverflowMode.UPSTREAM:
         service.overflow_mode = apprise.OverflowMode.TRUNCATE
     return apprise.Apprise(service, asset=_ASSET)
 
 
-def send_trial(target: Destination) -> tuple[str, bool, str]:
-    if target.service is None:
-        return target.label, False, target.error
-    result = _prepare(target.service, TRIAL_TIMEOUT).notify(
-        "Alerts from webcron reach you here.", "webcron: test", _GOOD, _TEXT, timeout=TRIAL_TIMEOUT
-    )
-    # Only the status code is taken from Apprise's log lines, as they can quote the URL.
-    status = re.search(r"error=(\d{3})\b", " ".join(entry.message for entry in result.logs()))
-    refusal = f"the service answered HTTP {status[1]}" if status else NO_ANSWER
-    return target.label, bool(result), "delivered" if result else refusal
+def origin_of(state: State, requests: RequestState, tasks_path: str) -> Origin:
+    machine = f"{socket.gethostname()} {os.path.dirname(tasks_path)}"
+    return Origin(state.options.site or requests.host or one_line(machine), requests.address)
+
+
+def send_test(targets: list[Destination], alert: Alert, origin: Origin) -> list[tuple[str, str]]:
+    """For each: its label, and why the alert didn't arrive. That is empty if it did."""
+    errors = {one.id: one.error or causes.TIMED_OUT for one in targets}
+    due = [origin.with_link(alert)]
+
+    def report(target: Destination, _: list[Alert], cause: str) -> None:
+        errors[target.id] = cause and cause + target.hint
+
+    # A little longer than each socket waits, because that gives the better cause.
+    deadline = time.monotonic() + TEST_TIMEOUT + 2
+    for thread in _start_sending(targets, due, origin.name, TEST_TIMEOUT, report):
+        thread.join(max(0, deadline - time.monotonic()))
+    return [(one.label, errors[one.id]) for one in targets]
+
+
+def _start_sending(
+    targets: list[Destination], due: list[Alert], site: str, timeout: float, report: Report
+) -> list[threading.Thread]:
+    threads = [
+        threading.Thread(target=_send_all, args=(one, due, site, timeout, report), daemon=True)
+        for one in targets
+    ]
+    for thread in threads:
+        thread.start()
+    return threads
 
 
 def _max_body_length(service: apprise.NotifyBase) -> int:
@@ -122,40 +168,42 @@ def _fitting_length(service: apprise.NotifyBase, due: list[Alert]) -> int:
 def deliver(
     due: list[Alert], state_store: StateStore, supervisor: Supervisor, deadline: float
 ) -> None:
-    targets = destinations(state_store.state.options.notify, os.environ)
-    place = {id(alert): index for index, alert in enumerate(due)}
+    state, requests = state_store.state, RequestState()
+    with suppress(StoreError):
+        requests = read_request_state(state_store.store)
+    state_store.store.disconnect()
+    origin = origin_of(state, requests, state.meta.file_path)
+    targets, shown = destinations(state.options.notify, os.environ), [*map(origin.with_link, due)]
+    place = {id(alert): index for index, alert in enumerate(shown)}
     due_now, timeout = list(due), max(deadline - time.time(), 0.1)
+    refusals: dict[str, str] = {}
 
     def send_to_all() -> None:
         mutex = threading.Lock()
 
-        def confirm(target: Destination, sent: list[Alert]) -> None:
+        def report(target: Destination, sent: list[Alert], cause: str) -> None:
             with mutex:
-                ask_runner(msgspec.json.encode((target.id, [place[id(alert)] for alert in sent])))
+                ask_runner(msgspec.json.encode((target.id, [place[id(a)] for a in sent], cause)))
 
-        threads = [
-            threading.Thread(target=_send_all, args=(target, due, timeout, confirm))
-            for target in targets
-        ]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
+        for thread in _start_sending(targets, shown, origin.name, timeout, report):
             thread.join()
 
-    def on_confirmation(_: ProcessGroup, line: bytes) -> bytes:
-        target_id, indexes = msgspec.json.decode(line, type=tuple[str, list[int]])
-        for index in indexes:
+    def on_report(_: ProcessGroup, line: bytes) -> bytes:
+        target_id, indexes, cause = msgspec.json.decode(line, type=tuple[str, list[int], str])
+        if cause:
+            refusals[target_id] = cause
+        for index in () if cause else indexes:
             due_now[index] = replace(due_now[index], sent_to=[*due_now[index].sent_to, target_id])
         return b""
 
     try:
-        supervisor.run(send_to_all, timeout, on_confirmation)
-        cause = NO_ANSWER
+        supervisor.run(send_to_all, timeout, on_report)
+        cause = causes.NO_ANSWER
     except OSError as error:
         cause = f"no process could be started to send it: {error.strerror}"
     tried = []
     for alert in due_now:
-        errors = (one.explain(cause) for one in targets if not one.has(alert))
+        errors = (one.explain(refusals.get(one.id, cause)) for one in targets if not one.has(alert))
         tried.append(replace(alert, error=next(errors, "")))
     state_store.update(lambda state: alerts.record_delivery(state, tried, time.time()))
 
@@ -163,8 +211,9 @@ def deliver(
 def _send_all(
     target: Destination,
     due: list[Alert],
+    site: str,
     timeout: float,
-    confirm: Callable[[Destination, list[Alert]], None],
+    report: Report,
 ) -> None:
     if (service := target.service) is None:
         return
@@ -172,6 +221,7 @@ def _send_all(
     missing = [alert for alert in due if not target.has(alert)]
     sender, length = _prepare(service, timeout), _fitting_length(service, missing)
     refused = set[str]()
+    length = max(length - len(site), 60)  # Some services put the title into the body.
     for message in compose(missing, length):
         # A recovery must not arrive before its failure.
         ready = [a for a in message.alerts if a.is_report or a.subject not in refused]
@@ -185,9 +235,10 @@ def _send_all(
                 : 1 + (may_shorten and len(one.summary) < len(one.body))
             ]
             kind = _GOOD if one.good_news else _BAD
-            is_sent = any(sender.notify(body, one.title, kind, _TEXT) for body in bodies)
+            causes.take_cause()
+            title = f"{site}: {one.title}"
+            is_sent = any(sender.notify(body, title, kind, _TEXT) for body in bodies)
             slowest = max(slowest, time.monotonic() - began)
-            if is_sent:
-                confirm(target, one.alerts)
-            else:
+            report(target, one.alerts, "" if is_sent else causes.take_cause())
+            if not is_sent:
                 refused |= {alert.subject for alert in one.alerts if not alert.is_report}

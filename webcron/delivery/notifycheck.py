@@ -24,11 +24,15 @@ def is_checked(state: State, environment: Mapping[str, str]) -> bool:
 
 def check_notify(state: State, environment: Mapping[str, str]) -> None:
     if not is_checked(state, environment):
-        from webcron.delivery.notify import destinations
-
         state.meta.notify_digest = _digest(state, environment)
-        state.meta.notify_problems = [
-            Problem("notify", f"{one.label}: {one.error}. No alert reaches it.", key=one.label)
-            for one in destinations(state.options.notify, environment)
-            if one.error
-        ]
+        state.meta.notify_problems = notify_problems(state.options.notify, environment)
+
+
+def notify_problems(entries: list[str], environment: Mapping[str, str]) -> list[Problem]:
+    from webcron.delivery.notify import destinations
+
+    return [
+        Problem("notify", f"{one.label}: {one.error}. No alert reaches it.", key=one.label)
+        for one in destinations(entries, environment)
+        if one.error
+    ]

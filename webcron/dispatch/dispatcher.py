@@ -229,7 +229,7 @@ def dispatcher_for(tasks: TasksPath) -> Dispatcher:
     names = (f"WEBCRON_{name}" for name in ("TASKS", "STORE", "BACKGROUND", "PYTHON", "TESTING"))
     key = (os.fspath(tasks or ""), working_folder(), *map(os.environ.get, names))
     dispatcher = _cached_dispatcher(*key)
-    if dispatcher.settings.errors:  # They may be mended by the next call.
+    if dispatcher.settings.errors:  # They may be fixed by the next call.
         _cached_dispatcher.cache_clear()
     return dispatcher
 

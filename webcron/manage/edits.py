@@ -22,8 +22,12 @@ def sync_tasks_file(
     def edit(state: State) -> State:
         file.sync(state, time.time())
         for name, text in (deleted_text or {}).items():
-            if name in state.tasks and state.tasks[name].is_removed:
-                state.tasks[name] = state.tasks[name].with_definition(deleted_text=text)
+            # The sync alone would keep the task if another entry has no name.
+            if (record := state.tasks.get(name)) and name not in file.parse().raw_entries:
+                removed_at = record.definition.removed_at or time.time()
+                state.tasks[name] = record.with_definition(
+                    deleted_text=text, removed_at=removed_at, broken=False
+                )
         return state
 
     with settings.open_store() as store:

@@ -1,6 +1,7 @@
 """The status that /health, the command line and the dashboard all show."""
 
 import heapq
+import math
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -11,10 +12,10 @@ from msgspec.structs import replace
 
 from webcron.attempt.diagnosis import command_warnings
 from webcron.core import chains, health
-from webcron.core.due import next_due, next_queued_start, requested_at
-from webcron.core.models import HistoryEntry, Problem, RequestState, State, TaskState
+from webcron.core.due import gap_end, next_due, next_queued_start, requested_at
+from webcron.core.models import HistoryEntry, Problem, QueuedRun, RequestState, State, TaskState
 from webcron.core.secrets import variables
-from webcron.core.text import format_duration, quoted
+from webcron.core.text import format_duration, format_relative, quoted
 from webcron.core.upkeep import run_upkeep
 from webcron.delivery.notifycheck import check_notify
 from webcron.dispatch.dispatcher import MAX_WAIT
@@ -95,6 +96,34 @@ class Status:
         )
         return chains.blocker(self.state, record, self.now) or next(in_lane, None)
 
+    def why_waiting(self, run: QueuedRun) -> str:
+        """What keeps a waiting run from starting. Empty if only its time has yet to come."""
+        record = self.state.by_id(run.task)
+        if record is None or record.is_removed:
+            return "its task is deleted: undelete it, or cancel this run"
+        other = self.waits_for(record)
+        for reason, applies in {
+            "the tasks file is missing": self.state.file_error,
+            "its task has a mistake in the tasks file": record.definition.broken,
+            "its task is paused": record.position.paused,
+            "its task is disabled": not record.task.enabled,
+            "": run.due > self.now,
+            f"it waits for {quoted(other.task.name if other else '')} to end": other,
+            'it waits for its task\'s "min_gap"': gap_end(self.state, record) > self.now,
+        }.items():
+            if applies:
+                return reason
+        return "it starts when the runs before it have ended, or at the next hit"
+
+    def last_hit_in_words(self) -> str:
+        """Not every hit is recorded, so a recent time is only an upper bound."""
+        if not (last_hit := self.requests.last_hit):
+            return "never"
+        minutes = max(2, math.ceil((self.now - last_hit) / 60))
+        if minutes <= (20 if self._settings.in_database else 2):
+            return f"within the last {minutes} minutes"
+        return f"about {format_relative(last_hit, self.now)}"
+
     def history(self, records: list[TaskState], limit: int = HISTORY_LENGTH) -> list[HistoryEntry]:
         """Each task's newest first, and under its present name."""
         with self._settings.open_store() as store:
@@ -119,7 +148,9 @@ class Status:
 
     def problems(self, *, setup_only: bool = False, with_output: bool = True) -> list[str]:
         """`setup_only` leaves out what depends on hits and runs."""
-        found = [p for p in self.current if p.cause in _SETUP_CAUSES or not setup_only]
+        found = [
+            p for p in health.summarized(self.current) if p.cause in _SETUP_CAUSES or not setup_only
+        ]
         texts = (p.text if with_output else p.message for p in found if p.level == "problem")
         return list(dict.fromkeys(texts))
 

@@ -1,20 +1,37 @@
-"""A trial alert to each "notify" URL."""
+"""A test alert, which looks like that of a real failure."""
 
-from concurrent.futures import ThreadPoolExecutor
+from msgspec.structs import replace
 
+from webcron.core import alerts
+from webcron.core.models import Alert, Definition, Position, Task, TaskState
+from webcron.core.secrets import literal
 from webcron.manage.status import Status
 from webcron.settings import Settings
 from webcron.store import StoreError
+from webcron.tasksfile import TasksFile
+
+_EXAMPLE = Task("example", description="This is a test from webcron. Nothing has failed.")
 
 
-def send_trial_alert(settings: Settings) -> list[tuple[str, bool, str]]:
-    """For each URL: its label, whether the alert arrived, and the answer."""
-    from webcron.delivery.notify import destinations, send_trial
+def send_test_alert(settings: Settings, url: str | None = None) -> list[tuple[str, str]]:
+    """To `url`, or else to each of "notify". Returns each one's label and error, if any."""
+    from webcron.delivery.notify import destinations, origin_of, send_test
 
-    state = Status(settings).state
-    if not state.options.notify:
-        raise StoreError(state.file_error or 'The tasks file has no "notify" URL: add one.')
-    with ThreadPoolExecutor(8) as pool:
-        return [
-            *pool.map(send_trial, destinations(state.options.notify, settings.read_variables()))
-        ]
+    status = Status(settings)
+    state, now = status.state, status.now
+    if not url and (parsed := TasksFile(settings.tasks).parse()).options is None:
+        raise StoreError(
+            "No test was sent. The tasks file has a mistake, so alerts still go where its last "
+            f"good version says. {parsed.problems[0].message}"
+        )
+    if not (entries := [literal(url)] if url else state.options.notify):
+        raise StoreError('The tasks file has no "notify" URL: add one.')
+    task = replace(_EXAMPLE, timezone=state.options.timezone)
+    record = TaskState(Definition(task, {}), Position(now))
+    body = alerts.failure_body(state, record, 1, "exit status 1: this is only a test", now)
+    body += alerts.output_section("The last lines that the task printed are here.")
+    return send_test(
+        destinations(entries, settings.read_variables()),
+        Alert("", "example failed (a test)", body, now, now),
+        origin_of(state, status.requests, str(settings.tasks)),
+    )

@@ -83,7 +83,9 @@ class QueuedRuns:
 
             attempt, name = run.running_attempt, run_name(run)
             self._state_store.update(
-                lambda s: alerts.add_report(s, task, attempt, result, now, name)
+                lambda s: alerts.add_report(
+                    s, s.by_id(run.task) or s.tasks[task.name], attempt, result, now, name
+                )
             )
 
     def count_due(self) -> int:

@@ -17,6 +17,10 @@ _TESTING_IS_ON = (
     "WEBCRON_TESTING is on, so page views start nothing and queued runs are lost: remove it, and "
     "restart the server."
 )
+_BUNDLE_CONFLICT = (
+    "The new bundle's tasks were not installed, because tasks.json was also edited on this host. "
+    "They are in tasks.json.from-bundle: copy what you need into tasks.json, and delete that file."
+)
 TasksPath = str | os.PathLike[str] | None
 
 
@@ -85,6 +89,8 @@ class Settings:
         folder = Path(self.store) if self.store and not self.in_database else None
         root = document_root or self.environment.get("DOCUMENT_ROOT", "")
         problems = hosts.problems(self.environment, folder, self.env_file, root)
+        if os.path.exists(f"{self.tasks}.from-bundle"):
+            problems.append(Problem("host", _BUNDLE_CONFLICT, key="bundle"))
         return problems + [Problem("host", _TESTING_IS_ON, key="testing")] * bool(self.testing)
 
     def is_testing(self) -> bool:

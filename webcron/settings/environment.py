@@ -42,7 +42,7 @@ def read_environment(env_file: Path) -> Environment:
         if isinstance(error, IsADirectoryError) or not os.path.lexists(env_file):
             return Environment(environment, [], {})
         cause = getattr(error, "strerror", "it is not text")
-        message = f".env can't be read ({cause}), so nothing runs. Mend it, and restart the server."
+        message = f".env can't be read ({cause}), so nothing runs. Fix it, and restart the server."
         return Environment(environment, [], {}, message)
     lines = list(parse_stream(io.StringIO(text, newline=None)))
     bad = [line for line in lines if _is_malformed(line)]

@@ -1,33 +1,32 @@
-"""All that a store holds as one JSON file, and back. Both directions stream."""
+"""The backup file: writing it and reading it. Both stream."""
 
-import os
+import math
 import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from typing import IO, Any, NamedTuple
 
 import msgspec
 from msgspec import Struct, convert
+from msgspec.structs import asdict
 
-from webcron.core.models import HistoryEntry, QueuedRun, QueueTotals, State
+from webcron.core.models import HistoryEntry, QueuedRun, QueueTotals, RunError, State
+from webcron.core.text import one_line, quoted, shorten
 from webcron.store import snapshot
-from webcron.store.base import HISTORY_LENGTH, JOURNAL, STATE, Store, StoreError
+from webcron.store.base import Store, StoreError
 from webcron.store.format1 import convert_format_1
 from webcron.store.jsonstream import read_members
-from webcron.store.requeststate import read_request_state, update_request_state
-from webcron.store.state import StateStore, new_store_id, replace_state
-from webcron.store.userstate import PREFIX, UserState
+from webcron.store.requeststate import read_request_state
+from webcron.store.state import StateStore
+from webcron.store.userstate import UserState
 
 CONTENTS = (
-    "It holds the tasks and settings of the tasks file as they were typed, with any password in "
-    "them, and the tasks' output and saved state. Keep it private. It holds neither .env nor the "
-    "value of any ${NAME}, and a restore doesn't rewrite the tasks file."
+    "It holds the tasks file as it was typed, with any password in it, and the tasks' output and "
+    "saved state. Keep it private. It holds neither .env nor the value of any ${NAME}."
 )
-COPY_PREFIX = "replaced-"
-MAX_COPIES = 3
 CHUNK_SIZE = 1024 * 1024
+LAST_TIME = 253_402_300_800  # The end of the year 9999.
 
 
 class _UserStateItem(Struct):
@@ -35,19 +34,27 @@ class _UserStateItem(Struct):
     json: str
 
 
-def make_backup(store: Store) -> Iterator[bytes]:
+def make_backup(store: Store, tasks_file: str | None) -> Iterator[bytes]:
     """Takes no lock. The state is read now, and the rest while the chunks are consumed."""
     state_store = StateStore(store)
     state, format = state_store.state, state_store.format
     # In the store's own format, so that the release which wrote it can restore it.
     if format == 1:
-        return _chunks(_lines(store, format, state_store.snapshot_raw or b"", State()))
-    return _chunks(_lines(store, format, snapshot.encode(state, 0, format), state))
+        return _chunks(_lines(store, format, state_store.snapshot_raw or b"", State(), tasks_file))
+    return _chunks(_lines(store, format, snapshot.encode(state, 0, format), state, tasks_file))
 
 
-def _lines(store: Store, format: int, raw_state: bytes, state: State) -> Iterator[bytes]:
+def make_backup_without_state(store: Store, tasks_file: str | None) -> Iterator[bytes]:
+    empty = snapshot.encode(State(), 0)
+    return _chunks(_lines(store, snapshot.FORMAT, empty, State(), tasks_file))
+
+
+def _lines(
+    store: Store, format: int, raw_state: bytes, state: State, tasks_file: str | None
+) -> Iterator[bytes]:
     last_hit = msgspec.json.encode(read_request_state(store).last_hit)
     yield b'{"webcron_backup":%d,"about":"%s",' % (format, CONTENTS.encode())
+    yield b'"made_at":%r,"tasks_file":%s,' % (time.time(), msgspec.json.encode(tasks_file))
     yield b'"last_hit":%s,\n"state":%s' % (last_hit, raw_state)
     user_state = UserState(store, state.meta.store_id)
     saved = (
@@ -80,121 +87,84 @@ def _chunks(pieces: Iterator[bytes]) -> Iterator[bytes]:
     yield bytes(buffer)
 
 
-def restore_backup(store: Store, file: IO[bytes], lock_timeout: float) -> list[str]:
-    """Returns the names of the documents that keep what was replaced."""
-    state, old_user_state, last_hit = read_backup(file)
-    _lock_all_lanes(store, state, lock_timeout)
-    store.restrict_access()
-    copies = _copy_present_data(store)
-    # The next pass must read the tasks file, which may differ from the tasks in the backup.
-    state.meta.store_id, state.meta.file_digest = new_store_id(), "restored"
-    # A task that ran during the backup, such as the backup's own, has not failed.
-    state.tasks = {name: task.with_last_run(running=None) for name, task in state.tasks.items()}
-    user_state = UserState(store, state.meta.store_id)
-    for task, text in old_user_state.items():
-        user_state.write(task, text)
-    for item in _items(file, "user_state"):
-        user_state.write(item["task"], item["json"])
-    replace_state(store, state)
-    store.replace_history(
-        _numbered(convert(item, HistoryEntry) for item in _items(file, "history"))
-    )
-    queued = (convert(item, QueuedRun) for item in _items(file, "queue"))
-    if store.has_queue() or next(_items(file, "queue"), None):
-        store.open_queue().replace_all(
-            queued, (convert(item, QueueTotals) for item in _items(file, "queue_totals"))
-        )
-    update_request_state(store, lambda r: setattr(r, "last_hit", r.last_hit or last_hit))
-    user_state.delete_stale()
-    _prune_copies(store)
-    return copies
+_ITEM_TYPES: dict[str, Any] = {
+    "history": HistoryEntry,
+    "user_state": _UserStateItem,
+    "queue": QueuedRun,
+    "queue_totals": QueueTotals,
+}
 
 
 class Backup(NamedTuple):
+    file: IO[bytes]
     state: State
     old_user_state: dict[str | None, str]  # Format 1 holds it inside the state.
     last_hit: float | None
+    made_at: float
+    tasks_file: str | None  # Backups of 0.1.0 and 0.2.0 have none.
+    counts: Counter[str]  # Of the items in each list. For the queue, of those that have not ended.
+
+    def items(self, wanted: str) -> Iterator[Any]:
+        members = read_members(self.file)
+        return (convert(item, _ITEM_TYPES[key]) for key, item in members if key == wanted)
 
 
 def read_backup(file: IO[bytes]) -> Backup:
     """Checks all of the file."""
+    head: dict[str, Any] = {}
+    seen, counts, place = Counter[str](), Counter[str](), ""
     try:
-        return _validate(file)
-    except (*snapshot.DAMAGE_ERRORS, StoreError):
+        for key, value in read_members(file):
+            seen[key] += 1
+            place = f"{quoted(key)}, item {seen[key]}" if key in _ITEM_TYPES else quoted(key)
+            _check_numbers(value)
+            if key in _ITEM_TYPES:
+                counts[key] += _check_item(convert(value, _ITEM_TYPES[key]))
+            else:
+                head[key] = value
+            place = ""
+        if head["webcron_backup"] > snapshot.FORMAT:
+            raise ValueError
+        raw, place = msgspec.json.encode(head["state"]), '"state"'
+        saved = snapshot.decode(raw)
+        user_state, place = convert_format_1(raw).user_state if saved.format == 1 else {}, ""
+        last_hit = convert(head["last_hit"], float | None)
+        made_at = convert(head.get("made_at", last_hit or 1), float)
+        tasks_file = convert(head.get("tasks_file"), str | None)
+        msgspec.json.encode(tasks_file)
+    except (*snapshot.DAMAGE_ERRORS, StoreError) as error:
+        cause = "This is not a whole backup, or it is from a newer webcron"
+        if place and not isinstance(error, StoreError):
+            cause = f"This backup has a mistake in {place}: {shorten(one_line(str(error)), 200)}"
         raise StoreError(
-            "This is not a whole backup, or it is from a newer webcron. Nothing was changed. "
+            f"{cause}. Nothing was changed. "
             "Give a file that `webcron backup` or the dashboard wrote."
         ) from None
+    return Backup(file, saved.state, user_state, last_hit, made_at, tasks_file, counts)
 
 
-def _validate(file: IO[bytes]) -> Backup:
-    item_types: dict[str, Any] = {
-        "history": HistoryEntry,
-        "user_state": _UserStateItem,
-        "queue": QueuedRun,
-        "queue_totals": QueueTotals,
-    }
-    head = {}
-    for key, value in read_members(file):
-        if key in item_types:
-            msgspec.json.encode(convert(value, item_types[key]))
-        else:
-            head[key] = value
-    if head["webcron_backup"] > snapshot.FORMAT:
-        raise ValueError
-    raw = msgspec.json.encode(head["state"])
-    saved = snapshot.decode(raw)
-    user_state = convert_format_1(raw).user_state if saved.format == 1 else {}
-    return Backup(saved.state, user_state, convert(head["last_hit"], float | None))
+def _check_numbers(value: Any, key: str = "") -> None:
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError(f"{quoted(key)} is not a number")
+    if isinstance(value, dict | list):
+        for name, inner in value.items() if isinstance(value, dict) else ((key, v) for v in value):
+            _check_numbers(inner, name)
 
 
-def _items(file: IO[bytes], wanted: str) -> Iterator[Any]:
-    return (item for key, item in read_members(file) if key == wanted)
-
-
-def _numbered(entries: Iterator[HistoryEntry]) -> Iterator[tuple[int, HistoryEntry]]:
-    counts: Counter[str] = Counter()
-    for entry in entries:
-        if counts[entry.task] < HISTORY_LENGTH:
-            yield counts[entry.task], entry
-        counts[entry.task] += 1
-
-
-def _lock_all_lanes(store: Store, restored: State, timeout: float) -> None:
-    lanes = restored.lanes()
-    with suppress(StoreError):
-        lanes |= StateStore(store).state.lanes()
-    store.wait_for_locks(lanes, timeout)
-
-
-def _copy_present_data(store: Store) -> list[str]:
-    now = time.time()
-    when = time.strftime("%Y%m%d-%H%M%S", time.gmtime(now))
-    stem = f"{COPY_PREFIX}{when}-{int(now % 1 * 1000):03}{os.urandom(1).hex()}"
-    try:
-        documents: dict[str, Iterable[bytes]] = {f"{stem}.json": make_backup(store)}
-    except StoreError:
-        history_only = _lines(store, snapshot.FORMAT, snapshot.encode(State(), 0), State())
-        documents = {
-            f"{stem}.json": _chunks(history_only),
-            f"{stem}.damaged": [store.read(STATE) or b""],
-            f"{stem}.journal": [store.read(JOURNAL) or b""],
-            # Without the state, their tasks' names are unknown. Each line is one task's JSON.
-            f"{stem}.user-state": (
-                (store.read(n) or b"") + b"\n" for n in store.list_documents(PREFIX)
-            ),
-        }
-    for name, chunks in documents.items():
-        store.write(name, chunks)
-    return list(documents)
-
-
-def _prune_copies(store: Store) -> None:
-    names = store.list_documents(COPY_PREFIX)
-    newest = sorted({name.partition(".")[0] for name in names})[-MAX_COPIES:]
-    for name in names:
-        if name.partition(".")[0] not in newest:
-            store.delete(name)
+def _check_item(item: Struct) -> bool:
+    """Refuses what a store or a page could not take. Returns whether the item counts."""
+    msgspec.json.encode(item)
+    is_row = isinstance(item, QueuedRun | QueueTotals)
+    for name, value in asdict(item).items():
+        limit = 2**31 if isinstance(value, int) and name != "id" else LAST_TIME
+        if (is_row or name == "started") and isinstance(value, int | float) and abs(value) >= limit:
+            raise ValueError(f"{quoted(name)} is too large")
+        if (is_row or name == "task") and isinstance(value, str) and "\0" in value:
+            raise ValueError(f"{quoted(name)} has a null character")
+    if isinstance(item, QueuedRun):
+        msgspec.json.decode(item.args, type=dict)
+        msgspec.json.decode(item.errors, type=list[RunError])
+    return not isinstance(item, QueuedRun) or item.state not in ("done", "cancelled")
 
 
 def copy_to_file(chunks: Iterable[bytes]) -> IO[bytes]:

@@ -86,3 +86,16 @@ def locked(path: AnyPath, timeout: float = LOCK_TIMEOUT) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
+
+
+def append_lines(path: AnyPath, lines: list[str]) -> bool:
+    """Returns whether there were any. A new file is private."""
+    if lines:
+        with open(path, "a+b", opener=open_private) as file:
+            file.seek(0)
+            old = file.read()
+            if b"\0" in old:
+                raise OSError(0, "it is not UTF-8: save it as UTF-8, and try again", path)
+            gap = b"\n" if old and not old.endswith(b"\n") else b""
+            file.write(gap + "".join(f"{line}\n" for line in lines).encode())
+    return bool(lines)

@@ -74,11 +74,12 @@ class RunFilter(Struct, frozen=True):
     task: str | None = None  # Its id.
     key: str | None = None
     id: int | None = None
+    queued_by: float | None = None
 
     def sql(self) -> tuple[str, dict[str, object]]:
         values = {name: value for name, value in asdict(self).items() if value is not None}
         states = {f"state{n}": state for n, state in enumerate(values.pop("states"))}
-        tests = [f"{name} = :{name}" for name in values]
+        tests = ["queued_at <= :queued_by" if n == "queued_by" else f"{n} = :{n}" for n in values]
         tests += [f"state IN (:{', :'.join(states)})"] if states else []
         return " AND ".join(tests) or "true", values | states
 

@@ -8,6 +8,7 @@ from typing import TypeVar
 import msgspec
 
 from webcron.core import wake
+from webcron.core.address import note_hit
 from webcron.core.hits import add_hit
 from webcron.core.models import Launch, Release, RequestState
 from webcron.store.base import Store
@@ -22,6 +23,7 @@ class RequestInfo(msgspec.Struct, frozen=True):
 
     document_root: str = ""
     behind_proxy: bool = False
+    address: str = ""  # Only of a request that has the token.
 
 
 def _decode(raw: bytes | None) -> RequestState:
@@ -57,6 +59,7 @@ def record_hit(store: Store, request: RequestInfo, release: Release, now: float)
         if request.behind_proxy and not 0 <= now - requests.proxy_seen < RECORD_HITS_EVERY:
             requests.proxy_seen = now
         wake.note_release(requests, release, now)
+        note_hit(requests, request.address)
         requests.document_root = request.document_root or requests.document_root
         return requests
 

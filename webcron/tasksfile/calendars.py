@@ -31,8 +31,6 @@ def parse_schedule(kind: str, keys: dict[str, Any]) -> ParsedSchedule:
     if kind == "on_demand":
         return ParsedSchedule(OnDemand(), "On demand: by hand, or from the queue")
     start, until = keys.get("start"), keys.get("until")
-    if start and until and until < start:
-        raise ValueError('its "until" is before its "start", so it would never run')
     schedule, text, warning = _every(keys) if kind == "every" else _cron(kind, keys)
     text += f" from {format_time(start, zone)}" if start else ""
     text += f" until {format_time(until, zone)}" if until else ""

@@ -79,9 +79,14 @@ class TasksFileEditor:
         self.version = file.digest
         self.parsed = parse_file(NO_TASKS.encode(), path.name) if file.missing else file.parse()
         if self.parsed.options is None:
-            raise EditRefused(f"Mend the tasks file first. {self.parsed.problems[0].message}")
-        self.zone = self.parsed.options.timezone
+            raise EditRefused(f"Fix the tasks file first. {self.parsed.problems[0].message}")
+        self.options = self.parsed.options
+        self.zone = self.options.timezone
         self._text, self._encoding = decode(file.raw or NO_TASKS.encode())
+
+    @property
+    def top(self) -> dict[str, Any]:
+        return dict(jsonc.parse(self._text))
 
     @property
     def entries(self) -> list[Any]:
@@ -152,8 +157,12 @@ class TasksFileEditor:
                 return
             self._text = members.without(item)
 
+    @property
+    def raw(self) -> bytes:
+        return self._text.encode(self._encoding)
+
     def save(self) -> None:
-        raw = self._text.encode(self._encoding)
+        raw = self.raw
         if (parsed := parse_file(raw, self._file.name)).options is None:
             raise EditRefused(f"The tasks file was not saved. {parsed.problems[0].message}")
         save_file(self._file, raw)

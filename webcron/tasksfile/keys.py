@@ -228,8 +228,11 @@ _Flag = bool | int | str
 
 TOP_KEYS = {
     "tasks": Key(list[Any], _unchanged, "The tasks.", '[{"name": "backup", ...}]'),
+    "site": Key(str | int, _name, "The name that each alert begins with.", '"Shop"'),
     "timezone": Key(str, values.zone, "The zone of all tasks. Default: UTC.", '"Europe/Madrid"'),
-    "budget": Key(Duration, _duration(0.001), "A pass starts no task after this.", '"20s"'),
+    "budget": Key(
+        Duration, _duration(0.001), "A hit starts no further task after this long.", '"20s"'
+    ),
     "notify": Key(str | list[str], _notify, "Apprise URLs for alerts.", '["${ALERT_URL}"]'),
     "late_after": Key(Duration, _duration(0), "A task this overdue is unhealthy.", '"1h"'),
     "stay_awake": Key(

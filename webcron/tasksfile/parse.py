@@ -1,5 +1,6 @@
 """Parsing and validating a tasks file. A mistake in one task affects that task alone."""
 
+import math
 import re
 from collections import Counter
 from difflib import get_close_matches
@@ -159,6 +160,8 @@ def parse_task(entry: object, file_zone: str) -> tuple[Task | None, Diagnostics]
         except ValueError as error:
             is_bound = key != "once"
             diagnostics.problems[key] = (is_bound and daily_hours_advice(entry, key)) or str(error)
+    if found.get("until", math.inf) < found.get("start", -math.inf):
+        diagnostics.problems["until"] = 'it is before "start", so the task would never run'
     if kind := next((key for key in SCHEDULES if key in found and key in present), None):
         try:
             found["schedule"], found["schedule_text"], warning = parse_schedule(kind, found)

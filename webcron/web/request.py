@@ -17,11 +17,27 @@ def visitor_address(environ: WSGIEnvironment, proxies: int) -> str:
     return str(forwarded or environ.get("REMOTE_ADDR", ""))
 
 
-def request_info(environ: WSGIEnvironment) -> RequestInfo:
+def own_address(environ: WSGIEnvironment, proxies: int) -> str:
+    """The URL at which webcron is mounted, with no last slash. Empty if the host is malformed."""
+
+    def forwarded(name: str) -> str:
+        return str(environ.get(f"HTTP_X_FORWARDED_{name}", "")).rpartition(",")[2].strip()
+
+    host = (proxies and forwarded("HOST")) or environ.get("HTTP_HOST", "")
+    if not re.fullmatch(r"([A-Za-z0-9_.-]{1,253}|\[[0-9a-fA-F:.]+\])(:\d{1,5})?", host):
+        return ""
+    is_secure = "https" in (environ.get("wsgi.url_scheme"), forwarded("PROTO"))
+    path = environ.get("SCRIPT_NAME", "")
+    if proxies and (prefix := forwarded("PREFIX").strip("/")):
+        path = f"/{prefix}{environ.get('webcron.prefix', '')}"
+    return f"http{'s' * is_secure}://{host}{quote(path[:200].rstrip('/'), encoding='latin-1')}"
+
+
+def request_info(environ: WSGIEnvironment, address: str = "") -> RequestInfo:
     # The host app may have put the visitor's address in place already, with ProxyFix.
     forwarded = environ.get("HTTP_X_FORWARDED_FOR")
     is_proxied = bool(forwarded and (environ.get("REMOTE_ADDR") or "?") not in forwarded)
-    return RequestInfo(environ.get("DOCUMENT_ROOT", ""), is_proxied)
+    return RequestInfo(environ.get("DOCUMENT_ROOT", ""), is_proxied, address)
 
 
 def parse_query(environ: WSGIEnvironment) -> dict[str, str]:

@@ -7,8 +7,10 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 import msgspec
 
+from webcron.core.address import public_host
 from webcron.core.text import FLAG_WORDS, utf8
 from webcron.dispatch.dispatcher import DEFAULT_WAIT, MAX_WAIT, Dispatcher
+from webcron.dispatch.duecache import DueCache
 from webcron.dispatch.launch import Reply
 from webcron.dispatch.pageviews import PageViews
 from webcron.manage.status import Status
@@ -16,6 +18,7 @@ from webcron.settings import MIN_TOKEN_LENGTH
 from webcron.web.request import (
     has_token,
     matches,
+    own_address,
     parse_query,
     query_pair,
     request_info,
@@ -65,12 +68,16 @@ class Routes:
         self._page_key = utf8(dispatcher.settings.page_key or "")
         self._page_views = PageViews(dispatcher)
         self._usual_query = query_pair("token", dispatcher.settings.token or "").encode()
+        self._awaits_address = bool(self._token)
+        self._loopback_hosts: object = None
         self._is_checking = False
         self._overlapped_at = 0.0
         self._shared_check = 0.0, 0.0  # When it was made, and until when nothing is due.
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         path = environ.get("PATH_INFO", "").strip("/")
+        if self._awaits_address and path == "tick":
+            self._look_for_address(environ)
         if path == "tick" and self._is_usual_hit(environ) and self._is_idle():
             status, headers, body = _IDLE
         elif path in ("tick", "health"):
@@ -88,6 +95,17 @@ class Routes:
         if source != "middleware" or not self._settings.is_testing():
             address = visitor_address(environ, self._settings.proxies)
             self._page_views.hit(source, request_info(environ), address)
+
+    def _look_for_address(self, environ: WSGIEnvironment) -> None:
+        """An idle hit records nothing, so the first that names the site must not count as idle."""
+        hosts = environ.get("HTTP_HOST"), environ.get("HTTP_X_FORWARDED_HOST")
+        if hosts == self._loopback_hosts:
+            return
+        if not public_host(own_address(environ, self._settings.proxies)):
+            self._loopback_hosts = hosts
+        elif has_token(self._token, parse_query(environ).get("token", ""), environ):
+            self._awaits_address, self._shared_check = False, (0.0, 0.0)
+            self._dispatcher.cache = DueCache()
 
     def _is_usual_hit(self, environ: WSGIEnvironment) -> bool:
         """The URL that webcron gives for a monitor. It needs no parsing."""
@@ -148,7 +166,8 @@ class Routes:
             cached = self._dispatcher.cache.due.problems if strict else ()
             problems = [message for since, message in cached if since <= time.time()]
             return _json(503, Reply("idle", problems=problems).as_dict()) if problems else _IDLE
-        reply = self._dispatcher.hit("tick", wait, request_info(environ))
+        address = own_address(environ, self._settings.proxies)
+        reply = self._dispatcher.hit("tick", wait, request_info(environ, address))
         if strict and not reply.error:
             reply.problems = Status(self._settings).problems(with_output=False)
         return _json(503 if reply.error or reply.problems else 200, reply.as_dict())

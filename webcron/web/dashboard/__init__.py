@@ -7,6 +7,7 @@ from flask import Flask, Request, Response, g, render_template
 from werkzeug.exceptions import HTTPException, RequestEntityTooLarge
 from werkzeug.middleware.proxy_fix import ProxyFix
 
+import webcron
 from webcron.core import text
 from webcron.manage.control import NoSuchTask
 from webcron.settings import Settings
@@ -14,6 +15,7 @@ from webcron.store import StoreError
 from webcron.tasksfile import MAX_FILE_SIZE
 from webcron.tasksfile.edit import EditRefused
 from webcron.web.dashboard import auth, editor, filetext, importing, queue, tools, views
+from webcron.web.dashboard import settings as settings_page
 
 _HEADERS = {
     "Cache-Control": "no-store",
@@ -47,6 +49,7 @@ def dashboard_app(settings: Settings) -> Flask:
     app.jinja_env.trim_blocks = app.jinja_env.lstrip_blocks = True
     for function in (*_FILTERS, text.iso, text.plural, text.plain_output):
         app.add_template_filter(function)
+    app.jinja_env.globals["webcron_version"] = webcron.__version__
     if settings.proxies:
         # Proxies append to X-Forwarded-For, but commonly replace the others.
         inner = _keep_own_prefix(app.wsgi_app)
@@ -65,7 +68,7 @@ def dashboard_app(settings: Settings) -> Flask:
     for kind in (HTTPException, *_ERROR_CODES):
         app.register_error_handler(kind, _show_error)
     auth.install(app, settings)
-    for module in (views, editor, filetext, queue, importing, tools):
+    for module in (views, editor, filetext, queue, importing, tools, settings_page):
         app.register_blueprint(module.blueprint)
     return app
 

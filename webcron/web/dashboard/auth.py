@@ -13,11 +13,13 @@ from flask_wtf import CSRFProtect
 from flask_wtf.csrf import CSRFError
 
 from webcron.core import ratelimit
+from webcron.core.address import note_login
 from webcron.core.models import RequestState
 from webcron.core.text import format_duration, utf8
 from webcron.settings import MIN_PASSWORD_LENGTH, Settings
 from webcron.store import StoreError
 from webcron.store.requeststate import read_request_state, update_request_state
+from webcron.web.request import own_address
 
 SESSION_SECONDS, RENEW_SESSION_AFTER = 7 * 86400, 3600
 MAX_SESSIONS = 100
@@ -141,6 +143,7 @@ def _is_logged_in() -> bool:
 def _start_session(requests: RequestState, address: str, old_key: str) -> None:
     requests.sessions.pop(old_key, None)
     ratelimit.clear_guesses(requests, address)
+    note_login(requests, own_address(request.environ, g.settings.proxies))
     newest = sorted(requests.sessions.items(), key=lambda pair: pair[1])[1 - MAX_SESSIONS :]
     requests.sessions = dict(newest) | {_session_key(): time.time()}
 

@@ -17,7 +17,7 @@ from webcron.store import StoreError
 from webcron.tasksfile import jsonc
 from webcron.tasksfile.edit import EditRefused, FileChanged, TasksFileEditor, to_json
 from webcron.tasksfile.keys import CHOICES, PARENT_KEYS, SCHEDULES, TASK_KEYS
-from webcron.tasksfile.parse import chain_problem, name_of, parse_task
+from webcron.tasksfile.parse import MAX_LANES, chain_problem, name_of, parse_task
 from webcron.web.dashboard import form
 from webcron.web.dashboard.views import SLOTS, back_to_task
 
@@ -81,11 +81,11 @@ def _open_form() -> ResponseReturnValue:
     # The form can't show an entry that is not an object, or both values of a repeated key.
     if not isinstance(base, dict) or jsonc.repeated_keys(base, deep=True):
         return redirect(url_for("filetext.edit"))
-    mended = form.with_spelling_mended(base)
-    page = Page(form.fields_of(mended), base, editor.version, editor.zone)
-    page.dropped = [key for key in base if key not in mended]
+    fixed = form.with_spelling_fixed(base)
+    page = Page(form.fields_of(fixed), base, editor.version, editor.zone)
+    page.dropped = [key for key in base if key not in fixed]
     if index is not None:
-        page.errors = _problems(editor, index, mended, page.fields)
+        page.errors = _problems(editor, index, fixed, page.fields)
     return _render(page)
 
 
@@ -130,8 +130,7 @@ def _check_and_save(page: Page) -> ResponseReturnValue | None:
         return None
     if conflicts:
         page.errors = {
-            key: f"the file now has: {form.shown(present.get(key)) or 'nothing'}"
-            for key in conflicts
+            key: f"the file now has: {form.other_version(present, key)}" for key in conflicts
         }
         page.base, page.fields, page.version = present, form.fields_of(entry), editor.version
         page.question = "Someone else has changed the marked values too. Save again to keep yours."
@@ -194,6 +193,13 @@ def _problems(
             errors[chosen] = "it is needed"
     others = [one for place, one in enumerate(editor.entries) if place != index]
     leaders = {str(name_of(one)): name_of(one, "after") for one in others if name_of(one)}
+    old_name = None if index is None else name_of(editor.entries[index])
+    if old_name and old_name not in leaders:  # Its followers go along with a new name.
+        leaders = {one: name if leader == old_name else leader for one, leader in leaders.items()}
+    lanes = {one.lane for key, one in editor.parsed.tasks.items() if key != old_name}
+    task = parse_task(entry, editor.zone)[0]
+    if task and len(lanes | {task.lane}) > MAX_LANES:
+        errors["lane"] = f"a file may have {MAX_LANES} lanes: use one of {', '.join(sorted(lanes))}"
     if name in leaders:
         errors["name"] = "another task has this name"
     elif name and (problem := chain_problem(name, leaders | {name: name_of(entry, "after")})):
@@ -211,6 +217,11 @@ def _render(page: Page) -> str:
         other_keys=form.other_keys(page.base),
         warnings=parse_task(entry, page.zone)[1].warnings,
         keys=TASK_KEYS,
+        visible=[
+            key
+            for key in form.FIELDS
+            if form.applies(key, page.fields) or key in ("start", "until")
+        ],
         days=form.DAYS,
         parent_keys=PARENT_KEYS,
         choices=CHOICES,
@@ -260,9 +271,10 @@ def delete() -> ResponseReturnValue:
 
 
 def _after_delete(name: str | None) -> ResponseReturnValue:
-    if name in Status(g.settings).state.tasks:
+    record = Status(g.settings).state.tasks.get(name or "")
+    if record and record.is_removed:
         return back_to_task(name or "", "Deleted. Its definition and history are kept for 30 days.")
-    flash("Deleted.")
+    flash("That entry is deleted." + " Another has the same name, and stays." * bool(record))
     return redirect(url_for("views.overview"))
 
 

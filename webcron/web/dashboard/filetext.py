@@ -8,7 +8,9 @@ from typing import Any
 
 from flask import Blueprint, flash, g, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
+from msgspec.structs import replace
 
+from webcron.delivery.notifycheck import notify_problems
 from webcron.manage import edits
 from webcron.store import StoreError
 from webcron.tasksfile import LAST_GOOD_FILE, TasksFile
@@ -43,6 +45,10 @@ def edit() -> ResponseReturnValue:
     text = _with_plain_line_ends(request.form.get("text", loaded))
     raw = text.replace("\n", "\r\n" if "\r\n" in on_disk else "\n").encode(encoding, "replace")
     parsed = parse_file(raw, file.name)
+    if parsed.options and parsed.options.notify:
+        with suppress(StoreError):
+            found = notify_problems(parsed.options.notify, g.settings.read_variables())
+            parsed.problems += [replace(problem, key="notify") for problem in found]
     has_problems = any(problem.level == "problem" for problem in parsed.problems)
     page: dict[str, Any] = {"error": "" if file.missing else file.error}
     is_saving = "save" in request.form or "force" in request.form
@@ -76,7 +82,7 @@ def edit() -> ResponseReturnValue:
 
 
 def _save(file: TasksFile, raw: bytes) -> None:
-    # A damaged store must not stand in the way of mending the file.
+    # A damaged store must not stand in the way of fixing the file.
     with suppress(StoreError):
         edits.sync_tasks_file(g.settings)
     if TasksFile(file.path).raw != raw:

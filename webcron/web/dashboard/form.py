@@ -1,10 +1,12 @@
 """Converting between a task as it is written in the file and the fields of the form."""
 
+import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from webcron.core.text import quoted
 from webcron.tasksfile import jsonc
 from webcron.tasksfile.cron import weekdays_in
 from webcron.tasksfile.edit import to_json
@@ -53,7 +55,7 @@ def shown(value: Any) -> str:
     return (value or "") if value is None or isinstance(value, str) else to_json(value)
 
 
-def _applies(key: str, fields: Mapping[str, str]) -> bool:
+def applies(key: str, fields: Mapping[str, str]) -> bool:
     """Whether the form shows this key, given the kinds of schedule and action that are chosen."""
     kinds = PARENT_KEYS.get(key, (key,))
     return kinds[0] not in SCHEDULES + ACTIONS or any(fields.get(g) in kinds for g in CHOICES)
@@ -62,18 +64,18 @@ def _applies(key: str, fields: Mapping[str, str]) -> bool:
 def other_keys(entry: Mapping[str, Any]) -> dict[str, str]:
     """The keys that no field shows, with their values. They go only if the person says so."""
     fields = fields_of(entry)
-    hidden = (key for key in entry if key not in TASK_KEYS or not _applies(key, fields))
+    hidden = (key for key in entry if key not in TASK_KEYS or not applies(key, fields))
     return {key: shown(entry[key]) for key in hidden if entry[key] is not None}
 
 
-def with_spelling_mended(entry: Mapping[str, Any]) -> dict[str, Any]:
+def with_spelling_fixed(entry: Mapping[str, Any]) -> dict[str, Any]:
     """A misspelt key's value goes into the field that was meant, if that is empty."""
-    mended = dict(entry)
+    fixed = dict(entry)
     for key in entry:
         meant = similar_key(key) if is_unknown(key, TASK_KEYS) else None
-        if meant in TASK_KEYS and meant not in mended and meant not in CHECKBOXES:
-            mended[str(meant)] = mended.pop(key)
-    return mended
+        if meant in TASK_KEYS and meant not in fixed and meant not in CHECKBOXES:
+            fixed[str(meant)] = fixed.pop(key)
+    return fixed
 
 
 def entry_of(
@@ -84,14 +86,22 @@ def entry_of(
     before, errors = fields_of(old), {}
     for key in TASK_KEYS:
         text = _normalized(fields.get(key, ""))
-        if not _applies(key, fields):
-            if _applies(key, before):  # The person has chosen another kind.
+        if not applies(key, fields):
+            is_new = applies(key, before) or text != _normalized(before.get(key, ""))
+            if key in ("start", "until") and text and is_new:  # These two fields always show.
+                errors[key] = (
+                    "it only works with Daily, Every or Cron: empty it, or choose one of those"
+                )
+            if applies(key, before):  # The person has chosen another kind.
                 entry.pop(key, None)
         elif key == "on_demand":
             entry[key] = entry.get(key) or True
         elif key in FIELDS and (text != _normalized(before[key]) or key in dropped):
             try:
-                entry[key] = _value(key, text)
+                entry[key] = value = _value(key, text)
+                if repeated := jsonc.repeated_keys(value, deep=True):
+                    entry[key] = json.loads(to_json(value))
+                    errors[key] = f"it has {quoted(repeated[0])} twice: keep one"
             except ValueError as error:
                 errors[key] = f"{error}; write it as JSON, like {_example(key)}"
             if entry.get(key) is None:
@@ -125,12 +135,34 @@ def _value(key: str, text: str) -> Any:
     )
 
 
+def _of_group(entry: Mapping[str, Any], group: str) -> dict[str, Any]:
+    return {k: v for k, v in entry.items() if PARENT_KEYS.get(k, (k,))[0] in CHOICES[group]}
+
+
+def other_version(entry: Mapping[str, Any], key: str) -> str:
+    """What `entry` has for this key, or in its place."""
+    group = next((group for group, kinds in CHOICES.items() if key in kinds), None)
+    if group and key not in entry:
+        return to_json(_of_group(entry, group))[1:-1]
+    return shown(entry.get(key)) or "nothing"
+
+
 def merge(
     base: Mapping[str, Any], mine: Mapping[str, Any], theirs: Mapping[str, Any]
 ) -> tuple[dict[str, Any], list[str]]:
     """Both changes to `base`, and the keys that they set differently. Those get my value."""
-    merged, conflicts = dict(theirs), []
-    for key in {**base, **mine}:
+    merged, conflicts, settled = dict(theirs), [], set[str]()
+    for group in CHOICES:
+        # Keys of different kinds of schedule, or of action, can't be mixed.
+        old_keys, own_keys, other_keys = (_of_group(one, group) for one in (base, mine, theirs))
+        kind = fields_of(mine)[group]
+        if old_keys not in (own_keys, other_keys) and kind != fields_of(theirs)[group]:
+            merged = {
+                key: value for key, value in merged.items() if key not in other_keys
+            } | own_keys
+            conflicts.append(kind)
+            settled |= {*old_keys, *own_keys}
+    for key in [key for key in {**base, **mine} if key not in settled]:
         old, own, other = (to_json(one.get(key)) for one in (base, mine, theirs))
         if own != old:
             conflicts += [key] if other not in (old, own) else []

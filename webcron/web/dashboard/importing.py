@@ -27,6 +27,10 @@ def import_jobs() -> ResponseReturnValue:
     format, base = request.form.get("format", "crontab"), request.form.get("base", "").strip()
     page: dict[str, Any] = {}
     try:
+        if upload and upload.filename and text.strip():
+            raise UnreadableFile(
+                "There is both text and a file. Empty the text, and choose the file again."
+            )
         if upload and upload.filename:
             text = importers.decode(upload.read(MAX_FILE_SIZE + 1))
             format = importers.format_of(upload.filename) if format == "crontab" else format
@@ -34,25 +38,16 @@ def import_jobs() -> ResponseReturnValue:
             raise UnreadableFile("vercel.json has only paths: give your site's URL, with https://.")
         if request.method == "POST":
             editor = TasksFileEditor(g.settings.tasks)
-            tasks, notes = importers.plan_import(
-                importers.read_jobs(text.encode(), format, base),
-                editor,
-                Status(g.settings).state.tasks,
-            )
+            found = importers.read_jobs(text.encode(), format, base)
+            tasks, notes = importers.plan_import(found, editor, Status(g.settings).state.tasks)
             preview = json.dumps(tasks, indent=2, ensure_ascii=False)
             page = {"count": len(tasks), "notes": notes, "preview": preview}
-            # Only what was previewed is added. After a double click, nothing is left to add.
-            if "add" in request.form and (not tasks or request.form["add"] == _digest(preview)):
-                if tasks:
-                    editor.add(tasks)
-                    editor.save()
-                    with suppress(StoreError):
-                        edits.sync_tasks_file(g.settings)
-                flash(
-                    f"Added {plural(len(tasks), 'task')}."
-                    if tasks
-                    else "They are in the tasks file."
-                )
+            if tasks and request.form.get("add") == _digest(preview):  # Only what was previewed.
+                editor.add(tasks)
+                editor.save()
+                with suppress(StoreError):
+                    edits.sync_tasks_file(g.settings)
+                flash(f"Added {plural(len(tasks), 'task')}.")
                 return redirect(url_for("views.overview"))
             page["digest"] = _digest(preview)
     except (UnreadableFile, EditRefused) as error:

@@ -1,42 +1,109 @@
 """The page of queued runs."""
 
-from flask import Blueprint, flash, g, redirect, render_template, request, url_for
-from flask.typing import ResponseReturnValue
+from typing import Any, get_args
 
-from webcron.manage.queue import cancel_runs, retry_runs
+from flask import Blueprint, abort, flash, g, redirect, render_template, request, url_for
+from flask.typing import ResponseReturnValue
+from msgspec.structs import replace
+
+from webcron.core.models import QueuedRun, RunState
+from webcron.core.queuehealth import run_name
+from webcron.core.text import one_line, plural, quoted, shorten
+from webcron.manage import queue
 from webcron.manage.status import Status
-from webcron.store.queue import RunFilter
+from webcron.store.queue import OPEN_STATES, RunFilter
 from webcron.web.dashboard.views import ROWS, page_of
+
+STATES = get_args(RunState)
 
 blueprint = Blueprint("queue", __name__)
 
 
+def _search() -> dict[str, Any]:
+    found = {name: one_line(request.values.get(name, "")) for name in ("task", "state", "key")}
+    return {name: value for name, value in found.items() if value}
+
+
+def _filter(status: Status) -> RunFilter:
+    search = _search()
+    record = status.state.tasks.get(search.get("task", ""))
+    state = search.get("state", "")
+    states = STATES if state == "all" else [state] if state in STATES else OPEN_STATES
+    return RunFilter(states, record.id if record else search.get("task"), search.get("key"))
+
+
 @blueprint.get("/queue")
 def index() -> str:
+    which, runs, counts = _filter(status := Status(g.settings)), [], {}
+    page, pages = 1, 1
     with g.settings.open_store() as store:
-        size = store.open_queue().size() if store.has_queue() else 0
-        page, pages = page_of(size)
-        runs = store.open_queue().page(RunFilter(), (page - 1) * ROWS, ROWS) if size else []
+        if store.has_queue():
+            table = store.open_queue()
+            counts = {one: table.count(replace(which, states=[one])) for one in which.states}
+            page, pages = page_of(sum(counts.values()))
+            runs = table.page(which, (page - 1) * ROWS, ROWS)
     return render_template(
-        "queue.html", status=Status(g.settings), runs=runs, size=size, page=page, pages=pages
+        "queue.html",
+        status=status,
+        runs=runs,
+        counts=counts,
+        search=_search(),
+        states=STATES,
+        page=page,
+        pages=pages,
     )
+
+
+def _chosen() -> tuple[RunFilter, str]:
+    """One row, or all that the filter showed. Also a name for the one row."""
+    status, form = Status(g.settings), request.form
+    if "id" not in form:
+        which = _filter(status)
+        states = [state for state in which.states if state != "running"] or ["done"]
+        return replace(which, states=states, queued_by=_number("shown_at")), ""
+    which = RunFilter((), id=int(_number("id")))
+    with g.settings.open_store() as store:
+        run = store.open_queue().newest(which) if store.has_queue() else None
+    # Only in the state that the person saw.
+    return replace(which, states=[one_line(form.get("seen", ""))]), _name(status, run)
+
+
+def _number(name: str) -> float:
+    number = request.form.get(name, -1.0, type=float)
+    return number if 0 <= number < 2**53 else abort(400)
+
+
+def _name(status: Status, run: QueuedRun | None) -> str:
+    if run is None:
+        return "that run"
+    return f"the run {shorten(run_name(run), 200)} of {quoted(status.state.name_for_id(run.task))}"
+
+
+def _back(message: str, undo: str = "") -> ResponseReturnValue:
+    flash(message, f"undo:{undo}" if undo else "message")
+    return redirect(url_for("queue.index", **_search(), page=request.form.get("page", type=int)))
 
 
 @blueprint.post("/queue/cancel")
 def cancel() -> ResponseReturnValue:
-    removed = cancel_runs(
-        g.settings, RunFilter([request.form["state"]], key=request.form["key"])
-    ).counts
-    flash("Cancelled." if removed else "That run is no longer waiting or failed.")
-    return redirect(url_for("queue.index"))
+    which, name = _chosen()
+    counts, mark = queue.cancel_runs(g.settings, which)
+    if not counts:
+        return _back(f"Nothing was cancelled: {name or 'each of those runs'} has started or gone.")
+    return _back(f"Cancelled {name or plural(counts.total(), 'run')}.", mark)
+
+
+@blueprint.post("/queue/undo")
+def undo() -> ResponseReturnValue:
+    count = queue.undo_cancel(g.settings, one_line(request.form["mark"]))
+    none = "Nothing was put back: that is undone already, or a newer run has the same key."
+    return _back(f"Put back {plural(count, 'run')}." if count else none)
 
 
 @blueprint.post("/queue/retry")
 def retry() -> ResponseReturnValue:
-    count = retry_runs(g.settings, RunFilter(key=request.form["key"]))
-    flash(
-        "Queued again."
-        if count
-        else "That run is no longer failed, or one with its key is waiting."
-    )
-    return redirect(url_for("queue.index"))
+    which, name = _chosen()
+    if "failed" in which.states and (count := queue.retry_runs(g.settings, which)):
+        return _back(f"Queued {name or plural(count, 'run')} again.")
+    cause = "is no longer failed, or a run with its key is waiting"
+    return _back(f"Nothing was queued again: {name or 'each of those runs'} {cause}.")

@@ -1,4 +1,4 @@
-"""The Tools page: trial alerts, backup and restore."""
+"""The Tools page: test alerts, backup and restore."""
 
 import os
 import time
@@ -7,21 +7,22 @@ from typing import Any
 from flask import Blueprint, Response, flash, g, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
-from webcron.manage.restore import restore_site
-from webcron.manage.testalert import send_trial_alert
+from webcron.manage.restore import Restore, back_up_site
+from webcron.manage.testalert import send_test_alert
 from webcron.store import StoreError
 from webcron.store.backup import (
     CHUNK_SIZE,
     CONTENTS,
-    COPY_PREFIX,
     copy_to_file,
-    make_backup,
     read_backup,
 )
+from webcron.store.restore import COPY_PREFIX
+from webcron.tasksfile.edit import EditRefused
 from webcron.web.dashboard.editor import require_editing
 
 MAX_BACKUP_SIZE = 64 * 1024 * 1024
 LOCK_TIMEOUT = 5
+MAX_ANSWERS = 20  # They travel in the cookie.
 UPLOAD_PREFIX = "uploaded-"
 
 blueprint = Blueprint("tools", __name__)
@@ -41,19 +42,21 @@ def index() -> str:
     return _render_index()
 
 
-@blueprint.post("/trial-alert")
-def trial_alert() -> str:
+@blueprint.post("/test-alert")
+def test_alert() -> ResponseReturnValue:
     try:
-        return _render_index(answers=send_trial_alert(g.settings))
-    except StoreError as error:
-        return _render_index(alert_error=str(error))
+        for label, error in send_test_alert(g.settings)[:MAX_ANSWERS]:
+            flash(f"{label}: {error or 'delivered'}", "error" if error else "message")
+    except StoreError as refusal:
+        flash(str(refusal), "error")
+    return redirect(url_for("settings.index" if "back" in request.form else "tools.index"))
 
 
 @blueprint.get("/backup")
 def backup() -> Response:
     store = g.settings.open_store()
     try:
-        chunks = make_backup(store)
+        chunks = back_up_site(g.settings, store)
     except StoreError:
         store.close()
         raise
@@ -64,10 +67,12 @@ def backup() -> Response:
     return response
 
 
-@blueprint.post("/restore")
+@blueprint.route("/restore", methods=["GET", "POST"])
 def restore() -> ResponseReturnValue:
     """An upload is kept in the store until the question is answered, perhaps to another worker."""
     require_editing()
+    if request.method == "GET":
+        return redirect(url_for("tools.index"))
     upload, name = request.files.get("file"), request.form.get("name", "")
     with g.settings.open_store() as store:
         try:
@@ -82,14 +87,15 @@ def restore() -> ResponseReturnValue:
                 used = "That upload has been restored or replaced already."
                 raise StoreError(used if name else "Choose a backup file first.")
             with copy_to_file(store.read_chunks(name)) as file:
+                planned = Restore(g.settings, store, file, with_tasks=True)
+                changes = planned.changes()
                 if "confirm" not in request.form:
-                    return render_template("restore.html", name=name, backup=read_backup(file))
-                notes = restore_site(g.settings, store, file, LOCK_TIMEOUT)[0]
+                    return render_template("restore.html", name=name, changes=changes)
+                planned.apply(LOCK_TIMEOUT)
             if name.startswith(UPLOAD_PREFIX):
                 store.delete(name)
-        except StoreError as error:
+        except (StoreError, EditRefused) as error:
             retry_name = name if name in store.list_documents(UPLOAD_PREFIX) else None
             return _render_index(restore_error=str(error), retry_name=retry_name), 422
-    for note in notes:
-        flash(note)
+    flash("Restored. Tools has what it replaced, in case you want to go back.")
     return redirect(url_for("views.overview"))

@@ -1,8 +1,10 @@
 """The overview, a task's page, and the buttons that need no editing."""
 
+import math
 import os
 import re
 import shlex
+import time
 import unicodedata
 from collections import Counter, defaultdict
 from typing import Any
@@ -13,7 +15,7 @@ from flask.typing import ResponseReturnValue
 from webcron.core import health
 from webcron.core.models import FAILURES, MANUAL, HistoryEntry, Problem, Task, TaskState
 from webcron.core.secrets import MASK
-from webcron.core.text import plural, shorten, with_last_line
+from webcron.core.text import plain_output, plural, shorten, with_last_line
 from webcron.dispatch.dispatcher import DEFAULT_WAIT
 from webcron.manage import control, manual
 from webcron.manage.status import Status
@@ -25,9 +27,9 @@ _SORT_ORDER = {"broken": 0, "failed": 0, "late": 1, "interrupted": 1, "retrying"
 _SORT_ORDER |= {"paused": 4, "disabled": 4, "ended": 4, "deleted": 5}
 
 _NEXT_STEPS = {
-    "file": ("filetext.edit", "Mend it"),
-    "notify": ("tools.index", "Try the alerts"),
-    "alerts": ("tools.index", "Try the alerts"),
+    "file": ("filetext.edit", "Fix it"),
+    "notify": ("tools.index", "Test the alerts"),
+    "alerts": ("tools.index", "Test the alerts"),
     "store": ("tools.index", "Restore a backup"),
     "no hit": ("views.connect", "Connect a pinger"),
 }
@@ -38,7 +40,15 @@ blueprint = Blueprint("views", __name__)
 def _row(status: Status, record: TaskState) -> dict[str, Any]:
     condition, due = status.condition(record), status.next_run(record)
     row = {"record": record, "task": record.task, "condition": condition, "due": due}
-    return row | {"started": status.state.last_run(record).started}
+    last = status.state.last_run(record)
+    # While it runs again, it keeps its place and its error.
+    has_failed = record.failure.message or record.failure.attempts or last.outcome in FAILURES
+    is_failing = condition in ("failed", "retrying") or (
+        condition in ("running", "late") and has_failed
+    )
+    word = "retrying" if record.failure.attempts else "failed"
+    rank = _SORT_ORDER.get(word if is_failing else condition, 3)
+    return row | {"started": last.started, "is_failing": is_failing, "rank": rank}
 
 
 def _snippets() -> dict[str, str]:
@@ -61,12 +71,16 @@ def overview() -> str:
     status, search = Status(g.settings), request.args.get("q", "").strip()
     rows = [_row(status, record) for record in status.state.tasks.values()]
     problems = _linked(
-        [p for p in status.current if p.level == "problem" and p.message != health.NO_HIT]
+        [
+            p
+            for p in health.summarized(status.current)
+            if p.level == "problem" and p.message != health.NO_HIT
+        ]
     )
     headline = _headline(status, len(problems), Counter(row["condition"] for row in rows))
     wanted = _searchable(search)
     rows = [r for r in rows if wanted in _searchable(f"{r['task'].name} {r['task'].description}")]
-    rows.sort(key=lambda row: _SORT_ORDER.get(row["condition"], 3))
+    rows.sort(key=lambda row: row["rank"])
     page, pages = page_of(len(rows))
     rows = rows[(page - 1) * ROWS : page * ROWS]
     recent: dict[str, list[HistoryEntry]] = defaultdict(list)
@@ -79,6 +93,7 @@ def overview() -> str:
         status=status,
         headline=headline,
         problems=problems,
+        warnings=[*map(_with_settings_link, status.warnings())],
         rows=rows,
         recent=recent,
         shows_lanes=len({record.task.lane for record in status.tasks.values()}) > 1,
@@ -110,9 +125,23 @@ def _linked(problems: list[Problem]) -> list[tuple[str, str | None, str]]:
     return [(message, *_next_step(one)) for message, one in {p.text: p for p in problems}.items()]
 
 
+def _with_settings_link(text: str) -> tuple[str, str | None, str]:
+    names_a_setting = re.search(
+        r'"(stay_awake|budget|late_after|notify)"|json, key "timezone"', text
+    )
+    return (
+        text,
+        url_for("settings.index") if names_a_setting and g.settings.edit else None,
+        "Settings",
+    )
+
+
 def _next_step(problem: Problem) -> tuple[str | None, str]:
+    _, link, label = _with_settings_link(problem.message)
+    if link and problem.cause in ("notify", "alerts", "starved", "overdue"):
+        return link, label
     if problem.cause == "file" and problem.entry and g.settings.edit:
-        return url_for("editor.edit", number=problem.entry), "Mend it"
+        return url_for("editor.edit", number=problem.entry), "Fix it"
     if problem.in_queue:
         return url_for("queue.index"), "See the queue"
     if problem.task and problem.cause != "file":
@@ -133,7 +162,9 @@ def chart_bars(entries: list[HistoryEntry]) -> list[HistoryEntry | int | None]:
 @blueprint.app_template_filter()
 def summary(entry: HistoryEntry) -> str:
     """Its message and, for a failure, the last line that it printed."""
-    return with_last_line(shorten(entry.message, 240), entry.output * (entry.outcome in FAILURES))
+    return with_last_line(
+        shorten(plain_output(entry.message), 240), entry.output * (entry.outcome in FAILURES)
+    )
 
 
 @blueprint.get("/connect")
@@ -156,7 +187,8 @@ def task() -> str:
             (message, None if label == "See the task" else link, label)
             for message, link, label in _linked([one for one in own if one.level == "problem"])
         ],
-        warnings=[one.text for one in own if one.level == "warning"],
+        warnings=[_with_settings_link(one.text) for one in own if one.level == "warning"],
+        folder=os.path.normpath(g.settings.tasks.parent / os.path.expanduser(record.task.cwd)),
         slots=record.upcoming_slots(status.now, SLOTS),
         entries=status.history([record]),
         token=os.urandom(8).hex(),
@@ -192,15 +224,38 @@ def run() -> ResponseReturnValue:
 
 @blueprint.post("/stop")
 def stop() -> ResponseReturnValue:
-    has_ended = control.stop(g.settings, request.form["name"], STOP_TIMEOUT)
+    name, asked_at = request.form["name"], time.time()
+    has_ended = control.stop(g.settings, name, STOP_TIMEOUT)
     messages = {None: "It is no longer running.", True: "Stopped.", False: "It was asked to stop."}
-    return back_to_task(request.form["name"], messages[has_ended])
+    status = Status(g.settings)
+    record = control.find_task(status.state, name, removed_too=True)
+    has_restarted = (status.state.last_run(record).started or 0) > asked_at
+    if has_ended and (has_restarted or (status.next_run(record) or math.inf) <= status.now):
+        flash(
+            "That run was stopped, but the next one was due, so the task starts again. "
+            "Pause holds it back.",
+            f"pause:{name}",
+        )
+        return back_to_task(name, None)
+    return back_to_task(name, messages[has_ended])
+
+
+@blueprint.post("/withdraw")
+def withdraw() -> ResponseReturnValue:
+    was_waiting = manual.withdraw_request(g.settings, name := request.form["name"])
+    too_late = "Nothing was cancelled: the manual run is no longer waiting."
+    return back_to_task(name, "The manual run is cancelled." if was_waiting else too_late)
 
 
 @blueprint.post("/pause")
 def pause() -> ResponseReturnValue:
-    control.set_paused(g.settings, request.form["name"], True)
-    return back_to_task(request.form["name"], "Paused.")
+    record = control.set_paused(g.settings, name := request.form["name"], True)
+    notes = ["Paused."]
+    if manual.withdraw_request(g.settings, name):
+        notes.append("The manual run that was waiting is cancelled.")
+    if Status(g.settings).live_output(record) is not None:
+        notes.append("The run that has begun goes on, unless you stop it.")
+    return back_to_task(name, " ".join(notes))
 
 
 @blueprint.post("/resume")

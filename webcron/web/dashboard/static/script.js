@@ -13,63 +13,72 @@ document.addEventListener("click", async ({ target: button }) => {
   button.textContent = navigator.clipboard ? "Copied" : "Selected";
 });
 
-// A double click sends a form once. The server copes with twice, but shows only the second answer.
+// A double click sends a form once. Its second click can come after the next page has loaded,
+// where another run's button may be in the same place.
+document.addEventListener("click", (event) => {
+  const button = event.target.closest("form[method=post] button");
+  if (!button) return;
+  const last = JSON.parse(sessionStorage.webcronClick ?? "{}");
+  const isSamePlace = event.detail && Math.hypot(event.clientX - last.x, event.clientY - last.y) < 5;
+  const isRepeat = isSamePlace && button.closest("#queue, .flash") && Date.now() - last.at < 700;
+  if (event.detail > 1 || isRepeat || button.closest(".gone")) return event.preventDefault();
+  sessionStorage.webcronClick = JSON.stringify({ x: event.clientX, y: event.clientY, at: Date.now() });
+});
 document.addEventListener("submit", (event) => {
+  if (event.target.dataset.answer) return;
   if (event.timeStamp - event.target.dataset.sentAt < 1500) event.preventDefault();
   else event.target.dataset.sentAt = event.timeStamp;
 });
 
-async function fetchPage(options) {
-  const response = await fetch(location.href, { ...options, headers: { "X-Webcron-Refresh": "1" } });
+async function fetchPage(options, url = location.href) {
+  const response = await fetch(url, { ...options, headers: { "X-Webcron-Refresh": "1" } });
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
-  return { page, loggedOut: response.redirected };
+  return { page, redirected: response.redirected && response.url };
 }
 
-const lastSeen = new Map();
-const versionOf = (part) => part.dataset.version ?? part.innerHTML;
+// These forms get their answer in place, so that a password stays in its field and in no page.
+document.addEventListener("submit", async (event) => {
+  const answer = document.getElementById(event.target.dataset.answer);
+  if (!answer) return;
+  event.preventDefault();
+  if (answer.ariaBusy === "true") return;
+  Object.assign(answer, { textContent: "Please wait…", className: "quiet", ariaBusy: "true" });
+  const body = new FormData(event.target, event.submitter);
+  const reply = await fetchPage({ method: "POST", body }, event.target.action).catch(() => null);
+  if (reply?.redirected) return location.assign(reply.redirected);
+  const fresh = reply?.page.getElementById(answer.id) ?? reply?.page.querySelector("main section p");
+  answer.textContent = fresh?.textContent ?? "The server did not answer.";
+  Object.assign(answer, { className: fresh?.id ? fresh.className : "error", ariaBusy: "false" });
+  answer.scrollIntoView({ block: "nearest" });
+});
 
-function update(part, fresh) {
-  part.dataset.refresh = fresh.dataset.refresh;
-  const selection = getSelection();
-  const isSelecting = !selection.isCollapsed && part.contains(selection.anchorNode);
-  if (isSelecting || lastSeen.get(part.id) === versionOf(fresh)) return;
-  lastSeen.set(part.id, versionOf(fresh));
-  // What the person has opened, scrolled or focused stays that way.
-  for (const details of part.querySelectorAll("details[id]")) {
-    fresh.ownerDocument.getElementById(details.id)?.toggleAttribute("open", details.open);
+// Back and Reload fetch the page, and never send a form again.
+if (document.body.dataset.method === "POST") history.replaceState(null, "", location.href);
+
+// Back brings typed text back together with the version that it was typed on. Left to the browser,
+// old text would meet a new version, and Save would erase what changed meanwhile.
+const typed = document.querySelector("[data-typed]");
+if (typed) {
+  const fields = [...typed.elements].filter((one) => one.matches("input, textarea, select") && one.type !== "file" && one.name !== "csrf_token");
+  const remember = () => history.replaceState(fields.map((one) => [one.name, one.value, one.checked]), "");
+  const saved = history.state;
+  const isBack = performance.getEntriesByType("navigation")[0]?.type === "back_forward";
+  if (isBack && saved?.length === fields.length && fields.every((one, n) => one.name === saved[n][0])) {
+    fields.forEach((one, n) => Object.assign(one, { value: saved[n][1], checked: saved[n][2] }));
   }
-  const focusable = () => [...part.querySelectorAll("a, button, summary, [tabindex]")];
-  const focused = focusable().includes(document.activeElement) ? document.activeElement : null;
-  const place = focusable().indexOf(focused);
-  const scrolled = part.querySelector(".output")?.scrollTop;
-  part.replaceChildren(...fresh.childNodes);
-  if (scrolled) part.querySelector(".output")?.scrollTo(0, scrolled);
-  const same = (one) => one?.textContent === focused.textContent || one?.matches(".output");
-  if (focused) [focusable()[place], ...focusable()].find(same)?.focus({ preventScroll: true });
-  showCopyButtons();
+  typed.addEventListener("change", remember);
+  typed.addEventListener("submit", remember);
+  if (document.body.dataset.method === "POST") remember();
 }
 
-async function refresh() {
-  const notice = document.getElementById("stale");
-  try {
-    // A hidden tab asks nothing, so that a database can sleep.
-    if (!document.hidden) {
-      const { page, loggedOut } = await fetchPage();
-      if (loggedOut) return location.reload();
-      for (const part of parts) update(part, page.getElementById(part.id));
-      document.title = page.title;
-      notice.hidden = true;
-    }
-  } catch {
-    notice.textContent = "This page could not be refreshed, so it may be out of date. Reload it.";
-    notice.hidden = false;
-  }
-  setTimeout(refresh, 1000 * parts[0].dataset.refresh);
+for (const control of document.querySelectorAll("[data-replaces]")) {
+  const box = document.getElementById(control.dataset.replaces);
+  const isTyped = () => box.value.trim() && (box.value !== box.defaultValue || document.body.dataset.method === "POST");
+  const agrees = () => !isTyped() || confirm("This replaces the text that you have typed. Go on?");
+  control.removeAttribute("target");
+  if (control.type === "file") control.addEventListener("change", () => ((agrees() ? box : control).value = ""));
+  else control.addEventListener("click", (event) => agrees() || event.preventDefault());
 }
-
-const parts = [...document.querySelectorAll("[data-refresh]")];
-for (const part of parts) lastSeen.set(part.id, versionOf(part));
-if (parts.length) setTimeout(refresh, 1000 * parts[0].dataset.refresh);
 
 const form = document.querySelector("[data-preview]");
 let latest;

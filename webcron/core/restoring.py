@@ -1,0 +1,47 @@
+"""The state after a restore. Work that has been done must not be done again."""
+
+from msgspec.structs import replace
+
+from webcron.core.models import State
+from webcron.core.reconcile import set_paused
+from webcron.core.slots import cancel_retries, plan_next_slot
+
+
+def is_related(live: State, saved: State) -> bool:
+    """Whether both go back to one store. Format 1 has no date of its own, but its tasks have."""
+    known = {(one.id, one.position.schedule_since) for one in live.tasks.values()}
+    return 0 < live.meta.created == saved.meta.created or any(
+        (one.id, one.position.schedule_since) in known for one in saved.tasks.values()
+    )
+
+
+def is_same_site(live: State, saved: State, made_at: float) -> bool:
+    """Not so if the live store is a copy, and the backup is a later one of the original."""
+    is_in_the_past = saved.meta.copied_at == live.meta.copied_at or made_at <= live.meta.copied_at
+    return is_in_the_past and is_related(live, saved)
+
+
+def restored_state(live: State, saved: State, made_at: float, now: float) -> State:
+    is_same = is_same_site(live, saved, made_at)
+    state = (live if is_same else saved).copy()
+    state.meta.file_digest = "restored"  # The next pass must read the tasks file.
+    live_by_id = {one.id: one for one in live.tasks.values()} if is_related(live, saved) else {}
+    for name, old in saved.tasks.items():
+        # A task that ran during the backup, such as the backup's own, has not failed.
+        old, present = old.with_last_run(running=None), live_by_id.get(old.id)
+        if is_same and present:
+            state.tasks[present.task.name] = set_paused(present, old.position.paused, now)
+        elif is_same:  # It was purged, so which of its slots have run is unknown.
+            state.tasks.setdefault(name, plan_next_slot(cancel_retries(old), now))
+        elif present and (present.last_run.scheduled_start or 0) > (
+            old.last_run.scheduled_start or 0
+        ):
+            definition = replace(
+                present.definition, task=replace(present.task, name=name), id=old.id
+            )
+            state.tasks[name] = replace(present, definition=definition)
+        else:
+            state.tasks[name] = old
+    if not is_same:
+        state.meta.copied_at = made_at
+    return state

@@ -1,0 +1,124 @@
+"""The Settings page: the top level of the tasks file, and where alerts go."""
+
+import hmac
+from typing import Any
+
+from flask import Blueprint, flash, g, redirect, render_template, request, url_for
+from flask.typing import ResponseReturnValue
+
+from webcron.core.text import utf8
+from webcron.delivery.spelling import ENCRYPTIONS
+from webcron.manage import alertsetup, edits
+from webcron.manage.testalert import send_test_alert
+from webcron.store import StoreError
+from webcron.tasksfile.edit import EditRefused, TasksFileEditor
+from webcron.tasksfile.keys import TOP_KEYS
+from webcron.web.dashboard.auth import is_refresh
+from webcron.web.dashboard.editor import require_editing
+from webcron.web.dashboard.form import shown
+
+LABELS = {
+    "site": "Site name",
+    "timezone": "Time zone",
+    "stay_awake": "Stay awake",
+    "budget": "Budget",
+    "late_after": "Late after",
+}
+
+blueprint = Blueprint("settings", __name__)
+blueprint.before_request(require_editing)
+
+
+def _render(editor: TasksFileEditor, **page: Any) -> str:
+    variables, top = g.settings.read_variables(), editor.top
+    saved = {key: shown(top.get(key)) for key in LABELS}
+    return render_template(
+        "settings.html",
+        **{"errors": {}, "values": saved, "seen": saved} | page,
+        labels=LABELS,
+        keys=TOP_KEYS,
+        encryptions=ENCRYPTIONS,
+        destinations={
+            _handle(entry): alertsetup.describe(entry, variables) for entry in editor.options.notify
+        },
+    )
+
+
+def _handle(entry: str) -> str:
+    """Names an entry in a form. The entry itself may be a secret."""
+    return hmac.digest(utf8(g.settings.password), utf8(entry), "sha256").hex()[:16]
+
+
+def _done(message: str) -> ResponseReturnValue:
+    flash(message)
+    return redirect(url_for("settings.index"))
+
+
+@blueprint.route("/settings", methods=["GET", "POST"])
+def index() -> ResponseReturnValue:
+    editor = TasksFileEditor(g.settings.tasks)
+    if request.method == "GET":
+        return _render(editor)
+    present = {key: shown(editor.top.get(key)) for key in LABELS}
+    values, errors = dict(present), {}
+    for key, in_file in present.items():
+        seen = request.form.get(f"seen_{key}", in_file)
+        if (typed := request.form.get(key, seen).strip()) in (seen, in_file):
+            continue
+        values[key] = typed
+        try:
+            editor.set_option(key, typed or None)
+            if typed:
+                TOP_KEYS[key].parse(typed)
+            if seen != in_file:
+                raise ValueError(
+                    f"someone else has set it to {in_file or 'nothing'}: save again to keep yours"
+                )
+        except ValueError as error:
+            errors[key] = str(error)
+    if errors:
+        return _render(
+            TasksFileEditor(g.settings.tasks), values=values, seen=present, errors=errors
+        ), 422
+    editor.save()
+    edits.sync_tasks_file(g.settings)
+    return _done("The settings are saved.")
+
+
+@blueprint.route("/settings/alerts", methods=["GET", "POST"])
+def add_alerts() -> ResponseReturnValue:
+    if request.method == "GET":
+        return redirect(url_for("settings.index"))
+    kind, code = "url" if "url" in request.form else "mail", 422
+    try:
+        if kind == "url":
+            url = alertsetup.readable(request.form["url"])
+        else:
+            url = alertsetup.url_from_mail_fields(request.form)
+        if "test" not in request.form:
+            name = alertsetup.add_destination(g.settings, url)
+            edits.sync_tasks_file(g.settings)
+            return _done(f"Alerts now go there. It is saved in .env, as {name}.")
+        error = next((error for _, error in send_test_alert(g.settings, url) if error), "")
+        answer = (
+            f"Not delivered: {error}." if error else "The test was delivered. Nothing is saved yet."
+        )
+        if not is_refresh():  # With no script, this is a new tab. A reload must send nothing.
+            return _done(answer)
+        code = 422 if error else 200
+    except (EditRefused, StoreError) as refusal:
+        answer = str(refusal)
+    editor = TasksFileEditor(g.settings.tasks)
+    return _render(editor, answers={kind: answer}, is_error=code != 200), code
+
+
+@blueprint.post("/settings/alerts/remove")
+def remove_alerts() -> ResponseReturnValue:
+    editor = TasksFileEditor(g.settings.tasks)
+    kept = [one for one in editor.options.notify if _handle(one) != request.form["entry"]]
+    if kept == editor.options.notify:
+        return _done("That one is no longer in the tasks file.")
+    editor.set_option("notify", kept or None)
+    editor.save()
+    edits.sync_tasks_file(g.settings)
+    return _done("Alerts no longer go there. To undo that, load the previous file under Tools.")
