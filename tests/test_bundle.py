@@ -17,7 +17,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from tests.clients import Owner
-from tests.harness import REPO, Site, free_port, program, task, wait_until
+from tests.harness import REPO, Site, free_port, program, snippet, task, wait_until
 from tests.servers import MailServer
 from tests.test_servers import (
     SYSTEM_PYTHON,
@@ -58,7 +58,8 @@ def bundle(tmp_path_factory):
     make_wheels("webcron", wheels := tmp_path_factory.mktemp("wheels"))
     with Site(tmp_path_factory.mktemp("bundle")) as site:
         site.tasks(*jsonc.parse((REPO / "tasks.json").read_bytes())["tasks"], task("bundled"))
-        site.cli("bundle", "site.zip", "--python", VERSION, env=offline(wheels))
+        command = snippet("tutorial.md", "bundle").replace("3.11", VERSION).split()
+        site.cli(*command[1:], env=offline(wheels))
         assert not [
             n for n in zipfile.ZipFile(site.folder / "site.zip").namelist() if n.endswith(".env")
         ]

@@ -1,12 +1,15 @@
 """The examples of the manual, run as they stand."""
 
 import json
+import os
 import re
 import subprocess
 import sys
 
+import requests
+
 import webcron
-from tests.harness import REPO, snippet, task
+from tests.harness import REPO, free_port, program, snippet, task
 from webcron.tasksfile.keys import TASK_KEYS, TOP_KEYS
 from webcron.tasksfile.parse import parse_file
 
@@ -40,6 +43,7 @@ def test_every_key_is_documented_and_every_example_is_valid():
     assert [key for key in (*TOP_KEYS, *TASK_KEYS) if f"`{key}`" not in reference] == []
     pages = "".join(page.read_text() for page in (REPO / "README.md", *REPO.glob("docs/*.md")))
     blocks = re.findall(r"^```jsonc?\b.*?\n(.*?)^```", pages, re.M | re.S)
+    blocks += re.findall(r"<<'END'\n(.*?)^END", pages, re.M | re.S)
     files = [b if '"tasks"' in b else f'{{"tasks": [{b}]}}' for b in blocks if '"name"' in b]
     assert len(files) > 4
     for text in (*files, (REPO / "webcron" / "cli" / "starter.json").read_text()):
@@ -59,3 +63,38 @@ def test_the_manuals_unit_test_and_recipes(site):
     assert site.json("next", "job", "--after", "2027-07-01", "--count", 1) == [
         "2027-07-30T17:00:00+00:00"
     ]
+
+
+def test_every_link_of_the_manual_leads_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+        return {"", *(re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings)}
+
+    broken = []
+    for page in (REPO / "README.md", REPO / "CHANGELOG.md", *REPO.glob("docs/*.md")):
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append((page.name, path, anchor))
+    assert broken == []
+
+
+def test_the_tutorial(site):
+    """test_bundle.py runs its `webcron bundle` and its steps on the host."""
+    env = os.environ | {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
+    folder, port = site.folder / "cron", free_port()
+
+    def run(label, cwd=folder):
+        command = [program("bash"), "-ec", snippet("tutorial.md", label)]
+        return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
+
+    assert "02:40 (Europe/Madrid)" in run("write", site.folder).stdout
+    failed = run("fail")
+    assert failed.returncode == 1 and "public_html" in failed.stdout + failed.stderr
+    assert run("run").returncode == 0 and (folder / "site.tar.gz").exists()
+    *set_up, serve = snippet("tutorial.md", "serve").replace("8000", str(port)).splitlines()
+    script = "\n".join([*set_up, f"exec {serve}"])
+    server = site.start(["bash", "-ec", script], port, cwd=folder, env=env)
+    password = re.search("WEBCRON_PASSWORD=(.*)", server.log.read_text())[1]
+    with requests.Session() as browser:
+        assert "Add a task" in browser.post(f"{server.url}/login", {"password": password}).text
