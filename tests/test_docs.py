@@ -88,7 +88,7 @@ def test_the_tutorial(site):
         command = [program("bash"), "-ec", snippet("tutorial.md", label)]
         return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
 
-    assert "02:40 (Europe/Madrid)" in run("write", site.folder).stdout
+    assert "02:40 every day (Europe/Madrid)" in run("write", site.folder).stdout
     failed = run("fail")
     assert failed.returncode == 1 and "public_html" in failed.stdout + failed.stderr
     assert run("run").returncode == 0 and (folder / "site.tar.gz").exists()
