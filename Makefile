@@ -24,7 +24,7 @@ bench: .venv/has-test .venv/has-bench
 	$(BIN)/python -m tests.bench
 
 soak: .venv/has-test
-	SOAK_KILLS=1250 SOAK_SEEDS='1 2 3 4' $(BIN)/pytest -n 8 -rP tests/test_soak.py
+	SOAK_KILLS=1250 SOAK_SEEDS='1 2 3 4' $(BIN)/pytest -n 4 -rP tests/test_soak.py
 	EXAMPLES=1000 $(BIN)/pytest -n 2 tests/rules tests/test_fuzz.py
 
 $(BIN)/python:
