@@ -80,6 +80,9 @@ def children_of(pid):
 
 
 def send(number, *pids):
+    # An orphan's parent is init, and a test that counts parents wrongly would signal that.
+    others = {0, 1, os.getpid(), os.getppid()}
+    assert not others.intersection(pids), f"{pids} are not all processes that a test started"
     for pid in pids:
         with suppress(ProcessLookupError):
             os.kill(pid, number)
