@@ -174,9 +174,9 @@ def test_methods_bodies_and_headers(site, web):
 
 
 def test_a_name_or_message_cannot_forge_a_log_line(site):
-    site.run_one(call="builtins:exit", args={"code": "a\n[2027] forged: ok \x1b[31m"})
+    site.run_one(call="builtins:exit", args={"code": "a\n[2027] forged: \x1b[31mok \x1b]0;"})
     [line] = site.lines(".webcron/webcron.log")
-    assert line.endswith(r"a\n[2027] forged: ok \x1b[31m")
+    assert line.endswith(r"a\n[2027] forged: ok \x1b]0;")
     assert "\x1b" not in site.cli("history", "one").stdout
 
 
