@@ -112,10 +112,17 @@ class Faults:
         with self.site.store() as store:
             self.backup = b"".join(back_up_site(self.site.settings, store))
 
+    def check_backup(self):
+        try:
+            read_backup(io.BytesIO(self.backup))
+        except StoreError as error:  # `inject` would take it for a fault of the database.
+            pytest.fail(str(error))
+
     def restore(self):
         if not self.backup:
             self.back_up()
         with self.site.store() as store:
+            self.check_backup()
             restore = Restore(self.site.settings, store, io.BytesIO(self.backup), with_tasks=False)
             [copy] = restore.apply(2)
             replaced = read_backup(io.BytesIO(store.read(copy))).items("history")

@@ -162,7 +162,7 @@ def _check_item(item: Struct) -> bool:
         if (is_row or name == "task") and isinstance(value, str) and "\0" in value:
             raise ValueError(f"{quoted(name)} has a null character")
     if isinstance(item, QueuedRun):
-        msgspec.json.decode(item.args, type=dict)
+        msgspec.json.decode(item.args, type=dict | list)
         msgspec.json.decode(item.errors, type=list[RunError])
     return not isinstance(item, QueuedRun) or item.state not in ("done", "cancelled")
 
