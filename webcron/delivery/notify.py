@@ -237,7 +237,8 @@ def _send_all(
             kind = _GOOD if one.good_news else _BAD
             causes.take_cause()
             title = f"{site}: {one.title}"
-            is_sent = any(sender.notify(body, title, kind, _TEXT) for body in bodies)
+            in_time = (body for body in bodies if time.monotonic() < deadline)
+            is_sent = any(sender.notify(body, title, kind, _TEXT) for body in in_time)
             slowest = max(slowest, time.monotonic() - began)
             report(target, one.alerts, "" if is_sent else causes.take_cause())
             if not is_sent:
