@@ -72,5 +72,10 @@ class Owner:
         with page.expect_navigation():
             target.or_(page.get_by_role("link", name=name, exact=True)).first.click()
 
+    def go_back(self):
+        # Playwright's own `go_back` can fail just after a page has loaded.
+        with self.page.expect_navigation():
+            self.page.evaluate("setTimeout(() => history.back())")
+
     def sees(self, text, page=None):
         expect((page or self.page).locator("main")).to_contain_text(text)

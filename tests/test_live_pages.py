@@ -55,10 +55,10 @@ def test_back_and_save_erase_nothing_and_typed_text_is_not_dropped(site, owner):
     owner.press("Preview")
     expect(page.get_by_text("1 task to add")).to_be_in_viewport()
     owner.press("Add 1 task")
-    page.go_back()
+    owner.go_back()
     owner.sees("Import a crontab")
     while "/file" not in page.url:
-        page.go_back()
+        owner.go_back()
     owner.press("Save")
     owner.sees("someone else has changed the file")
     page.once("dialog", lambda dialog: dialog.dismiss())

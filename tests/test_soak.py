@@ -180,12 +180,13 @@ class Faults:
         def limit(size, pids):
             for pid in pids:
                 with suppress(ProcessLookupError):
-                    resource.prlimit(pid, resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+                    resource.prlimit(pid, resource.RLIMIT_FSIZE, (size, highest))
 
         workers = children_of(self.server.process.pid)
+        highest = resource.getrlimit(resource.RLIMIT_FSIZE)[1]
         limit(self.random.choice([0, 2000]), workers + self.site.processes())
         time.sleep(self.random.uniform(0, 0.5))
-        limit(resource.RLIM_INFINITY, workers + self.site.processes())
+        limit(highest, workers + self.site.processes())
 
     def refuse_writes(self):
         for read_only in ("on", "off"):
