@@ -13,6 +13,7 @@ import pytest
 
 from tests.harness import DATA, REPO, blocking_task, free_port, send, task, wait_until
 from tests.test_queue import job, queued
+from webcron import get_result
 from webcron.core.models import RunningAttempt
 from webcron.core.schedules import Every
 from webcron.store.base import STATE
@@ -58,6 +59,21 @@ def open_whole(site, request):
         assert stored["meta"]["1"]["format"] == 3 and len(stored["alerts"]) == 1
 
     return open_fixture
+
+
+def test_format_3_opens_whole(site, open_whole):
+    open_whole(DATA / "format-3")
+    runs = [get_result(key, tasks=site.path) for key in ("failed", "done", "waiting", "cancelled")]
+    assert [(run.state, run.args, run.value) for run in runs] == [
+        ("failed", {"order": 1}, None),
+        ("done", {"order": 2}, {"sent": 2}),
+        ("waiting", ["a"], None),
+        ("cancelled", ["b"], None),
+    ]
+    assert "no address" in runs[0].error
+    assert (site.user_state("counter"), site.user_state(None)) == ({"n": 1}, {"n": 1})
+    history = [entry.task for entry in site.history()]
+    assert sorted(history) == ["café", "counter", "mail", "mail", "retried"]
 
 
 def test_format_2_opens_whole(site, open_whole):
