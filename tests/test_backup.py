@@ -4,6 +4,7 @@ import tracemalloc
 import pytest
 from msgspec.structs import replace
 
+import webcron
 from tests.harness import Site, alive, blocking_task, task
 from webcron.core.models import HistoryEntry
 from webcron.store import StoreError
@@ -224,3 +225,46 @@ def test_a_restore_that_fails_late_changes_nothing(waiting_site, tmp_path):
     (site.folder / "tasks.json.bak").mkdir()
     site.cli("restore", "--with-tasks", tmp_path / "copy", code=1)
     assert (contents(site), site.json("queue"), site.path.read_text()) == before
+
+
+@pytest.mark.parametrize("args", [{"a": 1}, ["a"], "report.pdf", 17])
+def test_a_queue_that_was_moved_away_comes_back_with_any_arguments(site, args):
+    site.tasks(task("q", on_demand=True))
+    site.tick()
+    webcron.enqueue("q", args, after="1h", tasks=site.path)
+    site.cli("backup", "copy.json")
+    site.state_file.with_name("queue.sqlite").unlink()
+    assert "gets the backup's 1 run" in site.cli("restore", "copy.json").stdout
+    assert [run["args"] for run in site.json("queue")] == [args]
+
+
+def test_a_restore_repeats_nothing_after_two_renames_or_from_before_the_first_pass(site):
+    site.tasks(task("a", once="2020-01-01"))
+    site.cli("backup", "blank.json")
+    site.tick()
+    site.cli("backup", "copy.json")
+    for old, new in ("ab", "bc"):
+        site.tasks(task(new, once="2020-01-01", renamed_from=old))
+        site.tick()
+    for backup in ("copy.json", "blank.json"):
+        site.cli("restore", "--with-tasks", backup)
+        assert site.outcomes() == [] and site.lines() == ["a"]
+
+
+def test_a_purged_task_comes_back_with_no_pending_step(site):
+    site.run_one()
+    site.make_due("one")
+    site.cli("backup", "copy.json")
+    site.update_state(lambda state: state.tasks.clear())
+    site.cli("restore", "copy.json")
+    assert site.outcomes() == []
+
+
+def test_a_restore_that_has_replaced_the_state_is_not_undone_by_half(site):
+    site.run_one()
+    site.cli("pause", "one")
+    site.cli("backup", "copy.json")
+    site.cli("resume", "one")
+    site.state_file.with_name(".journal.json.new").mkdir()
+    site.cli("restore", "copy.json")
+    assert site.status().state.tasks["one"].position.paused

@@ -171,7 +171,11 @@ def test_the_whole_api(project, site, web):
             result = finished(evaluate.enqueue(text))
             assert result.status == "FAILED" and result.errors[0].exception_class.__name__ == kind
 
+        transaction.set_autocommit(False)
+        assert raises(transaction.TransactionManagementError, add.enqueue, 4)
+        transaction.set_autocommit(True)
         with transaction.atomic():
+            transaction.on_commit(lambda: committed.refresh())
             committed = add.enqueue(5)
             committed.refresh()
             assert webcron.get_result(committed.id) is None
@@ -180,6 +184,7 @@ def test_the_whole_api(project, site, web):
                 dropped = add.enqueue(6)
                 transaction.set_rollback(True)
         assert finished(committed).return_value == 5 and webcron.get_result(dropped.id) is None
+        assert raises(Exception, dropped.refresh)
 
         forged = webcron.get_result(one.id).args | {"function": "mysite.tasks.plain"}
         key = webcron.enqueue("django", forged)

@@ -19,6 +19,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.harness import TOKEN, Site, free_port, program, send, task, wait_until
+from tests.test_pasted import parsed
 from tests.test_servers import SYSTEM_PYTHON, upload
 from webcron.attempt import command, diagnosis
 from webcron.attempt.matching import OutputCheck
@@ -105,6 +106,7 @@ def test_a_page_is_checked_and_its_alert_has_its_text(site, web):
     ("target", "outcome"),
     [
         ("/login.php", "failed"),
+        ("/login_form.php", "failed"),
         ("/wp-login.php?redirect_to=x", "failed"),
         ("/users/sign_in", "failed"),
         ("/?html=<input+type=password>", "failed"),
@@ -235,3 +237,14 @@ def test_the_token_stays_out_of_a_host_apps_access_log(site):
     assert server.get("/w/tick", params={"token": TOKEN}).status_code == 200
     wait_until(lambda: "/w/tick" in server.log.read_text())
     assert TOKEN not in server.log.read_text()
+
+
+@pytest.mark.parametrize(
+    "output", [b"<b>Can't</b>: go", b"Can&#039;t:&nbsp;go", b"\x1b[1;31mCan't\x1b[0m: go"]
+)
+def test_a_text_is_found_as_a_person_sees_it(output):
+    check = OutputCheck(parsed(fail_if="Can't: go").tasks["t"])
+    for byte in output:
+        assert check.fault("ok") is None
+        check.feed(bytes([byte]))
+    assert "fail_if" in check.fault("ok")

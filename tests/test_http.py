@@ -151,9 +151,10 @@ def test_under_the_procfile_the_token_is_in_no_log(site):
     server = site.start([sys.executable, "-m", *command], port, env=environment)
     server.get(TICK, headers={"Referer": TICK})
     server.get(f"/tick&token={TOKEN}")
-    with socket.create_connection(("127.0.0.1", port)) as connection:
-        connection.sendall(f"GET /tick?token={TOKEN}\r\n\r\n".encode())
-        assert b"400" in connection.recv(99)
+    for mistyped in ("?token={}", "?token= {} HTTP/1.1", " HTTP/1.1\r\nAuthorization Bearer {}"):
+        with socket.create_connection(("127.0.0.1", port)) as connection:
+            connection.sendall(f"GET /tick{mistyped.format(TOKEN)}\r\n\r\n".encode())
+            assert b"400" in connection.recv(99)
     server.stop()
     log = server.log.read_text()
     assert '"GET /tick" 200' in log and "job: ok" in log and "Invalid" in log

@@ -1,5 +1,6 @@
 """In Chromium, on pages that change while a person uses them."""
 
+import json
 import re
 
 from playwright.sync_api import expect
@@ -119,3 +120,14 @@ def test_what_is_being_read_stays_where_it_is(site, owner):
     site.tick()
     wait_until(lambda: refresh(page) or attempt.count() == 2)
     assert abs(attempt.last.bounding_box()["y"] - top) < 1
+
+
+def test_saving_an_alert_drops_no_typed_setting(site, owner, web):
+    page = owner.open("/settings")
+    page.get_by_label("Site name").fill("Shop")
+    page.get_by_text("Add another service").click()
+    page.locator("[name=url]").fill(hook(web))
+    page.get_by_role("button", name="Save this URL").click()
+    owner.sees("Your other changes on this page are not saved yet")
+    page.locator("form.card button.primary").click()
+    wait_until(lambda: {"site", "notify"} <= json.loads(site.path.read_text()).keys())

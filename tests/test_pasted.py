@@ -118,7 +118,20 @@ def test_a_store_setting_may_have_its_quotes(site, monkeypatch):
     [
         ("source v/bin/activate && ./a.py", {"shell": None}, ""),
         ("pg_dump a | gzip > a.gz", {"shell": None}, ""),
-        ("ps ax | grep -q x || start", {"shell": "sh"}, ""),
+        ("ps ax | grep -q x || start", {"shell": "sh"}, "only the last stage"),
+        ("ls | LC_ALL=C /bin/grep x | wc -l", {"shell": "sh"}, "only the last stage"),
+        ("if ls a | cat; then b; fi", {"shell": "sh"}, "only the last stage"),
+        ("test -d b && pg_dump test | gzip > b/$(date).gz", {"shell": None}, ""),
+        ("dump | gzip > a && ls | head -n -1 | xargs rm", {"shell": None}, ""),
+        (
+            "dump 2>&1 | gzip > a && ls | grep 'a; b' | xargs rm # Prune",
+            {
+                "command": "dump 2>&1 | gzip > a && "
+                "(set +o pipefail; ls | grep 'a; b' | xargs rm) # Prune",
+                "shell": None,
+            },
+            "only the last stage",
+        ),
         ("-ns ./a.sh", {"command": "./a.sh"}, "-ns are dropped"),
         ("perl -e 'sleep int(rand(43200))' && certbot -q renew", {}, "sleeps for up to 12 hours"),
         ("python -m jobs.nightly", {"cwd": "~"}, 'remove "cwd"'),
@@ -144,3 +157,17 @@ def test_an_import_does_not_take_over_a_deleted_task(site):
     site.cli("import", site.write("my.crontab", "0 3 * * * ./backup.sh\n"), "--write")
     [record] = site.status().tasks.values()
     assert record.is_active and not site.history(record.task.name)
+
+
+@pytest.mark.parametrize(
+    ("keys", "warning"),
+    [
+        ({"command": ["dump", "|", "gzip"]}, "as one text"),
+        ({"fail_if": "${KEY}"}, "not replaced here"),
+        ({"url": "https://example.org/?k=$API_KEY"}, "only in the form"),
+        ({"url": "https://example.org/?k=${KEY:-x}"}, "only in the form"),
+        ({"cron": "0 0 1,2,3,4,5,6,7 * 1"}, "Mon#1"),
+    ],
+)
+def test_what_would_be_taken_another_way_gets_a_warning(keys, warning):
+    assert [warning in one.message for one in parsed(**keys).problems] == [True]

@@ -309,7 +309,7 @@ def test_the_first_queued_runs_may_come_at_once_and_beside_a_dump(site, database
     assert site.outcomes() == [("job", "ok")] * 3
 
 
-@pytest.mark.parametrize("encoding", ["UTF8", "SQL_ASCII"])
+@pytest.mark.parametrize("encoding", ["UTF8", "SQL_ASCII", "LATIN1"])
 def test_the_queue_works_in_any_encoding_and_under_replication(site, postgres, encoding):
     create = f"CREATE DATABASE {encoding.lower()} ENCODING {encoding} TEMPLATE template0"
     postgres.query(postgres.url("postgres"), create)
@@ -317,6 +317,11 @@ def test_the_queue_works_in_any_encoding_and_under_replication(site, postgres, e
     queue_site(site, WEBCRON_STORE=url)(key="é")
     assert [run["key"] for run in site.json("queue")] == ["é"]
     assert site.outcomes() == [("job", "ok")]
+    site.tasks(task("job", on_demand=True, call="builtins:exit"))
+    key = webcron.enqueue("job", {"code": "a → 😀"}, tasks=site.path)
+    assert site.outcomes() == [("job", "failed")]
+    result = webcron.get_result(key, tasks=site.path)
+    assert (result.state, result.args) == ("failed", {"code": "a → 😀"})
 
 
 def test_a_run_that_would_wait_again_gives_way_to_one_that_is_being_queued(site, database):

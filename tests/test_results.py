@@ -6,8 +6,10 @@ import pytest
 from freezegun import freeze_time
 
 import webcron
-from tests.harness import blocking_task, send, wait_until
+from tests.harness import blocking_task, send, task, wait_until
 from tests.test_queue import enqueue, job, queued
+from webcron.manage.queue import cancel_runs, undo_cancel
+from webcron.store.queue import RunFilter
 
 
 @pytest.mark.parametrize(
@@ -127,3 +129,13 @@ def test_many_runs_at_once(waiting_site):
     site.cli("cancel", "--all", input="", code=1)
     site.cli("cancel", code=2)
     assert "Cancelled 3 runs" in site.cli("cancel", "--all", "--yes").stdout and queued(site) == []
+
+
+def test_undo_leaves_out_a_run_whose_key_has_been_used_since(waiting_site):
+    site = waiting_site
+    site.tasks(task("q", on_demand=True))
+    site.cli("enqueue", "q", "--key", "k")
+    mark = cancel_runs(site.settings, RunFilter()).mark
+    site.cli("enqueue", "q", "--key", "k")
+    assert site.outcomes() == [("q", "ok")] and undo_cancel(site.settings, mark) == 0
+    assert "give it once" in site.cli("cancel", "--task", "q", "--task", "r", code=2).stderr

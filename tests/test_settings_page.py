@@ -13,9 +13,11 @@ from tests.clients import DashboardClient
 from tests.harness import TOKEN, free_port, task, wait_until
 from tests.servers import MailServer
 from tests.test_alerts import hook
+from webcron.core.secrets import public_url
 from webcron.delivery import notify
-from webcron.manage.alertsetup import url_from_mail_fields
+from webcron.manage.alertsetup import readable, url_from_mail_fields
 from webcron.manage.testalert import send_test_alert
+from webcron.tasksfile.edit import EditRefused
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(login_data|Requiring AUTH)")
 LOGIN, SECRET = "me+x@example.org", "p@ss: /#?%41 ${A} '\"\\ é"
@@ -142,3 +144,29 @@ def test_a_site_with_no_alerts_says_so_quietly(site, admin):
     assert admin.get("/").text.count("No alerts are set up") == 1
     assert site.cli("check").stdout.count("no alerts are set up") == 1
     assert site.json("check") == {"problems": [], "warnings": []}
+
+
+@pytest.mark.parametrize("to", ["o'neil@example.org", "a@example.org; jörg@example.org", "a@b"])
+def test_an_address_that_apprise_misreads_is_refused(to):
+    with pytest.raises(EditRefused, match=f"can't be sent to {to.split()[-1]}"):
+        url_from_mail_fields(MAIL | {"to": to})
+
+
+def test_a_mail_url_with_no_readable_address_is_an_error():
+    [target] = notify.destinations(["mailtos://a:b@example.org?to=a@bücher.example"], {})
+    assert "can't read the address" in target.error
+
+
+@pytest.mark.parametrize("character", "#?/@")
+def test_a_password_that_needs_escaping_is_not_shown(character):
+    login = f"me:Hunter2{character}x@example.org:587"
+    [target] = notify.destinations([f"smtp://{login}"], {})
+    assert "mailtos://" in target.error and "Hunter2" not in target.error
+    assert public_url(f"https://{login}/a") == "https://example.org:587/a"
+
+
+def test_no_address_or_url_is_dropped_without_a_word():
+    with pytest.raises(EditRefused, match="To: write"):
+        url_from_mail_fields(MAIL | {"to": "a@example.org, bob.example.org"})
+    with pytest.raises(EditRefused, match="one URL at a time"):
+        readable("json://example.org/a json://example.org/b")

@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from traceback import format_exception, walk_stack
 from types import FrameType, SimpleNamespace
 from typing import Any
+from weakref import WeakValueDictionary
 
 from django.conf import settings
 from django.core import checks
@@ -26,6 +27,8 @@ from webcron.tasksfile import djangoproject
 
 _PACKAGES = ("django.tasks", "django_tasks")
 _STATUSES = {"waiting": "READY", "running": "RUNNING", "done": "SUCCESSFUL"}
+# By result id. A rollback drops the only other reference.
+_uncommitted: WeakValueDictionary[str, "_AfterCommit"] = WeakValueDictionary()
 
 
 @cache
@@ -92,10 +95,8 @@ class WebcronBackend(_api(_DEFAULT_PACKAGE).BaseTaskBackend):  # type: ignore[mi
         return result
 
     def get_result(self, result_id: str) -> Any:
-        for connection in connections.all(initialized_only=True):
-            for _, callback, *_ in connection.run_on_commit:
-                if isinstance(callback, _AfterCommit) and callback.result.id == result_id:
-                    return callback.result
+        if pending := _uncommitted.get(result_id):
+            return pending.result
         queue = self._queue()
         run = queue.find(result_id, None)
         if run is None or not run.label:
@@ -148,24 +149,28 @@ class _AfterCommit:
 
     def __init__(self, save: Callable[[], None], result: Any) -> None:
         self._save, self.result = save, result
-        # The transaction that TestCase puts around a test is never committed.
-        aliases = [
-            connection.alias
-            for connection in connections.all(initialized_only=True)
-            if not all(
-                getattr(block, "_from_testcase", False) for block in connection.atomic_blocks
-            )
-        ]
+        opened = connections.all(initialized_only=True)
+        aliases = [one.alias for one in opened if _is_in_transaction(one)]
         self._commits_left = len(aliases)
         for alias in aliases:
             transaction.on_commit(self, alias)
-        if not aliases:
+        if aliases:
+            _uncommitted[result.id] = self
+        else:
             save()
 
     def __call__(self) -> None:
         self._commits_left -= 1
         if not self._commits_left:
+            _uncommitted.pop(self.result.id, None)
             self._save()
+
+
+def _is_in_transaction(connection: Any) -> bool:
+    if connection.atomic_blocks:  # The one that TestCase puts around a test is never committed.
+        return not all(getattr(one, "_from_testcase", False) for one in connection.atomic_blocks)
+    # Django tells nobody of a manual commit, so `on_commit` refuses this case.
+    return connection.connection is not None and not connection.autocommit
 
 
 def _moment(timestamp: float | None) -> datetime | None:

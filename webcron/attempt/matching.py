@@ -1,20 +1,33 @@
 """The keys "expect" and "fail_if". They see all of the output, a piece at a time."""
 
+import re
+
 from webcron.core.models import Outcome, Task
 from webcron.core.text import quoted, utf8
+
+_MARKUP = re.compile(rb"</?[A-Za-z][^<>]{0,999}+>|\x1b\[[\d;]{0,99}+[A-Za-z]|(&#?\w{1,10};)")
+_ROOM_FOR_MARKUP = 4096
+
+
+def _as_shown(markup: re.Match[bytes]) -> bytes:
+    from html import unescape
+
+    return unescape(markup[1].decode()).replace("\xa0", " ").encode() if markup[1] else b""
 
 
 class OutputCheck:
     def __init__(self, task: Task) -> None:
         self._task = task
         self._unseen = {utf8(text) for text in (*task.expect, *task.fail_if)}
-        self._overlap = max(map(len, self._unseen), default=0)
+        self._overlap = max(map(len, self._unseen), default=0) + _ROOM_FOR_MARKUP
         self._end = b""  # A text can lie across two pieces.
 
     def feed(self, data: bytes) -> None:
         if self._unseen:
             window = self._end + data
-            self._unseen = {text for text in self._unseen if text not in window}
+            # People copy the text from what they see, where "<b>Warning</b>:" is "Warning:".
+            for form in (window, _MARKUP.sub(_as_shown, window)):
+                self._unseen = {text for text in self._unseen if text not in form}
             self._end = window[-self._overlap :]
 
     def fault(self, outcome: Outcome) -> str | None:

@@ -23,7 +23,8 @@ MAX_REDIRECTS = 5
 MAX_PAGE_SIZE = 512 * 1024  # How much of a page is searched for its text, or for a password field.
 # A whole part of a URL, as in /wp-login.php, /users/sign_in, login.example.org or ?do=login.
 _LOGIN = re.compile(
-    r"(?i)(?:[/=]|%2F)(?:[a-z]+[-_])?(?:log[-_]?[io]n|sign[-_]?[io]n|sso|auth|authorize)(?=$|[/.?&;#])"
+    r"(?i)(?:[/=]|%2F)(?:[a-z]+[-_])?(?:log[-_]?[io]n|sign[-_]?[io]n|sso|auth|authorize)"
+    r"(?:[-_]?(?:form|page|required))?(?=$|[/.?&;#])"
 )
 
 

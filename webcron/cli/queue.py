@@ -28,8 +28,6 @@ MAX_ROWS = 50
 _ARGS_EXAMPLE = """--args '{"order": 17}'"""
 STATES = get_args(RunState)
 
-_task_option = click.option("--task", metavar="NAME", help="Only the runs of this task.")
-
 
 def _once(_: click.Context, option: click.Parameter, given: tuple[str, ...]) -> str | None:
     if len(given) > 1:
@@ -39,6 +37,7 @@ def _once(_: click.Context, option: click.Parameter, given: tuple[str, ...]) -> 
 
 
 _option = partial(click.option, multiple=True, callback=_once)
+_task_option = _option("--task", metavar="NAME", help="Only the runs of this task.")
 
 
 @click.command()
@@ -48,7 +47,7 @@ _option = partial(click.option, multiple=True, callback=_once)
 @_option("--after", metavar="DURATION", help="Run it this long from now.")
 @_option("--at", metavar="TIME", help="Run it at this date and time, year first.")
 @_option("--key", help="Replaces the task's waiting run that has the same key.")
-@click.option("--priority", type=int, default=0, help="From -100 to 100. The highest runs first.")
+@_option("--priority", type=int, help="From -100 to 100. The highest runs first.")
 def enqueue(
     name: str,
     extra: tuple[str, ...],
@@ -56,7 +55,7 @@ def enqueue(
     after: str | None,
     at: str | None,
     key: str | None,
-    priority: int,
+    priority: int | None,
 ) -> None:
     """Queue one run of a task, and print its key."""
     app_queue = AppQueue(load_settings())
@@ -80,7 +79,7 @@ def enqueue(
     try:
         zone = app_queue.task(name).task.timezone
         due = datetime.fromtimestamp(values.moment(at, zone), UTC) if at else None
-        app_queue.add(run := app_queue.new_run(name, arguments, after, due, key, priority))
+        app_queue.add(run := app_queue.new_run(name, arguments, after, due, key, priority or 0))
     except ValueError as error:
         raise click.UsageError(str(error)) from None
     click.echo(run.key)
@@ -120,7 +119,7 @@ def _as_json(run: QueuedRun, state: State) -> str:
 
 @click.command("queue")
 @_task_option
-@click.option("--key", help="Only the runs with this key.")
+@_option("--key", help="Only the runs with this key.")
 @click.option(
     "--state",
     "states",
@@ -174,7 +173,7 @@ def _filters(
 @click.argument("keys", nargs=-1)
 @_task_option
 @click.option("--all", "everything", is_flag=True, help="The runs of all tasks.")
-@click.option("--state", type=click.Choice(OPEN_STATES), help="Only the runs in this state.")
+@_option("--state", type=click.Choice(OPEN_STATES), help="Only the runs in this state.")
 @click.option("--yes", "-y", is_flag=True, help="Don't ask before cancelling waiting runs.")
 def cancel(
     keys: tuple[str, ...], task: str | None, everything: bool, state: str | None, yes: bool

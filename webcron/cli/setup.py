@@ -39,7 +39,7 @@ def init() -> None:
         click.echo(f"Added {' and '.join(missing)} to .env.")
     if settings.env_file.exists():
         settings.env_file.chmod(0o600)
-    if djangoproject.is_project(folder):
+    if is_django := djangoproject.is_project(folder):
         click.echo("\n".join(djangoproject.set_up(settings.tasks)))
     elif not settings.tasks.exists():
         settings.tasks.write_bytes(Path(__file__).with_name("starter.json").read_bytes())
@@ -51,8 +51,8 @@ def init() -> None:
     ignored = {line.strip("/") for line in gitignore.read_text(errors="replace").split()}
     wanted = (".env", f"{inside}/", f"{settings.tasks.name}.bak")
     if append_lines(gitignore, [line for line in wanted if line.strip("/") not in ignored]):
-        click.echo("Told git to ignore .env and the store.")
-    click.echo("webcron is set up. `webcron serve` starts it.")
+        click.echo("Told git to ignore .env and webcron's data.")
+    click.echo("webcron is set up." + ("" if is_django else " `webcron serve` starts it."))
 
 
 @click.command()

@@ -76,7 +76,8 @@ def check(as_json: bool) -> None:
         if not status.state.options.notify and not status.state.file_error:
             click.echo(
                 "Note: no alerts are set up, "
-                'so a failure reaches nobody unless a monitor is watching. See "notify".'
+                "so a failure reaches nobody unless a monitor is watching. "
+                'Add them in the dashboard, or with "notify" in the tasks file.'
             )
         click.echo(f"{plural(len(good), 'task')}, {plural(len(problems), 'problem')}.")
     sys.exit(bool(problems))

@@ -10,6 +10,8 @@ from webcron.core.slots import cancel_retries, plan_next_slot
 def is_related(live: State, saved: State) -> bool:
     """Whether both go back to one store. Format 1 has no date of its own, but its tasks have."""
     known = {(one.id, one.position.schedule_since) for one in live.tasks.values()}
+    if live.meta.created and not (saved.meta.created or saved.tasks):
+        return True  # A backup from before the first pass knows of no slot, so the live ones count.
     return 0 < live.meta.created == saved.meta.created or any(
         (one.id, one.position.schedule_since) in known for one in saved.tasks.values()
     )
@@ -30,9 +32,13 @@ def restored_state(live: State, saved: State, made_at: float, now: float) -> Sta
         # A task that ran during the backup, such as the backup's own, has not failed.
         old, present = old.with_last_run(running=None), live_by_id.get(old.id)
         if is_same and present:
+            if present.task.name != name:  # So that the backup's tasks file finds it.
+                present = present.with_definition(former_name=name)
             state.tasks[present.task.name] = set_paused(present, old.position.paused, now)
         elif is_same:  # It was purged, so which of its slots have run is unknown.
-            state.tasks.setdefault(name, plan_next_slot(cancel_retries(old), now))
+            old = old.with_position(reschedule_at=None, triggers=[], held_triggers=[])
+            old = cancel_retries(old.with_last_run(requested_at=None))
+            state.tasks.setdefault(name, plan_next_slot(old, now))
         elif present and (present.last_run.scheduled_start or 0) > (
             old.last_run.scheduled_start or 0
         ):

@@ -59,6 +59,8 @@ def passwords_in(url: str) -> list[str]:
 
 def public_url(url: str) -> str:
     """Without its login and query, and without the parts of its path that look like a key."""
+    # A password with an unescaped /, ? or # reads as a port that is no number.
+    url = re.sub(r"^(\w+://)[^/?#@:\[]*:(?!\d*[/?#])[^/?#@]*[/?#].*@", r"\1", url)
     scheme, separator, rest = re.split(r"[?#]", url)[0].partition("://")
     host, *parts = re.sub(r"^[^/]*@", "", rest).split("/")
     is_key = re.compile(r"(?=.*\d).{12,}|\w{20,}").fullmatch

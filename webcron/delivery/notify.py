@@ -96,10 +96,20 @@ def destinations(entries: list[str], variables: Mapping[str, str]) -> list[Desti
         )
         for index, service in enumerate(services):
             own_label = f"{label}, URL {index + 1}" if len(services) > 1 else label
-            found.append(Destination(f"{digest}/{index}", own_label, service, "", hint))
+            if getattr(service, "invalid_targets", None) and not getattr(service, "targets", True):
+                error = "Apprise can't read the address that it goes to: use another"
+            else:
+                found.append(Destination(f"{digest}/{index}", own_label, service, "", hint))
         if error:
             found.append(Destination(f"{digest}/unreadable", label, None, error))
     return found
+
+
+def misread_recipients(mail_url: str, addresses: list[str]) -> list[str]:
+    """Apprise drops some valid addresses, and cuts others: o'neil@ becomes neil@."""
+    service = apprise.Apprise.instantiate(mail_url, suppress_exceptions=True)
+    read = {address.lower() for _, address in getattr(service, "targets", ())}
+    return [one for one in addresses if service is not None and one.lower() not in read]
 
 
 def _prepare(service: apprise.NotifyBase, timeout: float) -> apprise.Apprise:

@@ -16,11 +16,14 @@ _ADDRESS = r"[^@\s<>,;]+@[^@\s<>,;]+"
 
 
 def url_from_mail_fields(fields: Mapping[str, str]) -> str:
+    from webcron.delivery.notify import misread_recipients
+
     server, port, login, sender, to = (
         fields.get(name, "").strip() for name in ("server", "port", "login", "from", "to")
     )
     password, encryption = fields.get("password", ""), fields.get("encryption", "starttls")
-    sender = sender or (login if "@" in login else to.partition(",")[0])
+    recipients = [one.strip() for one in re.split("[,;]", to) if one.strip()] or [""]
+    sender = sender or (login if "@" in login else recipients[0])
     for is_wrong, message in (
         (
             not re.fullmatch(r"[\w.-]+", server),
@@ -32,18 +35,26 @@ def url_from_mail_fields(fields: Mapping[str, str]) -> str:
         ),
         (encryption not in spelling.ENCRYPTIONS, "Encryption: choose one."),
         (bool(login) != bool(password), "Give both the login and the password, or neither."),
-        (not re.search(_ADDRESS, to), "To: write an address, as in you@example.org."),
+        (
+            not all(re.search(_ADDRESS, one) for one in recipients),
+            "To: write addresses such as you@example.org, with commas between.",
+        ),
         (not re.search(_ADDRESS, sender), "From: write an address, or leave it empty."),
     ):
         if is_wrong:
             raise EditRefused(message)
-    return readable(spelling.mail_url(server, port, encryption, login, password, sender, to))
+    url = spelling.mail_url(server, port, encryption, login, password, sender, to)
+    if unread := misread_recipients(url, re.findall(_ADDRESS, to)):
+        raise EditRefused(f"To: mail can't be sent to {unread[0]}. Check it, or use another.")
+    return readable(url)
 
 
 def readable(url: str) -> str:
     """One URL that Apprise reads, in characters that .env leaves alone."""
     from webcron.delivery.notify import destinations
 
+    if re.search(r"\s\w+://", url.strip()):
+        raise EditRefused("Add one URL at a time.")
     url = re.sub(r"""[\s'\\\x00-\x1f]|\$(?={)""", lambda c: quote(utf8(c[0])), url.strip())
     if any(one.error for one in destinations([literal(url)], {})) or not url:
         advice = spelling.advice(url, is_secret=False)

@@ -74,7 +74,7 @@ class Restore:
                 "elsewhere since then can run again here, so stop the old site's pinger first."
             )
         queued = plural(live.queue.size, "run")
-        if keeps_queue(live, backup):
+        if keeps_queue(self._store, live, backup):
             lines.append(f"The live queue stays, with {queued}.")
         else:
             lines.append(
@@ -89,7 +89,9 @@ class Restore:
     def _file_change(self, present: ParsedFile, new: ParsedFile) -> str:
         name, old, entries = self._file.name, present.raw_entries, new.raw_entries
         if self._new_file is None:
-            saved = {n for n, one in self._backup.state.tasks.items() if not one.is_removed}
+            renamed = {one.id: n for n, one in live_state(self._store).tasks.items()}
+            records = self._backup.state.tasks.items()
+            saved = {renamed.get(one.id, n) for n, one in records if not one.is_removed}
             if missing := saved - {*old, *present.renamed_from.values()}:
                 return (
                     f"{name} stays, and lacks {plural(len(missing), 'task')} of the backup. They "

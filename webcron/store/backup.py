@@ -105,8 +105,11 @@ class Backup(NamedTuple):
     counts: Counter[str]  # Of the items in each list. For the queue, of those that have not ended.
 
     def items(self, wanted: str) -> Iterator[Any]:
-        members = read_members(self.file)
-        return (convert(item, _ITEM_TYPES[key]) for key, item in members if key == wanted)
+        return items_in(self.file, wanted)
+
+
+def items_in(file: IO[bytes], wanted: str) -> Iterator[Any]:
+    return (convert(item, _ITEM_TYPES[key]) for key, item in read_members(file) if key == wanted)
 
 
 def read_backup(file: IO[bytes]) -> Backup:
@@ -162,7 +165,7 @@ def _check_item(item: Struct) -> bool:
         if (is_row or name == "task") and isinstance(value, str) and "\0" in value:
             raise ValueError(f"{quoted(name)} has a null character")
     if isinstance(item, QueuedRun):
-        msgspec.json.decode(item.args, type=dict | list)
+        msgspec.json.decode(item.args)
         msgspec.json.decode(item.errors, type=list[RunError])
     return not isinstance(item, QueuedRun) or item.state not in ("done", "cancelled")
 

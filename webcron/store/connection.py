@@ -1,5 +1,6 @@
 """A connection to PostgreSQL that is opened on demand, with time limits and safe messages."""
 
+import json
 import os
 import re
 import time
@@ -20,6 +21,7 @@ _HARMLESS = re.compile(
     r"|statement_cache_size|workaround|uselibpqcompat)=.*"
 )
 _NO_FREE_CONNECTION = re.compile("too many (connections|clients)|connection slots")
+_FREE_TEXT = ("args", "errors", "message", "value")
 Rows = list[tuple[Any, ...]]
 
 
@@ -49,7 +51,8 @@ class Connection:
         while True:
             try:
                 # Binary, because as text a server may round a float to 15 digits.
-                cursor = self._connect().execute(sql, values or None, binary=True)
+                connection = self._connect()
+                cursor = connection.execute(sql, _storable(values, connection), binary=True)
                 self.has_failed = False
                 return cursor.fetchall() if cursor.description else []
             except psycopg.errors.UndefinedTable as error:
@@ -108,6 +111,18 @@ class Connection:
         for password in passwords_in(self._url):
             cause = cause.replace(password, MASK)
         return f"Can't use the database of WEBCRON_STORE: {cause}. Check the URL and the server."
+
+
+def _storable(values: dict[str, object], connection: _TimedConnection) -> dict[str, object] | None:
+    """In an encoding such as LATIN1, text gets JSON's escapes, so that a run can always end."""
+    if connection.info.parameter_status("server_encoding") in ("UTF8", "SQL_ASCII"):
+        return values or None
+    texts = {name: text for name in _FREE_TEXT if isinstance(text := values.get(name), str)}
+    escaped = {
+        name: re.sub(r"[^\0-\x7f]+", lambda found: json.dumps(found[0])[1:-1], text)
+        for name, text in texts.items()
+    }
+    return values | escaped or None
 
 
 def _without_foreign_parameters(url: str) -> str:

@@ -194,7 +194,11 @@ class Queue:
     def uncancel(self, mark: str) -> int:
         """Leaves out a waiting run whose key has been used again."""
         sql = f"SELECT id, task, key FROM webcron_queue WHERE {CLOSED} AND token = :token"
-        failed, waiting = (self._query(sql, token=mark + state) for state in ("failed", "waiting"))
+        is_newest = """AND NOT EXISTS (SELECT 1 FROM webcron_queue AS other
+            WHERE other.key = webcron_queue.key AND other.task = webcron_queue.task
+            AND other.queued_at > webcron_queue.ended AND other.state <> 'cancelled')"""
+        failed = self._query(sql, token=f"{mark}failed")
+        waiting = self._query(f"{sql} {is_newest}", token=f"{mark}waiting")
         count = self._change_all([row[0] for row in failed], "cancelled", "state = 'failed'")
         return count + self._requeue(waiting, "cancelled", "")
 

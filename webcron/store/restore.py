@@ -5,15 +5,16 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from typing import IO
 
 from webcron.core.models import HistoryEntry, State
 from webcron.core.restoring import is_same_site, restored_state
 from webcron.store.backup import (
     Backup,
     copy_to_file,
+    items_in,
     make_backup,
     make_backup_without_state,
-    read_backup,
 )
 from webcron.store.base import HISTORY_LENGTH, JOURNAL, STATE, Store, StoreError
 from webcron.store.requeststate import update_request_state
@@ -32,8 +33,9 @@ def live_state(store: Store) -> State:
     return State()
 
 
-def keeps_queue(live: State, backup: Backup) -> bool:
-    return is_same_site(live, backup.state, backup.made_at) and not live.queue.error
+def keeps_queue(store: Store, live: State, backup: Backup) -> bool:
+    is_lost = live.queue.error or (backup.counts["queue"] and not store.has_queue())
+    return is_same_site(live, backup.state, backup.made_at) and not is_lost
 
 
 def restore_backup(
@@ -51,15 +53,15 @@ def restore_backup(
     store.restrict_access()
     live, copies = live_state(store), _copy_present_data(store, tasks_file)
     state = restored_state(live, backup.state, backup.made_at, time.time())
-    state.meta.store_id, with_queue = new_store_id(), not keeps_queue(live, backup)
+    state.meta.store_id, with_queue = new_store_id(), not keeps_queue(store, live, backup)
     try:
         user_state = _write_user_state(store, backup, live, state)
-        _write_lists(store, backup, with_queue)
+        _write_lists(store, backup.file, with_queue)
         replace_tasks_file()
         replace_state(store, state)
     except BaseException:
         with suppress(StoreError, OSError), copy_to_file(store.read_chunks(copies[0])) as copy:
-            _write_lists(store, read_backup(copy), with_queue)
+            _write_lists(store, copy, with_queue)
         raise
     with suppress(StoreError):  # The restore is complete.
         update_request_state(store, lambda r: setattr(r, "last_hit", r.last_hit or backup.last_hit))
@@ -82,10 +84,10 @@ def _write_user_state(store: Store, backup: Backup, live: State, state: State) -
     return user_state
 
 
-def _write_lists(store: Store, backup: Backup, with_queue: bool) -> None:
-    if with_queue and (store.has_queue() or next(backup.items("queue"), None)):
-        store.open_queue().replace_all(backup.items("queue"), backup.items("queue_totals"))
-    store.replace_history(_numbered(backup.items("history")))
+def _write_lists(store: Store, file: IO[bytes], with_queue: bool) -> None:
+    if with_queue and (store.has_queue() or next(items_in(file, "queue"), None)):
+        store.open_queue().replace_all(items_in(file, "queue"), items_in(file, "queue_totals"))
+    store.replace_history(_numbered(items_in(file, "history")))
 
 
 def _numbered(entries: Iterator[HistoryEntry]) -> Iterator[tuple[int, HistoryEntry]]:

@@ -233,4 +233,5 @@ def replace_state(store: Store, state: State) -> None:
     """Overwrite the state, whatever condition it is in. It needs a new `store_id`."""
     store.update(STATE, lambda _: snapshot.encode(state, 0), durable=True)
     empty = msgspec.json.encode(_Journal(state.meta.store_id, 0, 0))
-    store.update(JOURNAL, lambda _: empty, durable=True)
+    with suppress(StoreError):  # The state is replaced: a journal with another id is ignored.
+        store.update(JOURNAL, lambda _: empty, durable=True)

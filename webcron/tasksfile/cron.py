@@ -88,8 +88,9 @@ def parse_cron(text: str, zone: str, *, both_days: bool = False) -> tuple[Cron, 
             )
     if "?" in written and re.search(r"(?<![#/])\d", written[4]):
         warnings.append(_QUARTZ_DAYS)
-    if schedule.either_day and (week := re.fullmatch(r"(\d+)-(\d+)", parts[2])):
-        warnings += _either_day_warnings(int(week[1]), int(week[2]), parsed.weekdays)
+    days = sorted(day for day in parsed.days if day > 0)
+    if schedule.either_day and len(days) == 7:
+        warnings += _either_day_warnings(days[0], days[-1], parsed.weekdays)
     warnings += _short_month_warnings(parts[2], parsed.months)
     words = CronSim(" ".join(parts), datetime.min).explain()
     for wrong, right in (("1th", "1st"), ("2th", "2nd"), ("3th", "3rd")):

@@ -54,7 +54,7 @@ def set_up(tasks: Path) -> list[str]:
     has_app = editor.parsed.options and editor.parsed.options.app
     if app := None if has_app else find_app(tasks.parent):
         editor.set_option("app", app)
-        added.append('"app"')
+        added.append('the setting "app"')
     if added:
         editor.save()
     notes = [f"Found Django, and added {' and '.join(added)} to {tasks.name}."] if added else []

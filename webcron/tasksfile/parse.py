@@ -132,6 +132,19 @@ def _parse_tasks(entries: list[Any], options: Options, parsed: ParsedFile) -> No
         )
 
 
+def _plain_text_warnings(found: dict[str, Any]) -> dict[str, str]:
+    """For shell syntax in a place that no shell reads."""
+    warnings = {}
+    if isinstance(command := found.get("command"), list) and {"|", ">", ">>", "&&"} & {*command}:
+        warnings["command"] = "in a list, | > and && are plain text: write the command as one text"
+    for key in ("expect", "fail_if"):
+        if any(re.search(r"\$\{\w+\}", text) for text in found.get(key, ())):
+            warnings[key] = "${NAME} is not replaced here: write the text itself"
+    if re.search(r"(?<!\$)\$\{\w+:?[-=?]|=\$[A-Z][A-Z\d_]+\b", found.get("url", "")):
+        warnings["url"] = "a variable is replaced only in the form ${NAME}: write it so"
+    return warnings
+
+
 def parse_task(entry: object, file_zone: str) -> tuple[Task | None, Diagnostics]:
     diagnostics = Diagnostics()
     if not isinstance(entry, dict):
@@ -146,6 +159,7 @@ def parse_task(entry: object, file_zone: str) -> tuple[Task | None, Diagnostics]
         diagnostics.warnings["command"] = (
             'it ends in "&", so the task ends at once and its job is stopped: remove the "&"'
         )
+    diagnostics.warnings |= _plain_text_warnings(found)
     for key in ("command", "cwd", "call"):
         if lost := _lost_backslash(key, found.get(key, "")):
             diagnostics.warnings[key] = (

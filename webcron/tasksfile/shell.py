@@ -4,7 +4,15 @@ import re
 
 _QUOTED_OR_COMMENT = re.compile(r"""\\.|'[^']*'|"(?:[^"\\]|\\.)*+"|(?<!\S)(#.*)""")
 # Stages that fail when they find nothing or a difference, or that stop reading early.
-_MAY_FAIL = r"[efzp]?grep|rg|head|diff|cmp|test|\[|read|yes|pidof|sed\b[^|]*q|awk\b[^|]*exit"
+_MAY_FAIL = r"[efzp]?grep|rg|head(?!\s+-[nc]\s*-)|diff|cmp|test|\[|read|yes|pidof"
+_MAY_FAIL += r"|sed\b[^|]*q|awk\b[^|]*exit"
+# What stands before a program's name: an operator, a keyword or a wrapper, variables, a folder.
+_COMMAND_START = (
+    r"(?:^|[|;&(`{!\n]|\b(?:if|then|else|do|while|until|sudo|xargs|nice|env)\s)"
+    r"\s*+(?:\w+=[^\s|;&(]*+\s+)*+(?:[\w./-]*/)?"
+)
+_PIPELINE = re.compile(r"(?:[^;&|\n]|(?<!\|)\|(?!\|)|(?<=[<>|])&|&>)+")
+_COMPOUND = re.compile(r"[(`]|(?<!\S)(?:[{!]|if|while|until|for|case)\s|<<")
 _TESTS_STATUS = r"\|\||(?:^|[\s;(])(?:if|elif|while|until|!)\s"
 _BASH_ONLY = r"(?:^|[\s;&(])(?:source|\[\[|shopt|declare|pushd)\s|<\(|<<<|\$RANDOM|\(RANDOM"
 
@@ -18,12 +26,23 @@ def has_pipe(script: str) -> bool:
     )
 
 
-def may_have_failing_stage(script: str) -> bool:
-    """Whether a stage of a pipeline can fail though all is well, as in `ps ax | grep -q x`."""
-    if not has_pipe(script):
-        return False
-    has_such_stage = re.search(rf"(?<![\w.-])(?:{_MAY_FAIL})(?![\w./-])", script[:10_000])
-    return bool(has_such_stage or re.search(_TESTS_STATUS, syntax(script)))
+def split_pipelines(script: str) -> tuple[list[slice], list[slice]]:
+    """Those where a stage can fail though all is well, as in `ps ax | grep -q x`, and the rest.
+
+    A line with a compound command counts as one pipeline.
+    """
+    plain = re.sub(r"\$\([^()|]*\)", lambda found: "_" * len(found[0]), syntax(script))
+    whole = [(0, len(script))]
+    spans = whole if _COMPOUND.search(plain) else [one.span() for one in _PIPELINE.finditer(plain)]
+    lenient: list[slice] = []
+    strict: list[slice] = []
+    for start, end in spans:
+        if has_pipe(text := script[start:end]):
+            has_such_stage = re.search(rf"{_COMMAND_START}(?:{_MAY_FAIL})(?![\w./-])", text)
+            may_fail = has_such_stage or re.search(_TESTS_STATUS, plain[start : end + 2])
+            place = slice(end - len(text.lstrip()), start + len(plain[start:end].rstrip()))
+            (lenient if may_fail else strict).append(place)
+    return lenient, strict
 
 
 def has_echo_escape(script: str) -> bool:

@@ -28,8 +28,9 @@ def post_worker_init(worker: Any) -> None:
 
 
 def _hide_queries(record: logging.LogRecord) -> bool:
-    """Whatever the format, gunicorn logs the whole URL of a request that is malformed or fails."""
-    record.msg, record.args = re.sub(r"(\?|token=)[^\s\"']+", r"\1***", record.getMessage()), ()
+    """In any format, gunicorn logs the URL or header of a request that is malformed or fails."""
+    message = re.sub(r"(Invalid HTTP [\w ]+: ).*", r"\1***", record.getMessage())
+    record.msg, record.args = re.sub(r"(\?|token=)[^\s\"']+", r"\1***", message), ()
     return not (record.exc_info and isinstance(record.exc_info[1], BlockingIOError))  # A stall.
 
 

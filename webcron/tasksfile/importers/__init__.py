@@ -128,5 +128,5 @@ def _job_identity(task: dict[str, Any]) -> str:
     keys, command = ("cron", "every", "start", "url", "env", "timezone"), task.get("command")
     if isinstance(command, list) and command[1:2] == ["-c"]:  # Whatever its shell.
         command = command[-1]
-    script = str(command).removeprefix(NO_PIPEFAIL)
+    script = re.sub(r"[()]", "", str(command).replace(NO_PIPEFAIL, ""))
     return json.dumps([script, *map(task.get, keys)], sort_keys=True)

@@ -12,13 +12,17 @@ from webcron.core.text import format_duration, quoted, shorten
 from webcron.tasksfile.cron import WEEKDAY_NAMES
 from webcron.tasksfile.importers.result import ImportResult, name_for
 from webcron.tasksfile.keys import MAX_TIMEOUT
-from webcron.tasksfile.shell import has_echo_escape, may_have_failing_stage, needs_bash, syntax
+from webcron.tasksfile.shell import has_echo_escape, has_pipe, needs_bash, split_pipelines, syntax
 
 MAX_COMMAND_LENGTH = 10_000
 NO_PIPEFAIL = "set +o pipefail; "
 _FOLDER_NOTE = (
     "it starts in your home folder, as under cron. If it has to start in your app's, as under "
     'supercronic, remove "cwd"'
+)
+_PIPELINE_NOTE = (
+    "only the last stage of its pipeline counts, as under cron. If every stage must succeed, "
+    'remove "shell" or `set +o pipefail`'
 )
 _SETTING = re.compile(r"([A-Za-z_]\w*)\s*=\s*(.*)")
 _JOB = re.compile(r"(@\S+|[\d*]\S*(?:\s+\S+){4})(?:\s+(.*))?")
@@ -98,7 +102,7 @@ def read_crontab(text: str, result: ImportResult, *, has_user: bool) -> None:
                 description=comment,
                 cron=schedule,
                 timezone=zone,
-                **_action(script, shell, has_input="%" in command.replace("\\%", "")),
+                **(action := _action(script, shell, has_input="%" in command.replace("\\%", ""))),
                 env={name: literal(value) for name, value in env.items()},
                 cwd=env.get("HOME", "~"),
                 timeout="1h",
@@ -106,6 +110,9 @@ def read_crontab(text: str, result: ImportResult, *, has_user: bool) -> None:
             )
             if added and _needs_folder(script):
                 result.note(number, _FOLDER_NOTE)
+            is_lenient = action.get("shell") or NO_PIPEFAIL in action["command"]
+            if added and is_lenient and has_pipe(re.split(r"(?<!\\)%", command)[0]):
+                result.note(number, _PIPELINE_NOTE)
             if added and user:
                 result.note(number, f"the user {quoted(user)} is dropped: tasks run as the server")
             if added and re.search(r"\bschedule[:/]run\b", command):
@@ -122,8 +129,11 @@ def _action(script: str, shell: str | None, *, has_input: bool) -> dict[str, Any
     is_bash = shell and shell.endswith("bash")
     if shell and not is_bash:
         return {"command": [shell, "-c", script]}
+    lenient, strict = split_pipelines(script)
     # A command may end without reading its input, and the stage that gives it then fails.
-    keeps_status = has_input or may_have_failing_stage(script)
+    keeps_status = has_input or bool(lenient and not strict)
+    for place in () if keeps_status else reversed(lenient):
+        script = f"{script[: place.start]}({NO_PIPEFAIL}{script[place]}){script[place.stop :]}"
     if is_bash or needs_bash(script):
         return {"command": NO_PIPEFAIL * keeps_status + script}
     return {"command": script, "shell": "sh" if keeps_status or has_echo_escape(script) else None}

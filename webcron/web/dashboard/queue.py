@@ -103,7 +103,10 @@ def undo() -> ResponseReturnValue:
 @blueprint.post("/queue/retry")
 def retry() -> ResponseReturnValue:
     which, name = _chosen()
+    failed = queue.count_runs(g.settings, replace(which, states=["failed"]))
     if "failed" in which.states and (count := queue.retry_runs(g.settings, which)):
-        return _back(f"Queued {name or plural(count, 'run')} again.")
+        left = max(failed - count, 0)
+        rest = f" {plural(left, 'run')} stayed failed: only one run of a key can wait." * bool(left)
+        return _back(f"Queued {name or plural(count, 'run')} again.{rest}")
     cause = "is no longer failed, or a run with its key is waiting"
     return _back(f"Nothing was queued again: {name or 'each of those runs'} {cause}.")

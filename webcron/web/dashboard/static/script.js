@@ -36,6 +36,9 @@ async function fetchPage(options, url = location.href) {
   return { page, redirected: response.redirected && response.url };
 }
 
+const editedForms = new Set();
+document.addEventListener("input", ({ target }) => target.form && editedForms.add(target.form));
+
 // These forms get their answer in place, so that a password stays in its field and in no page.
 document.addEventListener("submit", async (event) => {
   const answer = document.getElementById(event.target.dataset.answer);
@@ -45,7 +48,11 @@ document.addEventListener("submit", async (event) => {
   Object.assign(answer, { textContent: "Please wait…", className: "quiet", ariaBusy: "true" });
   const body = new FormData(event.target, event.submitter);
   const reply = await fetchPage({ method: "POST", body }, event.target.action).catch(() => null);
-  if (reply?.redirected) return location.assign(reply.redirected);
+  if (reply?.redirected) {
+    const hasUnsavedText = [...editedForms].some((other) => other !== event.target && !other.dataset.answer);
+    if (!hasUnsavedText || new URL(reply.redirected).pathname !== location.pathname) return location.assign(reply.redirected);
+    return Object.assign(answer, { textContent: "Saved. Your other changes on this page are not saved yet.", ariaBusy: "false" });
+  }
   const fresh = reply?.page.getElementById(answer.id) ?? reply?.page.querySelector("main section p");
   answer.textContent = fresh?.textContent ?? "The server did not answer.";
   Object.assign(answer, { className: fresh?.id ? fresh.className : "error", ariaBusy: "false" });
