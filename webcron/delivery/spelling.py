@@ -33,7 +33,8 @@ def advice(url: str, *, is_secret: bool) -> str:
     if not (right := _SCHEMES.get(scheme.lower())):
         example = "Write it like mailtos://login:password@smtp.example.org?to=you@example.org"
         return f"Apprise can't read this URL. {ESCAPE_ADVICE if needs_escaping(url) else example}"
-    whole = "" if is_secret or "@" in rest else f", as in {public_url(f'{right}://{rest}')}"
+    may_show_password = is_secret or re.search("[/?#].*@", rest)
+    whole = "" if may_show_password else f", as in {public_url(f'{right}://{rest}')}"
     if right == "mailtos":
         mode = "&mode=ssl" * (scheme == "smtps" or ":465" in rest)
         whole += f", and end it with ?from=ADDRESS&to=ADDRESS{mode}"
