@@ -120,7 +120,7 @@ def read_backup(file: IO[bytes]) -> Backup:
         for key, value in read_members(file):
             seen[key] += 1
             place = f"{quoted(key)}, item {seen[key]}" if key in _ITEM_TYPES else quoted(key)
-            _check_numbers(value)
+            _check_numbers(value, key)
             if key in _ITEM_TYPES:
                 counts[key] += _check_item(convert(value, _ITEM_TYPES[key]))
             else:
@@ -146,7 +146,7 @@ def read_backup(file: IO[bytes]) -> Backup:
     return Backup(file, saved.state, user_state, last_hit, made_at, tasks_file, counts)
 
 
-def _check_numbers(value: Any, key: str = "") -> None:
+def _check_numbers(value: Any, key: str) -> None:
     if isinstance(value, float) and not math.isfinite(value):
         raise ValueError(f"{quoted(key)} is not a number")
     if isinstance(value, dict | list):

@@ -47,7 +47,11 @@ document.addEventListener("submit", async (event) => {
   if (answer.ariaBusy === "true") return;
   Object.assign(answer, { textContent: "Please wait…", className: "quiet", ariaBusy: "true" });
   const body = new FormData(event.target, event.submitter);
+  // The pressed button keeps the focus, which a disabled one would lose.
+  const others = [...event.target.querySelectorAll("button")].filter((one) => one !== event.submitter);
+  for (const button of others) button.disabled = true;
   const reply = await fetchPage({ method: "POST", body }, event.target.action).catch(() => null);
+  for (const button of others) button.disabled = false;
   if (reply?.redirected) {
     const hasUnsavedText = [...editedForms].some((other) => other !== event.target && !other.dataset.answer);
     if (!hasUnsavedText || new URL(reply.redirected).pathname !== location.pathname) return location.assign(reply.redirected);
