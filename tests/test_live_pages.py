@@ -126,7 +126,7 @@ def test_saving_an_alert_drops_no_typed_setting(site, owner, web):
     page = owner.open("/settings")
     page.get_by_label("Site name").fill("Shop")
     page.get_by_text("Add another service").click()
-    page.locator("[name=url]").fill(hook(web).replace("/hook", "") + "/slow")
+    page.locator("[name=url]").fill(hook(web, "/slow"))
     page.locator("form:has([name=url]) [name=test]").click()
     expect(page.get_by_role("button", name="Save this URL")).to_be_disabled()
     page.get_by_role("button", name="Save this URL").click()

@@ -4,9 +4,20 @@ import pytest
 from msgspec.structs import replace
 
 from tests.rules.simulator import Simulator, at, parse
-from webcron.core import claims, queueing
+from webcron.core import claims, queueing, wake
 from webcron.core.claims import PassRules
-from webcron.core.models import MANUAL, QueuedRun, QueueSummary, QueueTotals, Task
+from webcron.core.models import (
+    MAIN_LANE,
+    MANUAL,
+    LaneRequest,
+    Launch,
+    QueuedRun,
+    QueueSummary,
+    QueueTotals,
+    Release,
+    RequestState,
+    Task,
+)
 from webcron.core.turns import Turn, fits_budget, next_round
 
 NOW = at("01:00")
@@ -93,3 +104,20 @@ def test_what_fits_into_a_budget_of_20(kind, timeout, left, longest, background,
         fits_budget(turn, task, 20, left, background=background, longest_recent_run=lambda: longest)
         is fits
     )
+
+
+@pytest.mark.parametrize(("error", "woken"), [("", [MAIN_LANE]), ("no fork", [])])
+def test_a_lane_that_could_not_start_waits_for_a_hit(error, woken):
+    requests = RequestState(launches={MAIN_LANE: Launch("id", NOW, error)})
+    wakeups = wake.wakeups(with_queued_runs(RUN).state, requests, PassRules(lane="b"), [], NOW)
+    assert [one.lane for one in wakeups] == woken
+
+
+def test_a_hit_on_a_busy_lane_is_served_when_its_pass_ends():
+    state, release = Simulator(NOW, every="1h").state, Release("tasks.json", "digest")
+    requests, rules = RequestState(), PassRules(wanted_at=NOW - 9)
+    wake.occupy(requests, MAIN_LANE, release)
+    assert wake.wakeups(state, requests, rules, [], NOW) == []
+    for hit in (NOW, NOW - 5):
+        assert not wake.ask(requests, MAIN_LANE, LaneRequest(release, hit))
+    assert [one.wanted_at for one in wake.wakeups(state, requests, rules, [], NOW)] == [NOW]
