@@ -5,10 +5,11 @@ import stat
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from msgspec.structs import replace
 from tinydb import TinyDB
 
 from tests.harness import task
-from webcron.core.models import Alert, HistoryEntry
+from webcron.core.models import Alert, HistoryEntry, QueuedRun
 from webcron.store import StoreError
 from webcron.store.base import STATE
 from webcron.store.state import StateStore
@@ -174,3 +175,15 @@ def test_a_deferred_change_shows_at_once_and_is_saved_with_the_next_one(any_site
         ours.update(add(100))
         ours.flush()
         assert ours.state.meta.created == StateStore(store).state.meta.created == 111
+
+
+def test_a_queued_run_keeps_its_exact_time_and_only_its_claim_ends_it(any_site):
+    with any_site.store() as store:
+        store.try_lock("main")
+        queue, due = store.open_queue(), 1798554567.2011235  # More digits than Supabase prints.
+        queue.replace_all([QueuedRun(1, "key", "job", "{}", due, due, due)], [])
+        [run] = queue
+        assert run.due == due and queue.claim(run, replace(run, token="ours"))
+        for token, state in (("earlier", "running"), ("ours", "done")):
+            queue.finish(replace(run, token=token, state="done"))
+            assert [one.state for one in queue] == [state]

@@ -97,6 +97,19 @@ def test_after_a_deploy_the_backlog_goes_on_from_the_new_release(any_site, tmp_p
         assert log.read_text().split() == ["r1"] + ["r2"] * 9
 
 
+def test_a_runner_stands_down_when_the_link_moves_before_any_hit(site, tmp_path):
+    site.tasks(blocking_task("job", on_demand=True))
+    (current := tmp_path / "current").symlink_to(site.folder)
+    for _ in range(2):
+        webcron.enqueue("job", tasks=current / "tasks.json")
+    site.task_pid()
+    current.unlink()
+    current.symlink_to(tmp_path)
+    site.write("go", "")
+    site.wait_for_runners()
+    assert len(site.lines("pid")) == 1 and [state for _, state in queued(site)] == ["waiting"]
+
+
 def test_an_old_releases_runners_and_timer_never_apply_its_file_again(any_site, tmp_path):
     old = any_site
     old.tasks(task("deleted", every="1s"), job(command="sleep 0.1"), budget=0.2, stay_awake="1h")
