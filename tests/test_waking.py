@@ -98,6 +98,7 @@ def test_after_a_deploy_the_backlog_goes_on_from_the_new_release(any_site, tmp_p
 
 
 def test_a_runner_stands_down_when_the_link_moves_before_any_hit(site, tmp_path):
+    site.set(WEBCRON_STORE=tmp_path / "store")
     site.tasks(blocking_task("job", on_demand=True))
     (current := tmp_path / "current").symlink_to(site.folder)
     for _ in range(2):

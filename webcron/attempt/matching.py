@@ -5,7 +5,7 @@ import re
 from webcron.core.models import Outcome, Task
 from webcron.core.text import quoted, utf8
 
-_MARKUP = re.compile(rb"</?[A-Za-z][^<>]{0,999}+>|\x1b\[[\d;]{0,99}+[A-Za-z]|(&#?\w{1,10};)")
+_MARKUP = rb"</?[A-Za-z][^<>]{0,999}+>|\x1b\[[\d;]{0,99}+[A-Za-z]|(&#?\w{1,10};)"
 _ROOM_FOR_MARKUP = 4096
 
 
@@ -26,7 +26,7 @@ class OutputCheck:
         if self._unseen:
             window = self._end + data
             # People copy the text from what they see, where "<b>Warning</b>:" is "Warning:".
-            for form in (window, _MARKUP.sub(_as_shown, window)):
+            for form in (window, re.sub(_MARKUP, _as_shown, window)):
                 self._unseen = {text for text in self._unseen if text not in form}
             self._end = window[-self._overlap :]
 

@@ -14,9 +14,10 @@ def next_due(state: State, record: TaskState, *, early: float = 0) -> float | No
     position, due = record.position, record.position.reschedule_at
     if due is None and record.task.catch_up > 1:
         due = position.retry_at  # A slot's retries end before the next slot starts.
+    if due is None and (slot := record.next_slot) is not None:
+        due = slot - early if position.retry_at is None else min(slot - early, position.retry_at)
     if due is None:
-        slot = None if record.next_slot is None else record.next_slot - early
-        due = min((time for time in (slot, position.retry_at) if time is not None), default=None)
+        due = position.retry_at
     return None if due is None else max(due, gap_end(state, record))
 
 

@@ -418,7 +418,7 @@ class State(Struct):
 
     def running(self, record: TaskState) -> RunningAttempt | None:
         """Its attempt that is under way, whether scheduled, manual or queued."""
-        run = self.queue.running.get(record.id)
+        run = self.queue.running.get(record.id) if self.queue.running else None
         return record.claim or (run.running_attempt if run else None)
 
     def all_running(self) -> list[tuple[TaskState, RunningAttempt]]:

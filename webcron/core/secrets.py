@@ -51,6 +51,8 @@ def literal(text: str) -> str:
 
 
 def passwords_in(url: str) -> list[str]:
+    if "@" not in url and "password=" not in url:
+        return []  # The import would delay each pass whose commands use a variable.
     from urllib.parse import unquote
 
     found = re.findall(r"://[^:/@]*:(.+)@|[?&]password=([^&]+)", url)
