@@ -6,6 +6,7 @@ import sys
 import tarfile
 import time
 from functools import partial
+from statistics import median
 
 from tests.bench.costs import TICK, get
 from tests.bench.tools import alternate, cpu_for_requests, ratio, timed, waiting_tasks
@@ -23,26 +24,36 @@ def _sites(new_site):
 
 
 def against_previous_release(new_site):
-    idle, start = {}, {}
+    start = {}
     for name, (site, env) in _sites(new_site).items():
         site.tasks(task("clock", every="1s", command=["date", "+%s.%N"]), *waiting_tasks(999))
         start[name] = partial(_first_line, site, site.gunicorn(env=env))
-    took = alternate(31, **start)
+    took = alternate(41, **start)
     yield "from a hit to its task's first line / 0.2.0", ratio(took["new"], took["old"])
-    for name, (site, env) in _sites(new_site).items():
-        site.tasks(*waiting_tasks(1000))
-        (server := site.gunicorn(env=env)).tick()
-        [worker] = wait_until(partial(children_of, server.process.pid))
-        idle[name] = partial(cpu_for_requests, server.port, worker, 1, 10, 0, tick=TICK)
-    took = {name: [one["tick"][0] for one in all] for name, all in alternate(301, **idle).items()}
-    yield "CPU time of an idle hit / 0.2.0", ratio(took["new"], took["old"])
+    # Two processes with the same code can differ by a tenth, so each round has new ones.
+    sites = _sites(new_site)
+    new, old = zip(*(_idle_hits(sites) for _ in range(15)), strict=True)
+    yield "CPU time of an idle hit / 0.2.0", ratio(new, old)
     runs = {name: partial(_command_run, *pair) for name, pair in _sites(new_site).items()}
-    took = alternate(21, **runs, bash=partial(_start_of, "bash"), sh=partial(_start_of, "sh"))
+    took = alternate(41, **runs, bash=partial(_start_of, "bash"), sh=partial(_start_of, "sh"))
     yield "one run of a command / 0.2.0", ratio(took["new"], took["old"])
     net = (
         run - bash + sh for run, bash, sh in zip(*map(took.get, ("new", "bash", "sh")), strict=True)
     )
     yield "the same, less what bash's start costs more than sh's", ratio(net, took["old"])
+
+
+def _idle_hits(sites):
+    idle = {}
+    for name, (site, env) in sites.items():
+        site.tasks(*waiting_tasks(1000))
+        (server := site.gunicorn(env=env)).tick()
+        [worker] = wait_until(partial(children_of, server.process.pid))
+        idle[name] = partial(cpu_for_requests, server.port, worker, 1, 10, 0, tick=TICK)
+    took = alternate(21, **idle)
+    for site, _ in sites.values():
+        site.servers.pop().stop()
+    return [median(one["tick"][0] for one in rounds) for rounds in took.values()]
 
 
 def _first_line(site, server):

@@ -59,7 +59,7 @@ def queue(new_site):
             scheduled = new_site()
             scheduled.set(WEBCRON_STORE=server and server.new_database())
             took = alternate(
-                9,
+                21,
                 add_short=lambda site=short: enqueue_for_later(site),
                 add_long=lambda site=long: enqueue_for_later(site),
                 run_short=lambda site=short: one_queued_run(site),
