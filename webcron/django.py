@@ -169,7 +169,7 @@ class _AfterCommit:
 def _is_in_transaction(connection: Any) -> bool:
     if connection.atomic_blocks:  # The one that TestCase puts around a test is never committed.
         return not all(getattr(one, "_from_testcase", False) for one in connection.atomic_blocks)
-    # Django tells nobody of a manual commit, so `on_commit` refuses this case.
+    # With autocommit off we would never hear of the commit. `on_commit` then raises an error.
     return connection.connection is not None and not connection.autocommit
 
 

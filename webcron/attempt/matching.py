@@ -5,8 +5,9 @@ import re
 from webcron.core.models import Outcome, Task
 from webcron.core.text import quoted, utf8
 
+# An HTML tag, a terminal's colour code, or (in the group) an entity such as &amp;.
 _MARKUP = rb"</?[A-Za-z][^<>]{0,999}+>|\x1b\[[\d;]{0,99}+[A-Za-z]|(&#?\w{1,10};)"
-_ROOM_FOR_MARKUP = 4096
+_ROOM_FOR_MARKUP = 4096  # Markup inside a text makes it this much longer, at most.
 
 
 def _as_shown(markup: re.Match[bytes]) -> bytes:

@@ -9,9 +9,9 @@ from webcron.core.slots import cancel_retries, plan_next_slot
 
 def is_related(live: State, saved: State) -> bool:
     """Whether both go back to one store. Format 1 has no date of its own, but its tasks have."""
-    known = {(one.id, one.position.schedule_since) for one in live.tasks.values()}
     if live.meta.created and not (saved.meta.created or saved.tasks):
         return True  # A backup from before the first pass knows of no slot, so the live ones count.
+    known = {(one.id, one.position.schedule_since) for one in live.tasks.values()}
     return 0 < live.meta.created == saved.meta.created or any(
         (one.id, one.position.schedule_since) in known for one in saved.tasks.values()
     )

@@ -52,7 +52,7 @@ def literal(text: str) -> str:
 
 def passwords_in(url: str) -> list[str]:
     if "@" not in url and "password=" not in url:
-        return []  # The import would delay each pass whose commands use a variable.
+        return []  # Most values end here, which spares a pass the slow import below.
     from urllib.parse import unquote
 
     found = re.findall(r"://[^:/@]*:(.+)@|[?&]password=([^&]+)", url)
@@ -61,7 +61,7 @@ def passwords_in(url: str) -> list[str]:
 
 def public_url(url: str) -> str:
     """Without its login and query, and without the parts of its path that look like a key."""
-    # A password with an unescaped /, ? or # reads as a port that is no number.
+    # In user:pa#ss@host, the split below would keep user:pa, as if it were a host and a port.
     url = re.sub(r"^(\w+://)[^/?#@:\[]*:(?!\d*[/?#])[^/?#@]*[/?#].*@", r"\1", url)
     scheme, separator, rest = re.split(r"[?#]", url)[0].partition("://")
     host, *parts = re.sub(r"^[^/]*@", "", rest).split("/")

@@ -64,7 +64,7 @@ class Restore:
             + f", as of {when}" * (backup.made_at > 1)
             + "."
         ]
-        lines.append(self._file_change(present, parsed))
+        lines.append(self._file_change(live, present, parsed))
         lines.append(f"Pauses, saved state and history become the backup's, which has {attempts}.")
         if is_same_site(live, backup.state, backup.made_at):
             lines.append("It is of this same site, so no slot that has run runs again.")
@@ -86,12 +86,12 @@ class Restore:
             lines.append(f"Not set here: {names}. Add each to .env, or what uses it will fail.")
         return lines
 
-    def _file_change(self, present: ParsedFile, new: ParsedFile) -> str:
+    def _file_change(self, live: State, present: ParsedFile, new: ParsedFile) -> str:
         name, old, entries = self._file.name, present.raw_entries, new.raw_entries
         if self._new_file is None:
-            renamed = {one.id: n for n, one in live_state(self._store).tasks.items()}
+            name_now = {one.id: n for n, one in live.tasks.items()}
             records = self._backup.state.tasks.items()
-            saved = {renamed.get(one.id, n) for n, one in records if not one.is_removed}
+            saved = {name_now.get(one.id, n) for n, one in records if not one.is_removed}
             if missing := saved - {*old, *present.renamed_from.values()}:
                 return (
                     f"{name} stays, and lacks {plural(len(missing), 'task')} of the backup. They "

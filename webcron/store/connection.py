@@ -50,8 +50,8 @@ class Connection:
         began = time.monotonic()
         while True:
             try:
-                # Binary, because as text a server may round a float to 15 digits.
                 connection = self._connect()
+                # Binary, because as text a server may round a float to 15 digits.
                 cursor = connection.execute(sql, _storable(values, connection), binary=True)
                 self.has_failed = False
                 return cursor.fetchall() if cursor.description else []
@@ -114,7 +114,7 @@ class Connection:
 
 
 def _storable(values: dict[str, object], connection: _TimedConnection) -> dict[str, object] | None:
-    """In an encoding such as LATIN1, text gets JSON's escapes, so that a run can always end."""
+    """A LATIN1 database would refuse to save the end of a run that printed →, so escape that."""
     if connection.info.parameter_status("server_encoding") in ("UTF8", "SQL_ASCII"):
         return values or None
     texts = {name: text for name in _FREE_TEXT if isinstance(text := values.get(name), str)}

@@ -27,8 +27,9 @@ def has_pipe(script: str) -> bool:
 
 
 def split_pipelines(script: str) -> tuple[list[slice], list[slice]]:
-    """Those where a stage can fail though all is well, as in `ps ax | grep -q x`, and the rest.
+    """The places of the script's lenient pipelines, and those of its strict ones.
 
+    In a lenient one a stage can fail though all is well, as in `ps ax | grep -q x`.
     A line with a compound command counts as one pipeline.
     """
     plain = re.sub(r"\$\([^()|]*\)", lambda found: "_" * len(found[0]), syntax(script))
@@ -39,7 +40,8 @@ def split_pipelines(script: str) -> tuple[list[slice], list[slice]]:
     for start, end in spans:
         if has_pipe(text := script[start:end]):
             has_such_stage = re.search(rf"{_COMMAND_START}(?:{_MAY_FAIL})(?![\w./-])", text)
-            may_fail = has_such_stage or re.search(_TESTS_STATUS, plain[start : end + 2])
+            with_operator = plain[start : end + len("||")]
+            may_fail = has_such_stage or re.search(_TESTS_STATUS, with_operator)
             place = slice(end - len(text.lstrip()), start + len(plain[start:end].rstrip()))
             (lenient if may_fail else strict).append(place)
     return lenient, strict

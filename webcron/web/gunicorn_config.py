@@ -27,12 +27,12 @@ def post_worker_init(worker: Any) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
-def _hide_queries(record: logging.LogRecord) -> bool:
-    """In any format, gunicorn logs the URL or header of a request that is malformed or fails."""
+def _hide_tokens(record: logging.LogRecord) -> bool:
+    """gunicorn's errors quote the URL or header of a request that is malformed or fails."""
     message = re.sub(r"(Invalid HTTP [\w ]+: ).*", r"\1***", record.getMessage())
     record.msg, record.args = re.sub(r"(\?|token=)[^\s\"']+", r"\1***", message), ()
     return not (record.exc_info and isinstance(record.exc_info[1], BlockingIOError))  # A stall.
 
 
 for _name in ("gunicorn.error", "gunicorn.access"):
-    logging.getLogger(_name).addFilter(_hide_queries)
+    logging.getLogger(_name).addFilter(_hide_tokens)

@@ -132,8 +132,9 @@ def _action(script: str, shell: str | None, *, has_input: bool) -> dict[str, Any
     lenient, strict = split_pipelines(script)
     # A command may end without reading its input, and the stage that gives it then fails.
     keeps_status = has_input or bool(lenient and not strict)
-    for place in () if keeps_status else reversed(lenient):
-        script = f"{script[: place.start]}({NO_PIPEFAIL}{script[place]}){script[place.stop :]}"
+    if not keeps_status:  # A subshell turns pipefail off for one pipeline, and not for the others.
+        for place in reversed(lenient):
+            script = f"{script[: place.start]}({NO_PIPEFAIL}{script[place]}){script[place.stop :]}"
     if is_bash or needs_bash(script):
         return {"command": NO_PIPEFAIL * keeps_status + script}
     return {"command": script, "shell": "sh" if keeps_status or has_echo_escape(script) else None}
