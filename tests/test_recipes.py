@@ -51,7 +51,8 @@ def test_a_dump_is_pruned_only_after_a_good_one(site, recipe, postgres):
 @pytest.mark.parametrize("label", ["php-url", "php-command"])
 def test_a_php_app_that_prints_an_error_fails(site, recipe, label):
     script, port = site.write("public_html/cron.php", "<?php echo 'ran';"), free_port()
-    server = site.start([program("php"), "-S", f"127.0.0.1:{port}", "-t", script.parent], port)
+    php = [program("php"), "-dopcache.enable=0"]  # It would serve the old script for 2 seconds.
+    server = site.start([*php, "-S", f"127.0.0.1:{port}", "-t", script.parent], port)
     places = {"https://example.org": server.url, "~": site.folder}
     assert recipe(label, **places) is None
     script.write_text(PHP_ERROR)
