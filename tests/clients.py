@@ -9,7 +9,7 @@ from werkzeug.test import Client
 
 from tests.harness import PASSWORD
 from webcron import create_app
-from webcron.web.dashboard.form import fields_of, with_spelling_fixed
+from webcron.web.dashboard.form_fields import fields_of, with_spelling_fixed
 
 
 class DashboardClient:

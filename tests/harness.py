@@ -21,9 +21,9 @@ from webcron.dispatch.dispatcher import Dispatcher
 from webcron.manage.status import Status
 from webcron.settings import Settings
 from webcron.store import is_database, open_store
-from webcron.store.local import local_path
+from webcron.store.machine_folder import local_path
 from webcron.store.state import StateStore, update_state
-from webcron.store.userstate import UserState
+from webcron.store.user_state import UserState
 
 REPO = Path(__file__).parents[1]
 DATA = REPO / "tests" / "data"

@@ -7,10 +7,10 @@ from aiosmtpd.controller import Controller
 from apprise.conversion import convert_between
 
 from tests.harness import free_port, task, wait_until
-from webcron.core.alerts import OUTPUT_HEADING
-from webcron.core.digest import compose
+from webcron.alerts.delivery import _fitting_length, _max_body_length, destinations
+from webcron.alerts.messages import compose
+from webcron.alerts.rules import OUTPUT_HEADING
 from webcron.core.models import Alert
-from webcron.delivery.notify import _fitting_length, _max_body_length, destinations
 
 
 def hook(web, path="/"):

@@ -9,7 +9,7 @@ from datetime import datetime
 import pytest
 
 from tests.harness import PASSWORD, TOKEN, alive, free_port, process_table, send, task, wait_until
-from webcron.attempt.processgroup import ProcessGroup
+from webcron.attempt.process_group import ProcessGroup
 
 JOBS = """
     import ctypes, multiprocessing, os, re, resource, signal, sys, threading, time

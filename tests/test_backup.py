@@ -6,10 +6,10 @@ from msgspec.structs import replace
 
 import webcron
 from tests.harness import Site, alive, blocking_task, task
+from webcron.backup.file import make_backup, read_backup
+from webcron.backup.restore import restore_backup
 from webcron.core.models import HistoryEntry
 from webcron.store import StoreError
-from webcron.store.backup import make_backup, read_backup
-from webcron.store.restore import restore_backup
 from webcron.store.state import StateStore
 
 

@@ -26,7 +26,7 @@ from tests.test_servers import (
     need_same_system_python,
     run_cgi,
 )
-from webcron.tasksfile import jsonc
+from webcron.tasks_file import jsonc
 
 VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 BASE = "/webcron/webcron.cgi"

@@ -192,7 +192,7 @@ def test_a_file_with_no_optional_key_loads_no_optional_module(site):
     ]
     optional = r"queue|sqlite|awake|timer|postgres|notify$|digest|migrate|backup|\.web|parse"
     assert (
-        "webcron.runner.lanepass" in loaded
+        "webcron.runner.lane_pass" in loaded
         and [name for name in loaded if re.search(optional, name)] == []
     )
 

@@ -12,8 +12,8 @@ from tests.clients import DashboardClient
 from tests.harness import PASSWORD, TOKEN, blocking_task, task, wait_until
 from tests.test_pages import host_app
 from webcron import create_app
-from webcron.tasksfile import jsonc
-from webcron.web.dashboard.form import fields_of
+from webcron.tasks_file import jsonc
+from webcron.web.dashboard.form_fields import fields_of
 
 
 def test_only_the_password_opens_it(site):

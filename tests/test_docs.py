@@ -10,8 +10,8 @@ import requests
 
 import webcron
 from tests.harness import REPO, free_port, program, snippet, task
-from webcron.tasksfile.keys import TASK_KEYS, TOP_KEYS
-from webcron.tasksfile.parse import parse_file
+from webcron.tasks_file.keys import TASK_KEYS, TOP_KEYS
+from webcron.tasks_file.parse import parse_file
 
 
 def example(label, page="writing-tasks.md"):

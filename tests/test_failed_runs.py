@@ -10,7 +10,7 @@ from tests.clients import DashboardClient
 from tests.harness import task
 from tests.test_alerts import bodies, hook, titles
 from tests.test_queue import enqueue, job
-from webcron.core import queuehealth
+from webcron.queue import health as queue_health
 
 FIRST_FIVE_FAIL = (
     'case $WEBCRON_ARGS in *[0-4]}) echo card expired "$WEBCRON_ARGS"; test -e fine; esac'
@@ -44,7 +44,7 @@ def test_each_failure_reaches_a_person_and_a_stream_of_them_is_gathered(site, we
         site.tick()
     assert len(titles(web)) == 4
     state = site.status().state
-    queuehealth.add_due_alerts(state, time.time() + 3600)
+    queue_health.add_due_alerts(state, time.time() + 3600)
     assert [alert.title for alert in state.alerts] == ["job failed in 6 queued runs"]
 
 

@@ -13,12 +13,12 @@ from tests.harness import DATA, Site, task
 from tests.rules.simulator import at, parse
 from tests.rules.test_parsing import ANYTHING, WORDS
 from webcron.attempt.diagnosis import command_warnings
+from webcron.backup.file import read_backup
 from webcron.core import health, reconcile
 from webcron.core.models import Definition, RequestState, State
+from webcron.importers import read_jobs
 from webcron.store import StoreError
-from webcron.store.backup import read_backup
-from webcron.tasksfile.importers import read_jobs
-from webcron.web.dashboard.form import FIELDS
+from webcron.web.dashboard.form_fields import FIELDS
 
 EDITS = st.lists(st.tuples(st.integers(0, 9999), st.binary(max_size=3)), min_size=1, max_size=3)
 NEW_KEYS = {

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 
 from tests.harness import DATA
 from tests.rules.simulator import messages
-from webcron.tasksfile import jsonc
-from webcron.tasksfile.edit import TasksFileEditor
-from webcron.tasksfile.importers import FORMATS, format_of, new_tasks, plan_import, read_jobs
-from webcron.tasksfile.importers.result import UnreadableFile, name_for
-from webcron.tasksfile.parse import parse_file
+from webcron.importers import FORMATS, format_of, new_tasks, plan_import, read_jobs
+from webcron.importers.result import UnreadableFile, name_for
+from webcron.tasks_file import jsonc
+from webcron.tasks_file.parse import parse_file
+from webcron.tasks_file.writer import TasksFileEditor
 
 SAMPLES = {
     "crontab": "user.crontab",

@@ -5,8 +5,8 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from webcron.tasksfile import jsonc
-from webcron.tasksfile.jsonedit import Container
+from webcron.tasks_file import jsonc
+from webcron.tasks_file.json_edit import Container
 
 GAPS = st.sampled_from(["", " ", "\n  ", "\r\n", " // c, ]\n", "/* c, } */"])
 VALUES = st.sampled_from(["1", '"a, \\"]//"', '{"k": [1, {}] }', "[]", "null"])

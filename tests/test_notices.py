@@ -9,7 +9,7 @@ import pytest
 import webcron
 from tests.harness import blocking_task, task, wait_until
 from tests.test_dashboard import tasks_in
-from webcron.store.requeststate import update_request_state
+from webcron.store.request_state import update_request_state
 
 
 def text_of(response):

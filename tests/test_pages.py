@@ -10,8 +10,8 @@ from werkzeug.test import Client
 
 import webcron
 from tests.harness import TOKEN, blocking_task, free_port, snippet, task, wait_until
-from webcron.core import ratelimit
 from webcron.core.models import RequestState
+from webcron.dispatch import rate_limit
 
 
 def host_app(site, **options):
@@ -55,12 +55,12 @@ def test_with_background_off_a_visitor_carries_one_task_an_hour(any_site):
 def test_the_list_of_exempt_visitors_is_capped_and_expires():
     requests = RequestState(secret="s")
     for number in range(1200):
-        ratelimit.record_wait(requests, str(number), 10_000)
-    assert len(requests.visitors) == 1000 and not ratelimit.waited_recently(requests, "0", 10_000)
-    assert ratelimit.waited_recently(requests, "1199", 13_599) and not ratelimit.waited_recently(
+        rate_limit.record_wait(requests, str(number), 10_000)
+    assert len(requests.visitors) == 1000 and not rate_limit.waited_recently(requests, "0", 10_000)
+    assert rate_limit.waited_recently(requests, "1199", 13_599) and not rate_limit.waited_recently(
         requests, "1199", 13_600
     )
-    ratelimit.record_wait(requests, "late", 20_000)
+    rate_limit.record_wait(requests, "late", 20_000)
     assert len(requests.visitors) == 1
 
 

@@ -21,8 +21,8 @@ from tests.harness import (
 )
 from webcron.core.models import Launch, RunningAttempt
 from webcron.dispatch.dispatcher import Dispatcher
-from webcron.store.requeststate import end_launch, update_request_state
-from webcron.tasksfile import TasksFile
+from webcron.store.request_state import end_launch, update_request_state
+from webcron.tasks_file import TasksFile
 
 EXCLUSIVE_COMMAND = """mkdir busy || echo overlap >> ran
 echo $WEBCRON_TASK $WEBCRON_SLOT >> ran; sleep 0.02; rmdir busy"""

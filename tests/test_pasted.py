@@ -5,8 +5,8 @@ import json
 import pytest
 
 from tests.harness import REPO, task
-from webcron.tasksfile import importers
-from webcron.tasksfile.parse import parse_file
+from webcron import importers
+from webcron.tasks_file.parse import parse_file
 
 
 def parsed(top=(), **keys):

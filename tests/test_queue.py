@@ -21,7 +21,7 @@ from msgspec.structs import replace
 import webcron
 from tests.harness import blocking_task, free_port, program, send, snippet, task, wait_until
 from webcron.dispatch.dispatcher import Dispatcher
-from webcron.store.local import local_path
+from webcron.store.machine_folder import local_path
 
 NOTE_ARGS = 'echo "$WEBCRON_TASK $WEBCRON_ARGS" >> ran'
 
@@ -112,7 +112,7 @@ def test_a_wrong_call_queues_nothing(site, name, keys, message):
 def test_a_full_queue_and_a_store_that_is_down(any_site, monkeypatch):
     site = any_site
     site.tasks(job())
-    monkeypatch.setattr("webcron.core.queuehealth.MAX_RUNS", 5)
+    monkeypatch.setattr("webcron.queue.health.MAX_RUNS", 5)
     site.tick()
     for key in "abcdab":
         webcron.enqueue("job", after="1d", key=key, tasks=site.path)

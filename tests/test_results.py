@@ -8,8 +8,8 @@ from freezegun import freeze_time
 import webcron
 from tests.harness import blocking_task, send, task, wait_until
 from tests.test_queue import enqueue, job, queued
-from webcron.manage.queue import cancel_runs, undo_cancel
-from webcron.store.queue import RunFilter
+from webcron.queue.manage import cancel_runs, undo_cancel
+from webcron.queue.table import RunFilter
 
 
 @pytest.mark.parametrize(
@@ -71,8 +71,8 @@ def test_a_run_whose_runner_died_is_not_running_for_ever(site):
 
 
 def test_only_the_newest_closed_runs_are_kept_and_they_fill_no_queue(waiting_site, monkeypatch):
-    monkeypatch.setattr("webcron.store.queue.MAX_CLOSED", 3)
-    monkeypatch.setattr("webcron.core.queuehealth.MAX_RUNS", 1)
+    monkeypatch.setattr("webcron.queue.table.MAX_CLOSED", 3)
+    monkeypatch.setattr("webcron.queue.health.MAX_RUNS", 1)
     waiting_site.tasks(job())
     for key in "abcde":
         webcron.cancel(

@@ -11,7 +11,7 @@ import pytest
 import requests
 
 from tests.harness import PASSWORD, TOKEN, free_port, program, send, snippet, task
-from webcron.store.local import signal_change
+from webcron.store.machine_folder import signal_change
 
 SERVE = """
 import json, sys

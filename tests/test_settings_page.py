@@ -13,11 +13,11 @@ from tests.clients import DashboardClient
 from tests.harness import TOKEN, free_port, task, wait_until
 from tests.servers import MailServer
 from tests.test_alerts import hook
-from webcron.core.secrets import public_url
-from webcron.delivery import notify
-from webcron.manage.alertsetup import readable, url_from_mail_fields
-from webcron.manage.testalert import send_test_alert
-from webcron.tasksfile.edit import EditRefused
+from webcron.alerts import delivery
+from webcron.alerts.send_test import send_test_alert
+from webcron.alerts.setup import readable, url_from_mail_fields
+from webcron.secrets import public_url
+from webcron.tasks_file.writer import EditRefused
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(login_data|Requiring AUTH)")
 LOGIN, SECRET = "me+x@example.org", "p@ss: /#?%41 ${A} '\"\\ é"
@@ -58,7 +58,7 @@ def test_an_alert_names_its_site_and_a_token_cannot_move_its_link(site, web):
 @given(*[st.text(st.characters(codec="utf-8"), min_size=1, max_size=12)] * 2)
 def test_a_login_and_password_take_any_characters(login, password):
     url = url_from_mail_fields(MAIL | {"login": f"a{login}a", "password": password, "from": LOGIN})
-    [target] = notify.destinations([url], {})
+    [target] = delivery.destinations([url], {})
     assert (target.service.user, target.service.password) == (f"a{login}a", password)
 
 
@@ -78,7 +78,7 @@ def test_a_login_and_password_take_any_characters(login, password):
 )
 def test_a_test_mail_gives_its_cause(site, monkeypatch, tls, fields, cause):
     site.tasks()
-    monkeypatch.setattr(notify, "TEST_TIMEOUT", 2)
+    monkeypatch.setattr(delivery, "TEST_TIMEOUT", 2)
     with MailServer(site.folder, LOGIN, SECRET, tls) as server:
         monkeypatch.setenv("SSL_CERT_FILE", str(server.certificate))
         port = str(free_port() if "port" in fields else server.port)
@@ -153,14 +153,14 @@ def test_an_address_that_apprise_misreads_is_refused(to):
 
 
 def test_a_mail_url_with_no_readable_address_is_an_error():
-    [target] = notify.destinations(["mailtos://a:b@example.org?to=a@bücher.example"], {})
+    [target] = delivery.destinations(["mailtos://a:b@example.org?to=a@bücher.example"], {})
     assert "can't read the address" in target.error
 
 
 @pytest.mark.parametrize("character", "#?/@")
 def test_a_password_that_needs_escaping_is_not_shown(character):
     login = f"me:Hunter2{character}x@example.org:587"
-    [target] = notify.destinations([f"smtp://{login}"], {})
+    [target] = delivery.destinations([f"smtp://{login}"], {})
     assert "mailtos://" in target.error and "Hunter2" not in target.error
     assert public_url(f"https://{login}/a") == "https://example.org:587/a"
 

@@ -18,12 +18,12 @@ import requests
 import webcron
 from tests.harness import TOKEN, children_of, process_table, program, send, task, wait_until
 from tests.servers import Postgres
+from webcron.backup.file import read_backup
+from webcron.backup.site import Restore, back_up_site
 from webcron.manage import control
-from webcron.manage.restore import Restore, back_up_site
 from webcron.store import StoreError
-from webcron.store.backup import read_backup
 from webcron.store.state import update_state
-from webcron.tasksfile import TasksFile
+from webcron.tasks_file import TasksFile
 
 KILLS = int(os.environ.get("SOAK_KILLS", 25))
 SEEDS = [int(seed) for seed in os.environ.get("SOAK_SEEDS", "1").split()]

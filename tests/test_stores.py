@@ -13,7 +13,7 @@ from webcron.core.models import Alert, HistoryEntry, QueuedRun
 from webcron.store import StoreError
 from webcron.store.base import STATE
 from webcron.store.state import StateStore
-from webcron.tasksfile import TasksFile
+from webcron.tasks_file import TasksFile
 
 
 def entry(name, number):

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from webcron import testing
     from webcron.api import GiveUp, Reschedule, Result, Run
     from webcron.dispatch.dispatcher import tick
-    from webcron.manage.enqueue import cancel, enqueue, get_result
+    from webcron.queue.api import cancel, enqueue, get_result
     from webcron.store import StoreError
     from webcron.web.app import create_app
     from webcron.web.asgi import WebcronASGIMiddleware
@@ -50,13 +50,13 @@ _MODULES = {
     "Reschedule": "api",
     "Result": "api",
     "Run": "api",
-    "get_result": "manage.enqueue",
+    "get_result": "queue.api",
     "WebcronASGIMiddleware": "web.asgi",
     "WebcronMiddleware": "web.wsgi",
     "StoreError": "store",
-    "cancel": "manage.enqueue",
+    "cancel": "queue.api",
     "cgi": "web.cgi",
-    "enqueue": "manage.enqueue",
+    "enqueue": "queue.api",
     "create_app": "web.app",
     "tick": "dispatch.dispatcher",
 }

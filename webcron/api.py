@@ -89,7 +89,7 @@ def due_time(
 
 
 def _seconds(after: str | float | timedelta | None) -> float:
-    from webcron.tasksfile.values import duration
+    from webcron.tasks_file.values import duration
 
     after = after.total_seconds() if isinstance(after, timedelta) else after or 0
     # A delay that is computed from a target time can be just below zero.

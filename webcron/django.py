@@ -22,8 +22,8 @@ from msgspec.structs import replace
 
 from webcron.api import GiveUp, Reschedule
 from webcron.attempt.functions import failure_of, value_as_json
-from webcron.manage.enqueue import AppQueue, result_of
-from webcron.tasksfile import djangoproject
+from webcron.queue.api import AppQueue, result_of
+from webcron.tasks_file import django_project
 
 _PACKAGES = ("django.tasks", "django_tasks")
 _STATUSES = {"waiting": "READY", "running": "RUNNING", "done": "SUCCESSFUL"}
@@ -83,7 +83,7 @@ class WebcronBackend(_api(_DEFAULT_PACKAGE).BaseTaskBackend):  # type: ignore[mi
         times = {"enqueued_at": result.enqueued_at.timestamp()}
         times |= {"run_after": task.run_after.timestamp()} if task.run_after else {}
         stored = json.loads(json.dumps({**call, "id": key, "using": using, "times": times}))
-        name = djangoproject.task_for_queue(task.queue_name, queue.known_state())
+        name = django_project.task_for_queue(task.queue_name, queue.known_state())
         at = task.run_after and task.run_after.astimezone(UTC)
         run = queue.new_run(name, stored, None, at, key, int(task.priority))
 
@@ -130,7 +130,7 @@ class WebcronBackend(_api(_DEFAULT_PACKAGE).BaseTaskBackend):  # type: ignore[mi
 
     def check(self, **kwargs: Any) -> Iterator[Any]:
         queues = self.queues or ["default"]
-        for problem, cure in djangoproject.problems(self._queue().settings.tasks, sorted(queues)):
+        for problem, cure in django_project.problems(self._queue().settings.tasks, sorted(queues)):
             yield checks.Error(problem, hint=cure, obj=f"TASKS[{self.alias!r}]", id="webcron.E001")
 
 

@@ -21,15 +21,15 @@ from webcron.attempt.environment import task_variables
 from webcron.attempt.functions import failure_of
 from webcron.attempt.messages import Job
 from webcron.attempt.url import request_url
-from webcron.core import queueing
 from webcron.core.claims import PassRules
 from webcron.core.models import AttemptResult, QueuedRun, State, Task
-from webcron.core.secrets import expand
 from webcron.manage.control import find_task
-from webcron.manage.enqueue import AppQueue, result_of
+from webcron.queue import rules as queue_rules
+from webcron.queue.api import AppQueue, result_of
+from webcron.queue.memory import queues
+from webcron.queue.table import RunFilter, new_token
+from webcron.secrets import expand
 from webcron.settings import Settings
-from webcron.store.memoryqueue import queues
-from webcron.store.queue import RunFilter, new_token
 
 __all__ = ["clear", "queued", "run_queued"]
 
@@ -76,7 +76,7 @@ def _waiting() -> Iterator[tuple[str, State, QueuedRun]]:
 
 def _run(path: str, state: State, seen: QueuedRun) -> Result | None:
     queue, task = queues[path], replace(find_task(state, seen.task).task, retries=0)
-    run = queueing.claimed(seen, task, new_token(), time.time(), PassRules())
+    run = queue_rules.claimed(seen, task, new_token(), time.time(), PassRules())
     if not queue.claim(seen, run):  # An earlier run has cancelled or replaced it.
         return None
     result = AttemptResult("interrupted")
@@ -93,7 +93,7 @@ def _run(path: str, state: State, seen: QueuedRun) -> Result | None:
         result = replace(failure_of(error), output=output)
         raise
     finally:
-        queue.finish(run := queueing.after_outcome(run, task, result, time.time(), PassRules()))
+        queue.finish(run := queue_rules.after_outcome(run, task, result, time.time(), PassRules()))
     return result_of(run, state)
 
 

@@ -9,7 +9,7 @@ from webcron.core.due import next_due
 from webcron.core.models import AttemptResult, HistoryEntry, RequestState, State
 from webcron.core.turns import next_round
 from webcron.core.upkeep import run_upkeep
-from webcron.tasksfile.parse import parse_file
+from webcron.tasks_file.parse import parse_file
 
 
 def at(text):

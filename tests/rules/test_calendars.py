@@ -3,7 +3,7 @@
 import pytest
 
 from tests.rules.simulator import Simulator, at
-from webcron.core.text import local_time
+from webcron.text import local_time
 
 MADRID = {"timezone": "Europe/Madrid"}
 

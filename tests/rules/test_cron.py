@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.harness import DATA
 from webcron.core.schedules import latest_slot, next_slots
-from webcron.tasksfile.cron import parse_cron
+from webcron.tasks_file.cron import parse_cron
 
 
 def test_known_answers():

@@ -7,16 +7,17 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 from msgspec.structs import replace
 
 from tests.rules.simulator import Simulator, at, due_tasks, parse
-from webcron.core import alerts, claims, health, outcomes
+from webcron.alerts import rules as alert_rules
+from webcron.alerts.messages import compose
+from webcron.core import claims, health, outcomes
 from webcron.core.claims import PassRules
-from webcron.core.digest import compose
 from webcron.core.due import clock_was_corrected, next_due
-from webcron.core.duetimes import due_times
+from webcron.core.forecast import due_times
 from webcron.core.models import Alert, AttemptResult, Problem, RequestState, RunningAttempt
 from webcron.core.outcomes import INTERRUPTED
 from webcron.core.schedules import Once
 from webcron.core.upkeep import run_upkeep
-from webcron.tasksfile.parse import parse_file
+from webcron.tasks_file.parse import parse_file
 
 SYNC = {"daily": "02:40", "retries": 2, "retry_delay": "1h"}
 TOMORROW = "2027-03-02 02:40"
@@ -152,7 +153,7 @@ def test_alerts_about_problems():
         "14:00": "",
         "15:00": "",
     }.items():
-        alerts.add_due(simulator.state, [Problem("file", p, key=p) for p in problems], at(now))
+        alert_rules.add_due(simulator.state, [Problem("file", p, key=p) for p in problems], at(now))
     assert simulator.titles() == ["1 problem", "2 problems", "1 problem", "recovered"]
 
 
@@ -161,9 +162,9 @@ def test_an_undelivered_alert_is_a_problem_after_an_hour_and_never_expires():
     simulator.hit("00:00", "failed")
     tries = []
     for now in range(int(at("00:00")), int(at("2027-03-03 00:00")), 10):
-        if due := alerts.claim_due(simulator.state, now, 20):
-            assert alerts.claim_due(simulator.state, now + 19, 20) == []
-            alerts.record_delivery(simulator.state, [replace(due[0], error="down")], now)
+        if due := alert_rules.claim_due(simulator.state, now, 20):
+            assert alert_rules.claim_due(simulator.state, now + 19, 20) == []
+            alert_rules.record_delivery(simulator.state, [replace(due[0], error="down")], now)
             tries.append(now - at("00:00"))
     assert tries[:3] == [0, 60, 120] and tries[-1] - tries[-2] == 900 and tries[-1] > 47 * 3600
     assert len(simulator.problems("00:59")) == len(simulator.problems("00:59", "warning")) == 1
@@ -173,11 +174,13 @@ def test_an_undelivered_alert_is_a_problem_after_an_hour_and_never_expires():
 def test_a_recovery_waits_while_its_failure_is_being_sent():
     simulator = Simulator(every="10s")
     simulator.hit("00:00", "failed")
-    sending = alerts.claim_due(simulator.state, at("00:00"), 20)
+    sending = alert_rules.claim_due(simulator.state, at("00:00"), 20)
     simulator.hit("00:00:10")
-    assert alerts.claim_due(simulator.state, at("00:00:10"), 20) == []
-    alerts.record_delivery(simulator.state, sending, at("00:00:15"))
-    assert [a.good_news for a in alerts.claim_due(simulator.state, at("00:01:10"), 20)] == [True]
+    assert alert_rules.claim_due(simulator.state, at("00:00:10"), 20) == []
+    alert_rules.record_delivery(simulator.state, sending, at("00:00:15"))
+    assert [a.good_news for a in alert_rules.claim_due(simulator.state, at("00:01:10"), 20)] == [
+        True
+    ]
 
 
 @given(st.lists(st.booleans(), max_size=60))
@@ -186,10 +189,10 @@ def test_flapping_sends_four_messages_an_hour_at_most_and_the_last_is_true(succe
     simulator, now = Simulator(every="5m"), at("00:00")
     for success in successes:
         simulator.hit(now, "ok" if success else "failed")
-        alerts.add_due(simulator.state, [], now)
+        alert_rules.add_due(simulator.state, [], now)
         assert success or simulator.titles()[-1] == "job failed"
         now += 300
-    alerts.add_due(simulator.state, [], now + 3600)
+    alert_rules.add_due(simulator.state, [], now + 3600)
     times = [alert.created for alert in simulator.state.alerts]
     assert all(later - time >= 3600 for time, later in zip(times, times[4:], strict=False))
     assert not times or simulator.state.alerts[-1].good_news == successes[-1]
@@ -202,7 +205,7 @@ def test_a_problem_that_changes_its_wording_alerts_once():
     )
     for length in range(len(text) + 1):
         simulator.load("00:00", parsed := parse_file(text[:length].encode(), "tasks.json"))
-        alerts.add_due(simulator.state, parsed.problems, at("00:00") + length)
+        alert_rules.add_due(simulator.state, parsed.problems, at("00:00") + length)
     assert simulator.titles() == ["1 problem", "recovered"]
 
 
@@ -239,7 +242,7 @@ def test_notify_on(notify_on, titles):
 
 
 def test_a_digest_names_every_task_and_keeps_the_end_of_an_output():
-    body = f"it failed{alerts.OUTPUT_HEADING}{'x' * 2000}the end"
+    body = f"it failed{alert_rules.OUTPUT_HEADING}{'x' * 2000}the end"
     failures = [Alert(f"t{n}", f"t{n} failed", body, 0, 0) for n in range(20)]
     [one], [all_of_them] = compose(failures[:1], 300), compose(failures, 1000)
     assert (
@@ -321,11 +324,11 @@ class TaskLifecycle(RuleBasedStateMachine):
             outcomes.finish(state, "job", attempt, INTERRUPTED, self.now)
         for name in due_tasks(state, self.now, PassRules()):
             assert claims.claim(state, name, self.now, PassRules())
-        alerts.add_due(state, health.assess(state, requests, [], self.now), self.now)
-        alerts.claim_due(state, self.now, 20)
+        alert_rules.add_due(state, health.assess(state, requests, [], self.now), self.now)
+        alert_rules.claim_due(state, self.now, 20)
         has_work = due_times(before, requests, [], self.now).due_lanes(self.now)
         assert bool(has_work) == (state != before)
-        alerts.add_due(before, health.assess(before, requests, [], self.now), self.now)
+        alert_rules.add_due(before, health.assess(before, requests, [], self.now), self.now)
         before.alerts = []  # Delivered, or they would be due at every step.
 
     @invariant()

@@ -12,19 +12,10 @@ from hypothesis import settings
 from msgspec.structs import replace
 
 from tests.rules.simulator import at, parse
-from webcron.core import (
-    alerts,
-    chains,
-    claims,
-    health,
-    outcomes,
-    queuehealth,
-    queueing,
-    reconcile,
-    wake,
-)
+from webcron.alerts import rules as alert_rules
+from webcron.core import chains, claims, health, lanes, outcomes, reconcile
 from webcron.core.claims import PassRules
-from webcron.core.duetimes import due_times
+from webcron.core.forecast import due_times
 from webcron.core.models import (
     MANUAL,
     QUEUE,
@@ -36,8 +27,10 @@ from webcron.core.models import (
     State,
 )
 from webcron.core.turns import fits_budget, next_round
-from webcron.store.memoryqueue import MemoryDatabase
-from webcron.store.queue import Queue
+from webcron.queue import health as queue_health
+from webcron.queue import rules as queue_rules
+from webcron.queue.memory import MemoryDatabase
+from webcron.queue.table import Queue
 
 START, BUDGET = at("2021-03-01 00:00"), 20
 LANES = ("main", "b", "c")
@@ -90,7 +83,7 @@ class Simulation:
 
     def hit(self):
         self.requests.last_hit = self.now
-        wake.note_release(self.requests, self.release, self.now)
+        lanes.note_release(self.requests, self.release, self.now)
         reconcile.apply_file(self.state, self.file, self.now)
         self.state.queue = self.queue.summary()
         for lane in due_times(self.state, self.requests, [], self.now).due_lanes(self.now):
@@ -110,11 +103,11 @@ class Simulation:
     def wake(self, runner, may_ask=True):
         lane, wanted_at = runner.rules.lane, runner.rules.wanted_at
         if lane not in self.holders:
-            wanted_at = max(wanted_at, wake.occupy(self.requests, lane, runner.release))
+            wanted_at = max(wanted_at, lanes.occupy(self.requests, lane, runner.release))
             runner.rules, runner.began = replace(runner.rules, wanted_at=wanted_at), self.now
             self.holders[lane] = runner
             self.later(0.05, lambda: self.begin(runner))
-        elif may_ask and wake.ask(
+        elif may_ask and lanes.ask(
             self.requests, lane, LaneRequest(runner.release, wanted_at, "tick")
         ):
             runner.ran = set(self.state.tasks)
@@ -128,8 +121,8 @@ class Simulation:
         self.take_turn(runner, is_first=True)
 
     def stands_down(self, runner):
-        is_replaced = wake.is_reserved(self.requests, runner.rules.lane, runner.release)
-        return is_replaced or wake.is_outdated(
+        is_replaced = lanes.is_reserved(self.requests, runner.rules.lane, runner.release)
+        return is_replaced or lanes.is_outdated(
             self.requests, runner.release, runner.event_at, self.now
         )
 
@@ -149,8 +142,10 @@ class Simulation:
     def start(self, runner, turn, task, rules):
         name, lane = turn.name, rules.lane
         if turn.run:
-            run = queueing.claimed(turn.run, task, str(next(self.numbers)), self.now, rules)
-            assert self.queue.claim(turn.run, run) and queueing.may_begin(self.state, run, self.now)
+            run = queue_rules.claimed(turn.run, task, str(next(self.numbers)), self.now, rules)
+            assert self.queue.claim(turn.run, run) and queue_rules.may_begin(
+                self.state, run, self.now
+            )
             chains.begin_leader(self.state, self.state.tasks[name], self.now)
             attempt = run.running_attempt
             self.starts[run.id, run.queued_at, run.slot, run.attempt] += 1
@@ -192,7 +187,7 @@ class Simulation:
         if attempt.source == QUEUE:
             run, task = self.state.queue.running[name], self.state.tasks[name].task
             self.queue.finish(
-                after := queueing.after_outcome(run, task, result, self.now, runner.rules)
+                after := queue_rules.after_outcome(run, task, result, self.now, runner.rules)
             )
             self.unreported |= {name} if after.state == "failed" else set()
         else:
@@ -202,7 +197,7 @@ class Simulation:
 
     def wake_others(self, runner, leave_out=None):
         self.state.queue = self.queue.summary()
-        found = wake.wakeups(self.state, self.requests, runner.rules, runner.ran, self.now)
+        found = lanes.wakeups(self.state, self.requests, runner.rules, runner.ran, self.now)
         for one in () if self.stands_down(runner) else found:
             source = runner.rules.source if one.is_same_hit else "tick"
             rules = PassRules(source, one.lane, wanted_at=one.wanted_at)
@@ -210,8 +205,8 @@ class Simulation:
                 self.wake(Runner(runner.release, runner.event_at, rules), bool(one.wanted_at))
 
     def end(self, runner):
-        queuehealth.add_due_alerts(self.state, self.now)
-        alerts.add_due(self.state, self.problems(), self.now)
+        queue_health.add_due_alerts(self.state, self.now)
+        alert_rules.add_due(self.state, self.problems(), self.now)
         self.unreported -= {
             one.subject for one in self.state.alerts if "queue" in one.body and not one.good_news
         }
@@ -220,8 +215,8 @@ class Simulation:
         self.release_lane(runner.rules.lane)
         if not stands_down:
             self.wake_others(runner)
-            end = wake.next_gap_end(self.state, self.now)
-            if end and wake.begin_sleep(self.requests, runner.release, self.now, end):
+            end = lanes.next_gap_end(self.state, self.now)
+            if end and lanes.begin_sleep(self.requests, runner.release, self.now, end):
                 self.later(end - self.now + 0.002, lambda: self.wake_others(runner))
 
     def release_lane(self, lane):

@@ -12,11 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.rules.simulator import at, messages, parse
-from webcron.core.secrets import Masker, UnsetVariable, expand, literal, secret_parts
-from webcron.tasksfile import values
-from webcron.tasksfile.cron import parse_cron
-from webcron.tasksfile.keys import SCHEDULES, TASK_KEYS, TOP_KEYS, json_schema
-from webcron.tasksfile.parse import parse_file
+from webcron.secrets import Masker, UnsetVariable, expand, literal, secret_parts
+from webcron.tasks_file import values
+from webcron.tasks_file.cron import parse_cron
+from webcron.tasks_file.keys import SCHEDULES, TASK_KEYS, TOP_KEYS, json_schema
+from webcron.tasks_file.parse import parse_file
 
 GOOD = {"name": "good", "every": "1h", "command": "echo é"}
 CLEAN = json.dumps({"tasks": [GOOD | {"retries": 2}]}, indent=2, ensure_ascii=False)

@@ -5,7 +5,7 @@ import pytest
 from tests.rules.simulator import Simulator, at, due_tasks, parse
 from webcron.core import claims, health, outcomes, reconcile
 from webcron.core.claims import PassRules
-from webcron.core.duetimes import next_work
+from webcron.core.forecast import next_work
 from webcron.core.models import AttemptResult, RequestState, State
 from webcron.core.upkeep import run_upkeep
 

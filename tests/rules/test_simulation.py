@@ -7,10 +7,11 @@ import pytest
 from hypothesis import settings
 
 from tests.rules.simulator import at, due_tasks, parse
-from webcron.core import alerts, claims, health, hits, outcomes, reconcile
+from webcron.alerts import rules as alert_rules
+from webcron.core import claims, health, hit_gaps, outcomes, reconcile
 from webcron.core.claims import PassRules
 from webcron.core.due import clock_was_corrected, next_due
-from webcron.core.duetimes import due_times
+from webcron.core.forecast import due_times
 from webcron.core.models import AttemptResult, RequestState, RunningAttempt, State
 from webcron.core.schedules import is_at_most_daily
 from webcron.core.slots import count_unrun
@@ -66,7 +67,7 @@ class Simulation:
 
     def hit(self):
         state, now = self.state, self.now
-        hits.add_hit(self.requests, now)
+        hit_gaps.add_hit(self.requests, now)
         if not due_times(state, self.requests, [], now).due_lanes(now):
             assert due_tasks(state, now, PassRules()) == []
             return
@@ -83,7 +84,7 @@ class Simulation:
                 fails = self.eventful and self.rng.random() < 0.2
                 outcome = self.rng.choice(["failed", "interrupted"]) if fails else "ok"
                 outcomes.finish(state, name, claimed, AttemptResult(outcome), now)
-        alerts.add_due(state, self.problems(now), now)
+        alert_rules.add_due(state, self.problems(now), now)
         self.sent, state.alerts = self.sent + state.alerts, []
 
     def not_yet_accounted(self, name):
@@ -100,11 +101,11 @@ def test_every_slot_is_accounted_for_and_undone_work_is_reported(seed, pinger):
     while site.now < START + WEEKS * 7 * DAY:
         site.hit()
         gap = site.gap(site.rng, site.now)
-        late_after = HOUR + hits.usual_gap(site.requests)
+        late_after = HOUR + hit_gaps.usual_gap(site.requests)
         assert late_after < 2 * DAY
         site.advance(gap)
         reported = {problem.task for problem in site.problems(site.now)}
-        assert (None in reported) == (gap >= hits.stopped_after(site.requests))
+        assert (None in reported) == (gap >= hit_gaps.stopped_after(site.requests))
         for name, record in site.state.tasks.items():
             due = max(next_due(site.state, record) or site.now, record.position.schedule_since)
             is_undone = site.now - due > late_after or record.last_run.skips >= 3

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from tests.rules.simulator import Simulator, at, parse
-from webcron.core import claims, queueing, wake
+from webcron.core import claims, lanes
 from webcron.core.claims import PassRules
 from webcron.core.models import (
     MAIN_LANE,
@@ -19,6 +19,7 @@ from webcron.core.models import (
     Task,
 )
 from webcron.core.turns import Turn, fits_budget, next_round
+from webcron.queue import rules as queue_rules
 
 NOW = at("01:00")
 RUN = QueuedRun(1, "key", "job", "{}", NOW, NOW, NOW)
@@ -28,7 +29,7 @@ def claim_queued(state, lane):
     rules = PassRules(lane=lane)
     if not any(turn.run for turn in next_round(state, NOW, rules)):
         return None
-    run = queueing.claimed(RUN, state.tasks["job"].task, "token", NOW, rules)
+    run = queue_rules.claimed(RUN, state.tasks["job"].task, "token", NOW, rules)
     state.queue = replace(state.queue, running={"job": run})
     return run
 
@@ -109,15 +110,15 @@ def test_what_fits_into_a_budget_of_20(kind, timeout, left, longest, background,
 @pytest.mark.parametrize(("error", "woken"), [("", [MAIN_LANE]), ("no fork", [])])
 def test_a_lane_that_could_not_start_waits_for_a_hit(error, woken):
     requests = RequestState(launches={MAIN_LANE: Launch("id", NOW, error)})
-    wakeups = wake.wakeups(with_queued_runs(RUN).state, requests, PassRules(lane="b"), [], NOW)
+    wakeups = lanes.wakeups(with_queued_runs(RUN).state, requests, PassRules(lane="b"), [], NOW)
     assert [one.lane for one in wakeups] == woken
 
 
 def test_a_hit_on_a_busy_lane_is_served_when_its_pass_ends():
     state, release = Simulator(NOW, every="1h").state, Release("tasks.json", "digest")
     requests, rules = RequestState(), PassRules(wanted_at=NOW - 9)
-    wake.occupy(requests, MAIN_LANE, release)
-    assert wake.wakeups(state, requests, rules, [], NOW) == []
+    lanes.occupy(requests, MAIN_LANE, release)
+    assert lanes.wakeups(state, requests, rules, [], NOW) == []
     for hit in (NOW, NOW - 5):
-        assert not wake.ask(requests, MAIN_LANE, LaneRequest(release, hit))
-    assert [one.wanted_at for one in wake.wakeups(state, requests, rules, [], NOW)] == [NOW]
+        assert not lanes.ask(requests, MAIN_LANE, LaneRequest(release, hit))
+    assert [one.wanted_at for one in lanes.wakeups(state, requests, rules, [], NOW)] == [NOW]

@@ -31,7 +31,7 @@ from webcron.attempt.functions import (
 )
 from webcron.attempt.messages import ChildMessage, Job, TaskError, failed
 from webcron.attempt.reuse import ATEXIT_TIMEOUT
-from webcron.attempt.runparameter import RunParameter
+from webcron.attempt.run_parameter import RunParameter
 from webcron.attempt.supervisor import guard_own_group
 from webcron.core.models import AttemptResult, Task
 

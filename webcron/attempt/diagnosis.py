@@ -13,7 +13,7 @@ from functools import cache
 
 from webcron.attempt.command import find_bash
 from webcron.core.models import Definition, Task
-from webcron.tasksfile import shell
+from webcron.tasks_file import shell
 
 _USE_SH = 'write "shell": "sh"'
 

@@ -4,13 +4,13 @@ import os
 import pwd
 from contextlib import suppress
 
+from webcron import secrets
 from webcron.attempt import interpreter
 from webcron.attempt.messages import Job
-from webcron.core import secrets
 from webcron.core.models import Options, Task
-from webcron.core.secrets import Masker
-from webcron.core.text import iso
+from webcron.secrets import Masker
 from webcron.store import is_database
+from webcron.text import iso
 
 
 class RunEnvironment:

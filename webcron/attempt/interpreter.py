@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import msgspec
 
-from webcron.store.local import local_folder
+from webcron.store.machine_folder import local_folder
 
 # The folders that the server searches before the standard library. Only functions do the same.
 AHEAD_OF_STDLIB = "WEBCRON_RUNNER_AHEAD"

@@ -3,7 +3,7 @@
 import re
 
 from webcron.core.models import Outcome, Task
-from webcron.core.text import quoted, utf8
+from webcron.text import quoted, utf8
 
 # An HTML tag, a terminal's colour code, or (in the group) an entity such as &amp;.
 _MARKUP = rb"</?[A-Za-z][^<>]{0,999}+>|\x1b\[[\d;]{0,99}+[A-Za-z]|(&#?\w{1,10};)"

@@ -3,7 +3,7 @@
 import msgspec
 
 from webcron.attempt.messages import Answer
-from webcron.attempt.processgroup import ProcessGroup
+from webcron.attempt.process_group import ProcessGroup
 from webcron.attempt.supervisor import Supervisor
 from webcron.core.models import Task, TaskState
 

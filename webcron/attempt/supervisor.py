@@ -16,7 +16,7 @@ from typing import NoReturn
 from msgspec import Struct
 
 from webcron.attempt.messages import CHANNEL
-from webcron.attempt.processgroup import TAIL_SIZE, ProcessGroup
+from webcron.attempt.process_group import TAIL_SIZE, ProcessGroup
 from webcron.store import Store
 
 KILL_DELAY = 2  # From SIGTERM to SIGKILL.

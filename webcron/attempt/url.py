@@ -17,7 +17,7 @@ from msgspec.structs import replace
 import webcron
 from webcron.attempt.messages import MAX_SENT_MESSAGE, TaskError, failed
 from webcron.core.models import AttemptResult, Task
-from webcron.core.secrets import expand, public_url
+from webcron.secrets import expand, public_url
 
 MAX_REDIRECTS = 5
 MAX_PAGE_SIZE = 512 * 1024  # How much of a page is searched for its text, or for a password field.
@@ -122,7 +122,7 @@ def request_url(task: Task, variables: Mapping[str, str]) -> AttemptResult:
         result = AttemptResult("ok", session.redirect_note or (note and f"it followed {note}"))
     is_html = "html" in response.headers.get("Content-Type", "") and re.search(r"<\w+[ >]", page)
     if is_html and (result.outcome != "ok" or task.expect or task.fail_if):
-        from webcron.attempt.htmltext import visible_text
+        from webcron.attempt.html_text import visible_text
 
         return replace(result, output=visible_text(page)[:MAX_SENT_MESSAGE])
     return result

@@ -11,9 +11,9 @@ import socket
 import time
 from contextlib import suppress
 
-from webcron.attempt.processgroup import ProcessGroup
+from webcron.attempt.process_group import ProcessGroup
 from webcron.attempt.supervisor import KILL_DELAY, WATCHDOG_MESSAGE, Supervisor, WatchdogLink
-from webcron.store import Store, StoreError, live
+from webcron.store import Store, StoreError, running_attempt
 from webcron.store.state import StateStore
 
 # Extra delay, so that a healthy runner kills the task before the watchdog does.
@@ -50,7 +50,7 @@ def _stop_if_requested(store: Store, group: ProcessGroup) -> None:
     lanes = {lock.lane for lock in store.locks}
     with suppress(StoreError):
         for _, attempt in StateStore(store).state.all_running():
-            if attempt.lane in lanes and live.is_stop_requested(store, attempt):
+            if attempt.lane in lanes and running_attempt.is_stop_requested(store, attempt):
                 group.stop_reason = "request"
 
 

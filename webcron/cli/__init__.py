@@ -11,7 +11,7 @@ from webcron.cli import bundle, data, queue, runs, setup, tasks
 from webcron.cli.common import tasks_option
 from webcron.manage.control import NoSuchTask
 from webcron.store import StoreError
-from webcron.tasksfile.edit import EditRefused
+from webcron.tasks_file.writer import EditRefused
 
 
 class _Commands(click.Group):

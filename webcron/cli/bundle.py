@@ -16,12 +16,12 @@ import click
 
 import webcron
 from webcron.cli.common import load_settings, print_problems
-from webcron.core.secrets import passwords_in
-from webcron.core.text import plural
+from webcron.secrets import passwords_in
 from webcron.store.files import open_private
-from webcron.tasksfile import TasksFile, jsonc
-from webcron.tasksfile.edit import NO_TASKS, TasksFileEditor, decode
-from webcron.tasksfile.parse import parse_file
+from webcron.tasks_file import TasksFile, jsonc
+from webcron.tasks_file.parse import parse_file
+from webcron.tasks_file.writer import NO_TASKS, TasksFileEditor, decode
+from webcron.text import plural
 
 PRIVATE, PUBLIC = "webcron-private", "public_html/webcron"
 # glibc 2.17, as on CentOS 7. For the first name, pip also takes wheels for older ones.

@@ -6,9 +6,9 @@ from typing import Any
 
 import click
 
-from webcron.core.text import one_line
 from webcron.settings import Settings
-from webcron.tasksfile import TasksFile
+from webcron.tasks_file import TasksFile
+from webcron.text import one_line
 
 LOCK_TIMEOUT = 30
 _LIST_PROBLEMS_THEMSELVES = ("check", "status", "serve", "bundle")

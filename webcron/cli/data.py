@@ -7,18 +7,19 @@ from typing import IO, BinaryIO
 
 import click
 
+from webcron import importers
+from webcron.backup.file import CONTENTS, copy_to_file
+from webcron.backup.restore import COPY_PREFIX
+from webcron.backup.site import Restore, back_up_site
 from webcron.cli.common import LOCK_TIMEOUT, load_settings, validate_base_url
-from webcron.core.text import one_line, plural
-from webcron.manage.restore import Restore, back_up_site
+from webcron.importers.result import UnreadableFile
 from webcron.manage.status import Status
 from webcron.store import Store, files
-from webcron.store.backup import CONTENTS, copy_to_file
 from webcron.store.base import JOURNAL, STATE
-from webcron.store.requeststate import REQUEST_STATE
-from webcron.store.restore import COPY_PREFIX
-from webcron.tasksfile import MAX_FILE_SIZE, importers
-from webcron.tasksfile.edit import TasksFileEditor
-from webcron.tasksfile.importers.result import UnreadableFile
+from webcron.store.request_state import REQUEST_STATE
+from webcron.tasks_file import MAX_FILE_SIZE
+from webcron.tasks_file.writer import TasksFileEditor
+from webcron.text import one_line, plural
 
 
 @click.command("import")

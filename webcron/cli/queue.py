@@ -16,13 +16,13 @@ from msgspec.structs import replace
 
 from webcron.cli.common import json_option, load_settings, print_json_list, print_table
 from webcron.core.models import QueuedRun, RunState, State
-from webcron.core.text import format_time, iso, one_line, plural, quoted, shorten, with_last_line
-from webcron.manage import queue
 from webcron.manage.control import find_task
-from webcron.manage.enqueue import AppQueue
 from webcron.manage.status import Status
-from webcron.store.queue import OPEN_STATES, RunFilter
-from webcron.tasksfile import jsonc, values
+from webcron.queue import manage as manage_queue
+from webcron.queue.api import AppQueue
+from webcron.queue.table import OPEN_STATES, RunFilter
+from webcron.tasks_file import jsonc, values
+from webcron.text import format_time, iso, one_line, plural, quoted, shorten, with_last_line
 
 MAX_ROWS = 50
 _ARGS_EXAMPLE = """--args '{"order": 17}'"""
@@ -184,13 +184,13 @@ def cancel(
         _filters(keys, task, everything, [state] if state else OPEN_STATES),
     )
     if not (keys or yes) and "waiting" in filters[0].states:
-        waiting = queue.count_runs(settings, replace(filters[0], states=["waiting"]))
+        waiting = manage_queue.count_runs(settings, replace(filters[0], states=["waiting"]))
         question = f"Cancel {plural(waiting, 'waiting run')}? (--yes skips this question)"
         if waiting:
             click.confirm(question, abort=True)
         else:  # Or a run that is queued just now would go without the question.
             filters = [replace(filters[0], states=["running", "failed"])]
-    found = {which.key: queue.cancel_runs(settings, which).counts for which in filters}
+    found = {which.key: manage_queue.cancel_runs(settings, which).counts for which in filters}
     counts = sum(found.values(), Counter[str]())
     running = counts.pop("running", 0)
     if counts or not (keys or running):
@@ -212,13 +212,13 @@ def cancel(
 def retry(keys: tuple[str, ...], task: str | None, everything: bool) -> None:
     """Queue failed runs again."""
     settings, filters = load_settings(), _filters(keys, task, everything, ["failed"])
-    failed = {which.key: queue.count_runs(settings, which) for which in filters}
+    failed = {which.key: manage_queue.count_runs(settings, which) for which in filters}
     missing = ", ".join(quoted(key) for key, count in failed.items() if key and not count)
     if missing:
         raise click.UsageError(
             f"No failed run has the key {missing}: `webcron queue` lists them. Nothing was retried."
         )
-    count = sum(queue.retry_runs(settings, which) for which in filters)
+    count = sum(manage_queue.retry_runs(settings, which) for which in filters)
     click.echo(f"Queued {plural(count, 'run')} again.")
     if (left := sum(failed.values()) - count) > 0:
         click.echo(

@@ -4,6 +4,7 @@ import sys
 
 import click
 
+from webcron.alerts.send_test import send_test_alert
 from webcron.cli.common import (
     LOCK_TIMEOUT,
     json_option,
@@ -14,12 +15,11 @@ from webcron.cli.common import (
     print_table,
 )
 from webcron.core.models import FAILURES, MANUAL
-from webcron.core.text import one_line, plural
 from webcron.dispatch.dispatcher import Dispatcher
 from webcron.manage import control, manual
 from webcron.manage.status import Status
-from webcron.manage.testalert import send_test_alert
-from webcron.tasksfile.parse import name_of
+from webcron.tasks_file.parse import name_of
+from webcron.text import one_line, plural
 
 STOP_TIMEOUT = 10
 _STATUS_TEXT = {"idle": "Nothing was due.", "busy": "Another pass is under way."}

@@ -22,8 +22,8 @@ from webcron.cli.common import (
 from webcron.manage.status import Status
 from webcron.settings import MIN_TOKEN_LENGTH, Settings
 from webcron.store.files import append_lines
-from webcron.tasksfile import djangoproject
-from webcron.tasksfile.keys import TASK_KEYS
+from webcron.tasks_file import django_project
+from webcron.tasks_file.keys import TASK_KEYS
 from webcron.web.request import query_pair
 from webcron.web.snippets import labelled, public_urls
 
@@ -39,8 +39,8 @@ def init() -> None:
         click.echo(f"Added {' and '.join(missing)} to .env.")
     if settings.env_file.exists():
         settings.env_file.chmod(0o600)
-    if is_django := djangoproject.is_project(folder):
-        click.echo("\n".join(djangoproject.set_up(settings.tasks)))
+    if is_django := django_project.is_project(folder):
+        click.echo("\n".join(django_project.set_up(settings.tasks)))
     elif not settings.tasks.exists():
         settings.tasks.write_bytes(Path(__file__).with_name("starter.json").read_bytes())
         click.echo(f"Wrote {settings.tasks.name}, with three sample tasks.")

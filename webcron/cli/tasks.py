@@ -18,9 +18,14 @@ from webcron.cli.common import (
     print_table,
 )
 from webcron.core.models import FAILURES, HistoryEntry, TaskState
-from webcron.core.queuehealth import run_name
 from webcron.core.schedules import After, OnDemand
-from webcron.core.text import (
+from webcron.manage.control import find_task
+from webcron.manage.status import Status
+from webcron.queue.health import run_name
+from webcron.store.base import HISTORY_LENGTH
+from webcron.tasks_file import values
+from webcron.tasks_file.keys import json_schema
+from webcron.text import (
     format_missed,
     format_relative,
     format_time,
@@ -29,11 +34,6 @@ from webcron.core.text import (
     quoted,
     with_last_line,
 )
-from webcron.manage.control import find_task
-from webcron.manage.status import Status
-from webcron.store.base import HISTORY_LENGTH
-from webcron.tasksfile import values
-from webcron.tasksfile.keys import json_schema
 
 
 def _running(status: Status, record: TaskState) -> dict[str, str] | None:

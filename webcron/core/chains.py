@@ -6,12 +6,12 @@ success of its leader and that leader's next start.
 
 import math
 
-from webcron.core import alerts
+from webcron.alerts import rules as alert_rules
 from webcron.core.due import gap_end, next_due
 from webcron.core.models import State, TaskState
 from webcron.core.schedules import After
 from webcron.core.slots import cancel_retries
-from webcron.core.text import quoted
+from webcron.text import quoted
 
 
 def descendants(state: State, record: TaskState) -> list[TaskState]:
@@ -82,7 +82,7 @@ def begin_leader(state: State, leader: TaskState, now: float) -> None:
             message = f"{cause or 'it failed'}, and {quoted(leader.task.name)} started again first"
             attempts = max(record.failure.attempts, 1)
             record = cancel_retries(record).with_position(reschedule_at=None)
-            record = alerts.after_retries_ended(state, record, attempts, message, now)
+            record = alert_rules.after_retries_ended(state, record, attempts, message, now)
             record = record.with_failure(message=message, last_line="")
         if position.triggers:
             held = [*position.held_triggers, *position.triggers]

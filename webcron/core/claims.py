@@ -11,7 +11,7 @@ from webcron.core.due import is_due, next_due
 from webcron.core.models import MAIN_LANE, MANUAL, HistoryEntry, RunningAttempt, State, TaskState
 from webcron.core.schedules import MAX_COUNT
 from webcron.core.slots import count_unrun, is_too_late, slot_to_run, use_slot
-from webcron.core.text import format_duration
+from webcron.text import format_duration
 
 RECENT_RUNS = 10
 HELD_UP_AFTER = 30

@@ -8,7 +8,7 @@ from os.path import dirname
 
 from msgspec.structs import replace
 
-from webcron.core import chains, hits
+from webcron.core import chains, hit_gaps
 from webcron.core.claims import RECENT_RUNS
 from webcron.core.due import next_due, next_queued_start
 from webcron.core.models import (
@@ -21,7 +21,7 @@ from webcron.core.models import (
     TaskState,
 )
 from webcron.core.schedules import After
-from webcron.core.text import format_time, plural, quoted
+from webcron.text import format_time, plural, quoted
 
 NO_HIT = "No hit has come yet: point an uptime monitor or a page at webcron."
 _PINGER_QUESTION = "has the pinger stopped?"
@@ -52,7 +52,7 @@ def assess(
     problems += [*_file_conflict(state.meta, now), _pinger_problem(state, requests)]
     late_after = state.options.late_after
     if late_after is None:
-        late_after = hits.LATE_AFTER + hits.usual_gap(requests)
+        late_after = hit_gaps.LATE_AFTER + hit_gaps.usual_gap(requests)
     running = {one.lane: record for record, one in state.all_running() if is_live(one, now)}
 
     def overdue(record: TaskState, due: float) -> Problem:
@@ -68,9 +68,9 @@ def assess(
                 problems.append(overdue(record, due))
     of_queue = list(_waiting_run_problems(state, late_after, overdue, now))
     if state.queue.size or state.queue.error:
-        from webcron.core import queuehealth
+        from webcron.queue import health as queue_health
 
-        of_queue += queuehealth.problems(state, now)
+        of_queue += queue_health.problems(state, now)
     problems += [replace(problem, in_queue=True) for problem in of_queue]
     return problems + _undelivered_alerts(state, now)
 
@@ -107,7 +107,7 @@ def _pinger_problem(state: State, requests: RequestState) -> Problem:
         return Problem("no hit", NO_HIT)
     when = format_time(requests.last_hit, state.options.timezone)
     message = f"No hit has come since {when}: {_PINGER_QUESTION}"
-    return Problem("no hit", message, since=requests.last_hit + hits.stopped_after(requests))
+    return Problem("no hit", message, since=requests.last_hit + hit_gaps.stopped_after(requests))
 
 
 def _run_problems(record: TaskState) -> Iterator[Problem]:

@@ -1,6 +1,6 @@
 """The end of an attempt: what follows from its outcome."""
 
-from webcron.core import alerts
+from webcron.alerts import rules as alert_rules
 from webcron.core.chains import trigger_followers
 from webcron.core.models import (
     FAILURES,
@@ -14,7 +14,7 @@ from webcron.core.models import (
     TaskState,
 )
 from webcron.core.slots import cancel_retries
-from webcron.core.text import last_line
+from webcron.text import last_line
 
 MAX_RETRY_DELAY = 366 * 86400
 STOPPED = AttemptResult("stopped", "it was stopped by hand")
@@ -38,7 +38,7 @@ def finish(
             )
         else:
             record = _after_outcome(record, attempt, result, now)
-        state.tasks[name] = alerts.after_attempt(state, record, attempt, result, is_final, now)
+        state.tasks[name] = alert_rules.after_attempt(state, record, attempt, result, is_final, now)
         if result.outcome == "ok":
             trigger_followers(state, name, attempt.slot, now)
 

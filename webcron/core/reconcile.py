@@ -30,8 +30,8 @@ from webcron.core.schedules import (
     truncate_to_ms,
 )
 from webcron.core.slots import cancel_retries, count_unrun, plan_next_slot, unused_slot_after
-from webcron.core.text import local_time
 from webcron.core.upkeep import used_spans
+from webcron.text import local_time
 
 # During a rolling deploy, old and new machines each apply their own file for a while.
 UNDO_WITHIN = 3600

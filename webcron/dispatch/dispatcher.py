@@ -8,13 +8,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from webcron.core import ratelimit, wake
-from webcron.core.duetimes import DueTimes, due_times
+from webcron.alerts.url_check import is_checked
+from webcron.core import lanes
+from webcron.core.forecast import DueTimes, due_times
 from webcron.core.health import RUNNER_DIED
-from webcron.core.hits import add_hit
+from webcron.core.hit_gaps import add_hit
 from webcron.core.models import MAIN_LANE, PAGE_SOURCES, TIMER, Launch, Release, RequestState
-from webcron.delivery.notifycheck import is_checked
-from webcron.dispatch.duecache import (
+from webcron.dispatch import rate_limit
+from webcron.dispatch.idle_cache import (
     DueCache,
     FileSignature,
     file_signature,
@@ -26,7 +27,7 @@ from webcron.runner.protocol import Hit, RunnerArgs
 from webcron.runner.wakeup import lock_or_ask
 from webcron.settings import Settings, TasksPath, working_folder
 from webcron.store import Store, StoreError
-from webcron.store.requeststate import (
+from webcron.store.request_state import (
     RequestInfo,
     read_request_state,
     record_hit,
@@ -35,7 +36,7 @@ from webcron.store.requeststate import (
 )
 from webcron.store.snapshot import FORMAT
 from webcron.store.state import StateStore
-from webcron.tasksfile import TasksFile
+from webcron.tasks_file import TasksFile
 
 DEFAULT_WAIT, MAX_WAIT = 2, 25
 NO_REQUEST = RequestInfo()
@@ -172,7 +173,7 @@ class Dispatcher:
     def _waited_recently(self, store: Store, visitor: str | None) -> bool:
         if visitor is None or self.settings.background:
             return False
-        return ratelimit.waited_recently(read_request_state(store), visitor, time.time())
+        return rate_limit.waited_recently(read_request_state(store), visitor, time.time())
 
     def _start_pass(
         self, store: Store, args: RunnerArgs, due: DueTimes, wait: float | None, visitor: str | None
@@ -198,7 +199,7 @@ class Dispatcher:
             if reply.error:
                 record_launch_error(store, lane, launch.id, reply.error)
             if visitor is not None and any(run.outcome != "skipped" for run in reply.runs):
-                update_request_state(store, lambda r: ratelimit.record_wait(r, visitor, now))
+                update_request_state(store, lambda r: rate_limit.record_wait(r, visitor, now))
         return reply
 
 
@@ -212,10 +213,10 @@ def _record_launch(
     if not failed or not 0 <= launch.at - failed.at < back_off:
         launch.error = (failed.error or RUNNER_DIED) if failed else ""
         requests.launches[lane] = launch
-        wake.occupy(requests, lane, args.release)
+        lanes.occupy(requests, lane, args.release)
         if args.source != TIMER:
             add_hit(requests, launch.at)
-            wake.note_release(requests, args.release, args.event_at)
+            lanes.note_release(requests, args.release, args.event_at)
     return requests
 
 

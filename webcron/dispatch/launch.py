@@ -9,16 +9,16 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct, field
 
-from webcron.core.duetimes import MAX_MESSAGE_BYTES, DueTimes
+from webcron.core.forecast import MAX_MESSAGE_BYTES, DueTimes
 from webcron.core.health import RUNNER_DIED
 from webcron.core.models import QUEUE, HistoryEntry, Release
-from webcron.core.text import shorten_bytes
-from webcron.dispatch import serverlog
+from webcron.dispatch import server_log
 from webcron.runner.protocol import Progress, RunnerArgs, release_of
 from webcron.runner.spawn import spawn_runner
 from webcron.settings import Settings
 from webcron.store import Store, StoreError
-from webcron.tasksfile import TasksFile
+from webcron.tasks_file import TasksFile
+from webcron.text import shorten_bytes
 
 MAX_REPLY_SIZE = 2000
 
@@ -96,8 +96,8 @@ class RunnerProcess:
             self.pids[progress.lane] = progress.pid
         if progress.run:
             reply.runs.append(progress.run)
-        if progress.log and serverlog.is_wanted(self._source):
-            serverlog.write(progress.log)
+        if progress.log and server_log.is_wanted(self._source):
+            server_log.write(progress.log)
         if progress.pending is not None:
             self._pending[progress.lane] = progress.pending
         if progress.queued is not None:
@@ -142,11 +142,11 @@ def runner_args(settings: Settings, source: str, release: Release | None = None)
         event_at=time.time(),
         background=settings.background,
         may_detach=settings.may_detach,
-        server_log=serverlog.descriptor(source),
+        server_log=server_log.descriptor(source),
     )
 
 
 def args_without_hit(settings: Settings, source: str) -> RunnerArgs:
     """For `enqueue` or a manual run. From a shell, its runner leaves a hit's work to the server."""
-    release = release_of(TasksFile(settings.tasks), in_shell=not serverlog.is_in_server())
+    release = release_of(TasksFile(settings.tasks), in_shell=not server_log.is_in_server())
     return runner_args(settings, source, release)

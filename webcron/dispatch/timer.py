@@ -10,7 +10,7 @@ from contextlib import suppress
 import msgspec
 from msgspec.structs import replace
 
-from webcron.core import wake
+from webcron.core import lanes
 from webcron.core.models import TIMER
 from webcron.dispatch.dispatcher import Dispatcher
 from webcron.dispatch.launch import Reply, runner_args
@@ -19,9 +19,9 @@ from webcron.runner.protocol import RunnerArgs, release_of
 from webcron.runner.wakeup import is_in_place
 from webcron.settings import Settings
 from webcron.store import StoreError
-from webcron.store.local import local_path
-from webcron.store.requeststate import read_request_state
-from webcron.tasksfile import TasksFile
+from webcron.store.machine_folder import local_path
+from webcron.store.request_state import read_request_state
+from webcron.tasks_file import TasksFile
 
 POLL_EVERY = 0.25
 # While a lane has work, so that a task that is always due can't spin; and after an error.
@@ -64,7 +64,7 @@ class Timer:
             self._dispatcher.refresh_cache(store, self._args, None)
             # Another machine may have had a later hit, with another tasks file.
             release, requests = release_of(TasksFile(self._args.tasks)), read_request_state(store)
-            is_outdated = wake.is_outdated(requests, release, file.st_mtime + 1, now)
+            is_outdated = lanes.is_outdated(requests, release, file.st_mtime + 1, now)
             return bool(self._dispatcher.cache.due.stay_awake) and not is_outdated
         return True
 

@@ -6,16 +6,16 @@ from difflib import get_close_matches
 
 from webcron.core import reconcile
 from webcron.core.models import TIMER, State, TaskState
-from webcron.core.text import quoted
 from webcron.dispatch.launch import runner_args
 from webcron.manage.status import Status
 from webcron.runner import awake
 from webcron.settings import Settings
-from webcron.store import live
-from webcron.store.local import local_path, signal_change
+from webcron.store import running_attempt
+from webcron.store.machine_folder import local_path, signal_change
 from webcron.store.state import StateStore, update_state
-from webcron.tasksfile import TasksFile
-from webcron.tasksfile.parse import name_of
+from webcron.tasks_file import TasksFile
+from webcron.tasks_file.parse import name_of
+from webcron.text import quoted
 
 
 class NoSuchTask(Exception):
@@ -67,7 +67,7 @@ def stop(settings: Settings, name: str, timeout: float) -> bool | None:
     if (attempt := state.running(record)) is None:
         return None
     with settings.open_store() as store:
-        live.request_stop(store, attempt)
+        running_attempt.request_stop(store, attempt)
         state_store = StateStore(store)
         while any(one == attempt for _, one in state_store.state.all_running()):
             if time.monotonic() > deadline:

@@ -8,16 +8,16 @@ from msgspec.structs import replace
 from webcron.core import chains
 from webcron.core.health import is_live
 from webcron.core.models import MANUAL, QUEUE, HistoryEntry, State, TaskState
-from webcron.core.text import quoted
 from webcron.dispatch.launch import Reply, args_without_hit, hand_over
 from webcron.manage.control import find_task
 from webcron.manage.status import Status
 from webcron.runner.wakeup import lock_or_ask, occupy_lane
 from webcron.settings import Settings
 from webcron.store import Lock, Store, StoreError
-from webcron.store.local import signal_change
+from webcron.store.machine_folder import signal_change
 from webcron.store.state import StateStore, update_state
-from webcron.tasksfile import TasksFile
+from webcron.tasks_file import TasksFile
+from webcron.text import quoted
 
 POLL_EVERY = 0.1
 

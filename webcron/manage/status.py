@@ -10,26 +10,26 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from webcron.alerts.url_check import check_notify
 from webcron.attempt.diagnosis import command_warnings
 from webcron.core import chains, health
 from webcron.core.due import gap_end, next_due, next_queued_start, requested_at
 from webcron.core.models import HistoryEntry, Problem, QueuedRun, RequestState, State, TaskState
-from webcron.core.secrets import variables
-from webcron.core.text import format_duration, format_relative, quoted
 from webcron.core.upkeep import run_upkeep
-from webcron.delivery.notifycheck import check_notify
 from webcron.dispatch.dispatcher import MAX_WAIT
+from webcron.secrets import variables
 from webcron.settings import Settings
 from webcron.settings.environment import read_environment
 from webcron.settings.hosts import release_link_above
 from webcron.settings.mistakes import setting_mistakes
-from webcron.store import Store, StoreError, live
+from webcron.store import Store, StoreError, running_attempt
 from webcron.store.base import HISTORY_LENGTH
-from webcron.store.local import local_folder
-from webcron.store.requeststate import read_request_state
+from webcron.store.machine_folder import local_folder
+from webcron.store.request_state import read_request_state
 from webcron.store.snapshot import FORMAT
 from webcron.store.state import StateStore
-from webcron.tasksfile import TasksFile
+from webcron.tasks_file import TasksFile
+from webcron.text import format_duration, format_relative, quoted
 
 PROXY_WARNING_SECONDS = 86400
 _SETUP_CAUSES = ("store", "runner", "file", "two files", "notify", "host", "queue")
@@ -52,7 +52,7 @@ class Status:
                 self.state, self._format = state_store.state, state_store.format
                 errors.append(_write_error(store))
                 for record, attempt in self.state.all_running():
-                    self._live_output[record.id] = live.read_output(store, attempt)
+                    self._live_output[record.id] = running_attempt.read_output(store, attempt)
         except StoreError as error:
             self.store_error = str(error)
         run_upkeep(self.state, self.now)

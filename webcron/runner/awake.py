@@ -12,13 +12,13 @@ from contextlib import suppress
 import msgspec
 
 import webcron
-from webcron.core.duetimes import DueTimes
-from webcron.core.text import utf8
+from webcron.core.forecast import DueTimes
 from webcron.runner.protocol import RunnerArgs
 from webcron.runner.spawn import spawn
 from webcron.settings import Settings
 from webcron.store import StoreError, files
-from webcron.store.local import local_folder, local_path
+from webcron.store.machine_folder import local_folder, local_path
+from webcron.text import utf8
 
 LAST_HIT = "timer.hit"
 

@@ -5,19 +5,19 @@ import time
 from collections.abc import Callable
 
 from webcron.attempt.environment import RunEnvironment
-from webcron.attempt.execute import Attempt
+from webcron.attempt.lifecycle import Attempt
 from webcron.attempt.messages import Job
-from webcron.attempt.processgroup import ProcessGroup
+from webcron.attempt.process_group import ProcessGroup
 from webcron.attempt.reuse import IdleProcesses
 from webcron.attempt.supervisor import Supervisor
 from webcron.core.models import AttemptResult, QueuedRun, RunningAttempt, TaskState
 from webcron.core.outcomes import history_entry
 from webcron.core.schedules import truncate_to_ms
-from webcron.core.text import quoted
 from webcron.runner.protocol import RunnerArgs
 from webcron.runner.recorder import Recorder
-from webcron.store.requeststate import end_launch
+from webcron.store.request_state import end_launch
 from webcron.store.state import StateStore
+from webcron.text import quoted
 
 
 class Executor:

@@ -10,15 +10,14 @@ from itertools import islice
 
 import msgspec
 
+from webcron.alerts.sender import Sender
+from webcron.alerts.url_check import is_checked
 from webcron.attempt.supervisor import Supervisor
 from webcron.attempt.watchdog import fork_watchdog
-from webcron.core.duetimes import DueTimes, due_times
+from webcron.core.forecast import DueTimes, due_times
 from webcron.core.models import MANUAL, TIMER, UPKEEP_LANE, State
-from webcron.core.text import iso, one_line
 from webcron.core.upkeep import run_upkeep
-from webcron.delivery.notifycheck import is_checked
-from webcron.delivery.sender import Sender
-from webcron.runner.lanepass import Pass
+from webcron.runner.lane_pass import Pass
 from webcron.runner.protocol import PROTOCOL, Progress, RunnerArgs
 from webcron.runner.recorder import Recorder
 from webcron.runner.room import room_for_lanes
@@ -31,11 +30,12 @@ from webcron.runner.wakeup import (
 )
 from webcron.store import Lock, Store, StoreError, is_database, open_store
 from webcron.store.base import LaneBusy
-from webcron.store.local import signal_change
-from webcron.store.requeststate import end_launch, read_request_state, record_hit
+from webcron.store.machine_folder import signal_change
+from webcron.store.request_state import end_launch, read_request_state, record_hit
 from webcron.store.snapshot import FORMAT
 from webcron.store.state import StateStore
-from webcron.tasksfile import TasksFile
+from webcron.tasks_file import TasksFile
+from webcron.text import iso, one_line
 
 MAX_LOGGED_PROBLEMS = 10
 RESTART_NEEDED = "webcron was upgraded while this server was running: restart the server."
@@ -151,7 +151,7 @@ class Runner:
 
         was_synced = args.is_follow_up or file.is_synced(self._state_store.state)
         for task_id in self._state_store.update(edit):
-            from webcron.store.userstate import delete_task_data
+            from webcron.store.user_state import delete_task_data
 
             delete_task_data(self._store, self._state_store.state.meta.store_id, task_id)
         if not was_synced:

@@ -8,11 +8,11 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from webcron.core.duetimes import DueTimes
+from webcron.core.forecast import DueTimes
 from webcron.core.models import PAGE_SOURCES, HistoryEntry, Problem, Release
 from webcron.store import Lock
-from webcron.store.requeststate import RequestInfo
-from webcron.tasksfile import TasksFile
+from webcron.store.request_state import RequestInfo
+from webcron.tasks_file import TasksFile
 
 PROTOCOL = 3
 

@@ -15,9 +15,9 @@ from webcron.core.models import (
     TaskState,
 )
 from webcron.core.outcomes import INTERRUPTED, STOPPED, history_entry, result_in
-from webcron.core.text import iso, one_line, quoted, shorten_bytes
 from webcron.runner.protocol import Progress, RunnerArgs
-from webcron.store import Store, StoreError, live
+from webcron.store import Store, StoreError, running_attempt
+from webcron.text import iso, one_line, quoted, shorten_bytes
 
 # With JSON's escapes, the text must still fit into one atomic write to a pipe.
 MAX_LINE_BYTES, MAX_OUTPUT_BYTES = 700, 1200
@@ -61,8 +61,8 @@ class Recorder:
         for entry in self._store.history([record.id], 1):
             if entry.started == attempt.started:
                 return result_in(entry)
-        result = STOPPED if live.is_stop_requested(self._store, attempt) else INTERRUPTED
-        result = replace(result, output=live.read_output(self._store, attempt))
+        result = STOPPED if running_attempt.is_stop_requested(self._store, attempt) else INTERRUPTED
+        result = replace(result, output=running_attempt.read_output(self._store, attempt))
         self.add(record.id, history_entry(record.task.name, attempt, result, run))
         return result
 

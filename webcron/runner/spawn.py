@@ -13,11 +13,11 @@ import msgspec
 
 import webcron
 from webcron.attempt.interpreter import AHEAD_OF_STDLIB, has_packages
-from webcron.core.secrets import FROM_ENV_FILE
-from webcron.core.text import utf8
 from webcron.runner.protocol import RunnerArgs
+from webcron.secrets import FROM_ENV_FILE
 from webcron.settings import Settings, working_folder
 from webcron.settings.environment import inherited_variables
+from webcron.text import utf8
 
 # Imports make no garbage, so collecting during them would only delay the first task.
 _BOOT = (

@@ -6,14 +6,14 @@ import time
 from contextlib import suppress
 from functools import partial
 
-from webcron.core import chains, wake
+from webcron.core import chains, lanes
 from webcron.core.claims import PassRules
 from webcron.core.models import MANUAL, RequestState, TaskState
 from webcron.runner.protocol import RunnerArgs
 from webcron.runner.room import room_for_lanes
 from webcron.runner.wakeup import must_stand_down, wake_lane
 from webcron.store import StoreError
-from webcron.store.requeststate import read_request_state, update_request_state
+from webcron.store.request_state import read_request_state, update_request_state
 from webcron.store.state import StateStore
 
 LOOK_EVERY = 0.5
@@ -54,8 +54,8 @@ class Waker:
         if args.has_waiting_visitor or must_stand_down(args, requests, self._rules.lane):
             return
         state = self._state_store.state
-        self._gap_end = wake.next_gap_end(state, now)
-        wakeups = wake.wakeups(state, requests, self._rules, self.ran, now)
+        self._gap_end = lanes.next_gap_end(state, now)
+        wakeups = lanes.wakeups(state, requests, self._rules, self.ran, now)
         room = room_for_lanes(state, []) if wakeups else 0
         if leave_out is None:
             room = max(room, 1)  # This pass's own processes are about to end.
@@ -81,7 +81,7 @@ class Waker:
         """Sleep with the lane free, until a short "min_gap" lets a queued run go."""
         store, args = self._store, self._args
         while args.may_detach and (end := self._gap_end):
-            begin = partial(wake.begin_sleep, release=args.release, now=time.time(), until=end)
+            begin = partial(lanes.begin_sleep, release=args.release, now=time.time(), until=end)
             if not update_request_state(store, begin):
                 return
             store.disconnect()

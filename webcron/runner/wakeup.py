@@ -6,11 +6,11 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from webcron.core import wake
+from webcron.core import lanes
 from webcron.core.models import UPKEEP_LANE, LaneRequest, Release, RequestState
 from webcron.runner.protocol import Progress, RunnerArgs
 from webcron.store import Lock, Store
-from webcron.store.requeststate import read_request_state, update_request_state
+from webcron.store.request_state import read_request_state, update_request_state
 
 POLL_EVERY = 0.2
 
@@ -18,12 +18,12 @@ POLL_EVERY = 0.2
 def lock_or_ask(store: Store, lane: str, args: RunnerArgs) -> Lock | None:
     """None if the lane is busy. With background on, the work then starts when it comes free."""
     # A hit takes the lane all the same, because the successor may have been killed.
-    if not args.wanted_at and wake.is_reserved(read_request_state(store), lane, args.release):
+    if not args.wanted_at and lanes.is_reserved(read_request_state(store), lane, args.release):
         return None
     if (lock := store.try_lock(lane)) or not args.background or lane == UPKEEP_LANE:
         return lock
     request = LaneRequest(args.release, args.wanted_at, args.source)
-    needs_successor = update_request_state(store, lambda r: wake.ask(r, lane, request))
+    needs_successor = update_request_state(store, lambda r: lanes.ask(r, lane, request))
     lock = store.try_lock(lane)  # Its holder may have taken its last look just before we asked.
     if needs_successor and not lock and args.may_detach:
         with suppress(OSError):  # The next hit does the work.
@@ -33,12 +33,12 @@ def lock_or_ask(store: Store, lane: str, args: RunnerArgs) -> Lock | None:
 
 def occupy_lane(store: Store, lock: Lock, args: RunnerArgs) -> RunnerArgs:
     """The arguments for the runner that is to hold a lock which we have just taken."""
-    asked_at = update_request_state(store, lambda r: wake.occupy(r, lock.lane, args.release))
+    asked_at = update_request_state(store, lambda r: lanes.occupy(r, lock.lane, args.release))
     return replace(args, lock=lock, wanted_at=max(args.wanted_at, asked_at))
 
 
 def defer_lane(store: Store, lane: str, args: RunnerArgs) -> None:
-    update_request_state(store, lambda r: wake.defer(r, lane, args.release, args.wanted_at))
+    update_request_state(store, lambda r: lanes.defer(r, lane, args.release, args.wanted_at))
 
 
 def start_runner(store: Store, args: RunnerArgs, *, shares_stdout: bool = False) -> None:
@@ -85,8 +85,8 @@ def must_stand_down(args: RunnerArgs, requests: RequestState, lane: str) -> bool
     """Whether the runner's release is gone, or another one has asked for the site or the lane."""
     release = args.release
     return (
-        wake.is_reserved(requests, lane, release)
-        or wake.is_outdated(requests, release, args.event_at, time.time())
+        lanes.is_reserved(requests, lane, release)
+        or lanes.is_outdated(requests, release, args.event_at, time.time())
         or not is_in_place(args.tasks, release)
     )
 

@@ -5,12 +5,12 @@ import os
 from pathlib import Path
 
 from webcron.core.models import Problem
-from webcron.core.secrets import UnsetVariable, expand, literal
-from webcron.core.text import FLAG_WORDS, utf8
+from webcron.secrets import UnsetVariable, expand, literal
 from webcron.settings import hosts
 from webcron.settings.environment import read_environment
-from webcron.settings.testrun import is_test_run
+from webcron.settings.test_run import is_test_run
 from webcron.store import Store, StoreError, is_database, open_store
+from webcron.text import FLAG_WORDS, utf8
 
 MIN_TOKEN_LENGTH, MIN_PASSWORD_LENGTH = 16, 12
 _TESTING_IS_ON = (

@@ -10,7 +10,7 @@ from dotenv.main import resolve_variables
 from dotenv.parser import Binding, parse_stream
 from dotenv.variables import Variable, parse_variables
 
-from webcron.core.secrets import FROM_ENV_FILE
+from webcron.secrets import FROM_ENV_FILE
 
 _CGI_REQUEST = ("HTTP_", "REDIRECT_", "REQUEST_", "REMOTE_", "QUERY_STRING", "GATEWAY_INTERFACE")
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from difflib import get_close_matches
 
-from webcron.core.text import one_line
 from webcron.settings import MIN_PASSWORD_LENGTH, MIN_TOKEN_LENGTH
 from webcron.settings.environment import Environment
+from webcron.text import one_line
 
 _SETTINGS = "TOKEN PAGE_KEY TASKS STORE BACKGROUND PASSWORD EDIT PROXIES PYTHON TESTING"
 _GIVEN_TO_TASKS = "TASK SLOT ATTEMPT DEADLINE ARGS RUNNER_TASKS RUNNER_STORE"

@@ -12,7 +12,7 @@ import msgspec
 from webcron.core.models import HistoryEntry
 
 if TYPE_CHECKING:
-    from webcron.store.queue import Queue
+    from webcron.queue.table import Queue
 
 STATE, JOURNAL = "state.json", "journal.json"
 HISTORY_LENGTH = 50

@@ -23,7 +23,7 @@ from webcron.store.base import (
 )
 
 if TYPE_CHECKING:
-    from webcron.store.queue import Queue
+    from webcron.queue.table import Queue
 
 QUEUE_FILE = "queue.sqlite"
 MAX_LOG_SIZE = 1024 * 1024
@@ -177,10 +177,10 @@ class FolderStore(Store):
 
     def open_queue(self) -> "Queue":
         if self._queue is None:
-            from webcron.store.queue import Queue
+            from webcron.queue.table import Queue
 
             try:
-                from webcron.store.sqlite import SQLiteDatabase
+                from webcron.queue.sqlite import SQLiteDatabase
             except ImportError:
                 raise QueueError(
                     "The queue needs SQLite, and this Python was built without it. Use another "

@@ -58,7 +58,7 @@ def _decode_other_format(raw: bytes) -> Snapshot:
         )
     if meta["format"] != 1:
         raise ValueError("it did not decode")
-    from webcron.store.format1 import convert_format_1
+    from webcron.store.upgrade.format_1 import convert_format_1
 
     return Snapshot(convert_format_1(raw).state, format=meta["format"])
 

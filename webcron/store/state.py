@@ -21,7 +21,7 @@ from webcron.store import snapshot
 from webcron.store.base import JOURNAL, STATE, LaneBusy, QueueError, Store, StoreError
 
 if TYPE_CHECKING:
-    from webcron.store.queue import Queue
+    from webcron.queue.table import Queue
 
 # A compaction's fixed cost, counted as bytes of snapshot, so that small stores compact less often.
 COMPACTION_OVERHEAD = 200_000
@@ -98,18 +98,18 @@ class StateStore:
 
     def migrate(self) -> None:
         """Raises LaneBusy if a pass of the old release is still under way."""
-        from webcron.store import migrate
+        from webcron.store import upgrade
 
         try:
-            with migrate.without_old_runners(self.store, self.state):
+            with upgrade.without_old_runners(self.store, self.state):
                 self.store.restrict_access()
                 self._load()
                 # The old release writes pauses and delivered alerts with no lock, hence the loop.
                 while self.format < snapshot.FORMAT and (raw := self.snapshot_raw):
                     if self.format == 1:
-                        migrate.from_format_1(self.store, raw)
+                        upgrade.from_format_1(self.store, raw)
                     elif self._commit(
-                        new := migrate.from_format_2(self.store, self.state, raw, self._journal_raw)
+                        new := upgrade.from_format_2(self.store, self.state, raw, self._journal_raw)
                     ):
                         self._write_snapshot(new, self._journal.revision)
                     self._load()

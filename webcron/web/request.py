@@ -5,9 +5,9 @@ from hmac import compare_digest
 from urllib.parse import quote, unquote
 from wsgiref.types import WSGIEnvironment
 
-from webcron.core.secrets import MASK
-from webcron.core.text import utf8
-from webcron.store.requeststate import RequestInfo
+from webcron.secrets import MASK
+from webcron.store.request_state import RequestInfo
+from webcron.text import utf8
 
 
 def visitor_address(environ: WSGIEnvironment, proxies: int) -> str:

@@ -7,14 +7,14 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 import msgspec
 
-from webcron.core.address import public_host
-from webcron.core.text import FLAG_WORDS, utf8
 from webcron.dispatch.dispatcher import DEFAULT_WAIT, MAX_WAIT, Dispatcher
-from webcron.dispatch.duecache import DueCache
+from webcron.dispatch.idle_cache import DueCache
 from webcron.dispatch.launch import Reply
-from webcron.dispatch.pageviews import PageViews
+from webcron.dispatch.page_views import PageViews
+from webcron.dispatch.site_address import public_host
 from webcron.manage.status import Status
 from webcron.settings import MIN_TOKEN_LENGTH
+from webcron.text import FLAG_WORDS, utf8
 from webcron.web.request import (
     has_token,
     matches,

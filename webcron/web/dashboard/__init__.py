@@ -8,13 +8,13 @@ from werkzeug.exceptions import HTTPException, RequestEntityTooLarge
 from werkzeug.middleware.proxy_fix import ProxyFix
 
 import webcron
-from webcron.core import text
+from webcron import text
 from webcron.manage.control import NoSuchTask
 from webcron.settings import Settings
 from webcron.store import StoreError
-from webcron.tasksfile import MAX_FILE_SIZE
-from webcron.tasksfile.edit import EditRefused
-from webcron.web.dashboard import auth, editor, filetext, importing, queue, tools, views
+from webcron.tasks_file import MAX_FILE_SIZE
+from webcron.tasks_file.writer import EditRefused
+from webcron.web.dashboard import auth, file_text, importing, queue, task_form, tools, views
 from webcron.web.dashboard import settings as settings_page
 
 _HEADERS = {
@@ -68,7 +68,7 @@ def dashboard_app(settings: Settings) -> Flask:
     for kind in (HTTPException, *_ERROR_CODES):
         app.register_error_handler(kind, _show_error)
     auth.install(app, settings)
-    for module in (views, editor, filetext, queue, importing, tools, settings_page):
+    for module in (views, task_form, file_text, queue, importing, tools, settings_page):
         app.register_blueprint(module.blueprint)
     return app
 

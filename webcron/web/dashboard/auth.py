@@ -12,13 +12,13 @@ from flask.typing import ResponseReturnValue
 from flask_wtf import CSRFProtect
 from flask_wtf.csrf import CSRFError
 
-from webcron.core import ratelimit
-from webcron.core.address import note_login
 from webcron.core.models import RequestState
-from webcron.core.text import format_duration, utf8
+from webcron.dispatch import rate_limit
+from webcron.dispatch.site_address import note_login
 from webcron.settings import MIN_PASSWORD_LENGTH, Settings
 from webcron.store import StoreError
-from webcron.store.requeststate import read_request_state, update_request_state
+from webcron.store.request_state import read_request_state, update_request_state
+from webcron.text import format_duration, utf8
 from webcron.web.request import own_address
 
 SESSION_SECONDS, RENEW_SESSION_AFTER = 7 * 86400, 3600
@@ -97,7 +97,7 @@ def is_refresh() -> bool:
 def _has_typed_text() -> bool:
     # Another site must not be able to put a filled form in front of the owner.
     is_own = request.headers.get("Sec-Fetch-Site", "same-origin") == "same-origin"
-    is_form = request.endpoint in ("editor.edit", "filetext.edit", "importing.import_jobs")
+    is_form = request.endpoint in ("task_form.edit", "file_text.edit", "importing.import_jobs")
     return is_own and is_form and "version" in request.form
 
 
@@ -142,7 +142,7 @@ def _is_logged_in() -> bool:
 
 def _start_session(requests: RequestState, address: str, old_key: str) -> None:
     requests.sessions.pop(old_key, None)
-    ratelimit.clear_guesses(requests, address)
+    rate_limit.clear_guesses(requests, address)
     note_login(requests, own_address(request.environ, g.settings.proxies))
     newest = sorted(requests.sessions.items(), key=lambda pair: pair[1])[1 - MAX_SESSIONS :]
     requests.sessions = dict(newest) | {_session_key(): time.time()}
@@ -154,9 +154,9 @@ def _log_in() -> tuple[str, int] | None:
     try:
         with g.settings.open_store() as store:
             if not update_request_state(
-                store, lambda r: ratelimit.may_guess(r, address, time.time())
+                store, lambda r: rate_limit.may_guess(r, address, time.time())
             ):
-                return f"Too many tries. Wait {format_duration(ratelimit.GUESS_WINDOW)}.", 429
+                return f"Too many tries. Wait {format_duration(rate_limit.GUESS_WINDOW)}.", 429
             if not hmac.compare_digest(utf8(offer), utf8(g.settings.password)):
                 return "That is not the password.", 401
             old_key = _session_key()

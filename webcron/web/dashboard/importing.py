@@ -8,14 +8,15 @@ from typing import Any
 from flask import Blueprint, flash, g, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
-from webcron.core.text import plural
-from webcron.manage import edits
+from webcron import importers
+from webcron.importers.result import UnreadableFile
+from webcron.manage import file_sync
 from webcron.manage.status import Status
 from webcron.store import StoreError
-from webcron.tasksfile import MAX_FILE_SIZE, importers
-from webcron.tasksfile.edit import EditRefused, TasksFileEditor
-from webcron.tasksfile.importers.result import UnreadableFile
-from webcron.web.dashboard.editor import require_editing
+from webcron.tasks_file import MAX_FILE_SIZE
+from webcron.tasks_file.writer import EditRefused, TasksFileEditor
+from webcron.text import plural
+from webcron.web.dashboard.task_form import require_editing
 
 blueprint = Blueprint("importing", __name__)
 
@@ -46,7 +47,7 @@ def import_jobs() -> ResponseReturnValue:
                 editor.add(tasks)
                 editor.save()
                 with suppress(StoreError):
-                    edits.sync_tasks_file(g.settings)
+                    file_sync.sync_tasks_file(g.settings)
                 flash(f"Added {plural(len(tasks), 'task')}.")
                 return redirect(url_for("views.overview"))
             page["digest"] = _digest(preview)

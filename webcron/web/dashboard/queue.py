@@ -7,11 +7,11 @@ from flask.typing import ResponseReturnValue
 from msgspec.structs import replace
 
 from webcron.core.models import QueuedRun, RunState
-from webcron.core.queuehealth import run_name
-from webcron.core.text import one_line, plural, quoted, shorten
-from webcron.manage import queue
 from webcron.manage.status import Status
-from webcron.store.queue import OPEN_STATES, RunFilter
+from webcron.queue import manage as manage_queue
+from webcron.queue.health import run_name
+from webcron.queue.table import OPEN_STATES, RunFilter
+from webcron.text import one_line, plural, quoted, shorten
 from webcron.web.dashboard.views import ROWS, page_of
 
 STATES = get_args(RunState)
@@ -87,7 +87,7 @@ def _back(message: str, undo: str = "") -> ResponseReturnValue:
 @blueprint.post("/queue/cancel")
 def cancel() -> ResponseReturnValue:
     which, name = _chosen()
-    counts, mark = queue.cancel_runs(g.settings, which)
+    counts, mark = manage_queue.cancel_runs(g.settings, which)
     if not counts:
         return _back(f"Nothing was cancelled: {name or 'each of those runs'} has started or gone.")
     return _back(f"Cancelled {name or plural(counts.total(), 'run')}.", mark)
@@ -95,7 +95,7 @@ def cancel() -> ResponseReturnValue:
 
 @blueprint.post("/queue/undo")
 def undo() -> ResponseReturnValue:
-    count = queue.undo_cancel(g.settings, one_line(request.form["mark"]))
+    count = manage_queue.undo_cancel(g.settings, one_line(request.form["mark"]))
     none = "Nothing was put back: that is undone already, or a newer run has the same key."
     return _back(f"Put back {plural(count, 'run')}." if count else none)
 
@@ -103,8 +103,8 @@ def undo() -> ResponseReturnValue:
 @blueprint.post("/queue/retry")
 def retry() -> ResponseReturnValue:
     which, name = _chosen()
-    failed = queue.count_runs(g.settings, replace(which, states=["failed"]))
-    if "failed" in which.states and (count := queue.retry_runs(g.settings, which)):
+    failed = manage_queue.count_runs(g.settings, replace(which, states=["failed"]))
+    if "failed" in which.states and (count := manage_queue.retry_runs(g.settings, which)):
         left = max(failed - count, 0)
         rest = f" {plural(left, 'run')} stayed failed: only one run of a key can wait." * bool(left)
         return _back(f"Queued {name or plural(count, 'run')} again.{rest}")

@@ -6,16 +6,17 @@ from typing import Any
 from flask import Blueprint, flash, g, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
-from webcron.core.text import utf8
-from webcron.delivery.spelling import ENCRYPTIONS
-from webcron.manage import alertsetup, edits
-from webcron.manage.testalert import send_test_alert
+from webcron.alerts import setup as alert_setup
+from webcron.alerts.send_test import send_test_alert
+from webcron.alerts.urls import ENCRYPTIONS
+from webcron.manage import file_sync
 from webcron.store import StoreError
-from webcron.tasksfile.edit import EditRefused, TasksFileEditor
-from webcron.tasksfile.keys import TOP_KEYS
+from webcron.tasks_file.keys import TOP_KEYS
+from webcron.tasks_file.writer import EditRefused, TasksFileEditor
+from webcron.text import utf8
 from webcron.web.dashboard.auth import is_refresh
-from webcron.web.dashboard.editor import require_editing
-from webcron.web.dashboard.form import shown
+from webcron.web.dashboard.form_fields import shown
+from webcron.web.dashboard.task_form import require_editing
 
 LABELS = {
     "site": "Site name",
@@ -39,7 +40,8 @@ def _render(editor: TasksFileEditor, **page: Any) -> str:
         keys=TOP_KEYS,
         encryptions=ENCRYPTIONS,
         destinations={
-            _handle(entry): alertsetup.describe(entry, variables) for entry in editor.options.notify
+            _handle(entry): alert_setup.describe(entry, variables)
+            for entry in editor.options.notify
         },
     )
 
@@ -81,7 +83,7 @@ def index() -> ResponseReturnValue:
             TasksFileEditor(g.settings.tasks), values=values, seen=present, errors=errors
         ), 422
     editor.save()
-    edits.sync_tasks_file(g.settings)
+    file_sync.sync_tasks_file(g.settings)
     return _done("The settings are saved.")
 
 
@@ -92,12 +94,12 @@ def add_alerts() -> ResponseReturnValue:
     kind, code = "url" if "url" in request.form else "mail", 422
     try:
         if kind == "url":
-            url = alertsetup.readable(request.form["url"])
+            url = alert_setup.readable(request.form["url"])
         else:
-            url = alertsetup.url_from_mail_fields(request.form)
+            url = alert_setup.url_from_mail_fields(request.form)
         if "test" not in request.form:
-            name = alertsetup.add_destination(g.settings, url)
-            edits.sync_tasks_file(g.settings)
+            name = alert_setup.add_destination(g.settings, url)
+            file_sync.sync_tasks_file(g.settings)
             return _done(f"Alerts now go there. It is saved in .env, as {name}.")
         error = next((error for _, error in send_test_alert(g.settings, url) if error), "")
         answer = (
@@ -120,5 +122,5 @@ def remove_alerts() -> ResponseReturnValue:
         return _done("That one is no longer in the tasks file.")
     editor.set_option("notify", kept or None)
     editor.save()
-    edits.sync_tasks_file(g.settings)
+    file_sync.sync_tasks_file(g.settings)
     return _done("Alerts no longer go there. To undo that, load the previous file under Tools.")

@@ -7,18 +7,13 @@ from typing import Any
 from flask import Blueprint, Response, flash, g, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
-from webcron.manage.restore import Restore, back_up_site
-from webcron.manage.testalert import send_test_alert
+from webcron.alerts.send_test import send_test_alert
+from webcron.backup.file import CHUNK_SIZE, CONTENTS, copy_to_file, read_backup
+from webcron.backup.restore import COPY_PREFIX
+from webcron.backup.site import Restore, back_up_site
 from webcron.store import StoreError
-from webcron.store.backup import (
-    CHUNK_SIZE,
-    CONTENTS,
-    copy_to_file,
-    read_backup,
-)
-from webcron.store.restore import COPY_PREFIX
-from webcron.tasksfile.edit import EditRefused
-from webcron.web.dashboard.editor import require_editing
+from webcron.tasks_file.writer import EditRefused
+from webcron.web.dashboard.task_form import require_editing
 
 MAX_BACKUP_SIZE = 64 * 1024 * 1024
 LOCK_TIMEOUT = 5

@@ -14,11 +14,11 @@ from flask.typing import ResponseReturnValue
 
 from webcron.core import health
 from webcron.core.models import FAILURES, MANUAL, HistoryEntry, Problem, Task, TaskState
-from webcron.core.secrets import MASK
-from webcron.core.text import plain_output, plural, shorten, with_last_line
 from webcron.dispatch.dispatcher import DEFAULT_WAIT
 from webcron.manage import control, manual
 from webcron.manage.status import Status
+from webcron.secrets import MASK
+from webcron.text import plain_output, plural, shorten, with_last_line
 from webcron.web import snippets
 
 ROWS, BARS, SLOTS = 50, 16, 5
@@ -27,7 +27,7 @@ _SORT_ORDER = {"broken": 0, "failed": 0, "late": 1, "interrupted": 1, "retrying"
 _SORT_ORDER |= {"paused": 4, "disabled": 4, "ended": 4, "deleted": 5}
 
 _NEXT_STEPS = {
-    "file": ("filetext.edit", "Fix it"),
+    "file": ("file_text.edit", "Fix it"),
     "notify": ("tools.index", "Test the alerts"),
     "alerts": ("tools.index", "Test the alerts"),
     "store": ("tools.index", "Restore a backup"),
@@ -141,7 +141,7 @@ def _next_step(problem: Problem) -> tuple[str | None, str]:
     if link and problem.cause in ("notify", "alerts", "starved", "overdue"):
         return link, label
     if problem.cause == "file" and problem.entry and g.settings.edit:
-        return url_for("editor.edit", number=problem.entry), "Fix it"
+        return url_for("task_form.edit", number=problem.entry), "Fix it"
     if problem.in_queue:
         return url_for("queue.index"), "See the queue"
     if problem.task and problem.cause != "file":

@@ -1,0 +1,1 @@
+"""Alerts: which ones are due, what they say, and their delivery."""

@@ -1,0 +1,256 @@
+"""Delivering alerts through Apprise: to all destinations at once, under a time limit."""
+
+import hashlib
+import os
+import re
+import smtplib
+import socket
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+import apprise
+import msgspec
+from apprise.conversion import convert_between
+from msgspec.structs import replace
+
+from webcron.alerts import delivery_errors
+from webcron.alerts import rules as alert_rules
+from webcron.alerts import urls as alert_urls
+from webcron.alerts.messages import Origin, compose
+from webcron.attempt.messages import ask_runner
+from webcron.attempt.process_group import ProcessGroup
+from webcron.attempt.supervisor import Supervisor
+from webcron.core.models import Alert, RequestState, State
+from webcron.secrets import UnsetVariable, expand
+from webcron.store import StoreError
+from webcron.store.request_state import read_request_state
+from webcron.store.state import StateStore
+from webcron.text import one_line
+
+TEST_TIMEOUT = 20
+# A redirect would turn the POST into an empty GET, and its 200 would count as a delivery.
+# With a time limit of its own, Apprise sends from a small pool, where slow URLs hold up others.
+_ASSET = apprise.AppriseAsset(app_id="webcron", http_redirects=False, service_timeout=0)
+_GOOD, _BAD = apprise.NotifyType.SUCCESS, apprise.NotifyType.FAILURE
+_TEXT = apprise.NotifyFormat.TEXT
+SEVERAL_RECIPIENTS = (
+    ". It has several recipients, and those that work get a copy at each try: give each its own URL"
+)
+
+
+class _Utf8(str):
+    """smtplib encodes a login and password as ASCII. Servers expect UTF-8 (RFC 4616)."""
+
+    def encode(self, *_: object, **__: object) -> bytes:
+        return super().encode()
+
+
+def _auth_plain(self: smtplib.SMTP, challenge: object = None) -> str:
+    return _Utf8(f"\0{self.user}\0{self.password}")
+
+
+smtplib.SMTP.auth_plain = _auth_plain  # type: ignore[method-assign]
+
+
+class Destination(NamedTuple):
+    """One URL. An entry of "notify" may hold several."""
+
+    id: str
+    label: str  # For messages, which must never show the URL.
+    service: apprise.NotifyBase | None
+    error: str = ""
+    hint: str = ""  # In case it fails.
+
+    def has(self, alert: Alert) -> bool:
+        # Format 1 noted a delivery for the whole entry.
+        return self.id in alert.sent_to or self.id.partition("/")[0] in alert.sent_to
+
+    def explain(self, cause: str) -> str:
+        """Why an alert didn't arrive. Apprise gives one result for all recipients of a URL."""
+        # A service's length is its recipients times its tries.
+        has_several = self.service and len(self.service) > 1 + self.service.retry
+        advice = SEVERAL_RECIPIENTS if has_several else self.hint
+        return f"{self.label}: {self.error or cause}{advice}"
+
+
+# The text is the cause, if the alerts were refused.
+Report = Callable[[Destination, list[Alert], str], None]
+
+
+def destinations(entries: list[str], variables: Mapping[str, str]) -> list[Destination]:
+    found = []
+    for number, entry in enumerate(entries, 1):
+        digest, label = hashlib.sha256(entry.encode()).hexdigest()[:12], f'"notify" entry {number}'
+        services, error, urls = apprise.Apprise(asset=_ASSET), "", ""
+        try:
+            urls = expand(entry, variables)
+            # Apprise skips whatever stands before the first URL that it recognises.
+            if not (services.add(urls) and re.match(r"\s*\w+://", urls)):
+                error = alert_urls.advice(urls, is_secret=urls != entry)
+        except UnsetVariable as unset:
+            error = str(unset)
+        hint = f". {alert_urls.ESCAPE_ADVICE}" * (
+            len(services) == 1 and alert_urls.needs_escaping(urls)
+        )
+        for index, service in enumerate(services):
+            own_label = f"{label}, URL {index + 1}" if len(services) > 1 else label
+            if getattr(service, "invalid_targets", None) and not getattr(service, "targets", True):
+                error = "Apprise can't read the address that it goes to: use another"
+            else:
+                found.append(Destination(f"{digest}/{index}", own_label, service, "", hint))
+        if error:
+            found.append(Destination(f"{digest}/unreadable", label, None, error))
+    return found
+
+
+def misread_recipients(mail_url: str, addresses: list[str]) -> list[str]:
+    """Apprise drops some valid addresses, and cuts others: o'neil@ becomes neil@."""
+    service = apprise.Apprise.instantiate(mail_url, suppress_exceptions=True)
+    read = {address.lower() for _, address in getattr(service, "targets", ())}
+    return [one for one in addresses if service is not None and one.lower() not in read]
+
+
+def _prepare(service: apprise.NotifyBase, timeout: float) -> apprise.Apprise:
+    # With Apprise's own 4 seconds, a slow webhook would count as failed, and get the alert again.
+    service.socket_read_timeout = max(service.socket_read_timeout, timeout)
+    # Mail uses this one for the whole conversation.
+    service.socket_connect_timeout = max(service.socket_connect_timeout, timeout)
+    if service.user and service.password:
+        service.user, service.password = _Utf8(service.user), _Utf8(service.password)
+    service.optional = False  # Or a refusal would count as a delivery.
+    if service.overflow_mode == apprise.OverflowMode.UPSTREAM:
+        service.overflow_mode = apprise.OverflowMode.TRUNCATE
+    return apprise.Apprise(service, asset=_ASSET)
+
+
+def origin_of(state: State, requests: RequestState, tasks_path: str) -> Origin:
+    machine = f"{socket.gethostname()} {os.path.dirname(tasks_path)}"
+    return Origin(state.options.site or requests.host or one_line(machine), requests.address)
+
+
+def send_test(targets: list[Destination], alert: Alert, origin: Origin) -> list[tuple[str, str]]:
+    """For each: its label, and why the alert didn't arrive. That is empty if it did."""
+    errors = {one.id: one.error or delivery_errors.TIMED_OUT for one in targets}
+    due = [origin.with_link(alert)]
+
+    def report(target: Destination, _: list[Alert], cause: str) -> None:
+        errors[target.id] = cause and cause + target.hint
+
+    # A little longer than each socket waits, because that gives the better cause.
+    deadline = time.monotonic() + TEST_TIMEOUT + 2
+    for thread in _start_sending(targets, due, origin.name, TEST_TIMEOUT, report):
+        thread.join(max(0, deadline - time.monotonic()))
+    return [(one.label, errors[one.id]) for one in targets]
+
+
+def _start_sending(
+    targets: list[Destination], due: list[Alert], site: str, timeout: float, report: Report
+) -> list[threading.Thread]:
+    threads = [
+        threading.Thread(target=_send_all, args=(one, due, site, timeout, report), daemon=True)
+        for one in targets
+    ]
+    for thread in threads:
+        thread.start()
+    return threads
+
+
+def _max_body_length(service: apprise.NotifyBase) -> int:
+    if service.overflow_mode == apprise.OverflowMode.SPLIT:
+        return alert_rules.MAX_QUEUE_SIZE
+    title_counts = service.overflow_amalgamate_title or not service.title_maxlen
+    return max(int(service.body_maxlen) - (60 if title_counts else 0), 60)
+
+
+def _fitting_length(service: apprise.NotifyBase, due: list[Alert]) -> int:
+    """Apprise escapes text for services such as Telegram, and would then cut off its end."""
+    limit = length = _max_body_length(service)
+    form = service.resolve_format(_TEXT)
+    while length > 100 and any(
+        len(convert_between(_TEXT, form, one.body)) > limit for one in compose(due, length)
+    ):
+        length = length * 4 // 5
+    return length
+
+
+def deliver(
+    due: list[Alert], state_store: StateStore, supervisor: Supervisor, deadline: float
+) -> None:
+    state, requests = state_store.state, RequestState()
+    with suppress(StoreError):
+        requests = read_request_state(state_store.store)
+    state_store.store.disconnect()
+    origin = origin_of(state, requests, state.meta.file_path)
+    targets, shown = destinations(state.options.notify, os.environ), [*map(origin.with_link, due)]
+    place = {id(alert): index for index, alert in enumerate(shown)}
+    due_now, timeout = list(due), max(deadline - time.time(), 0.1)
+    refusals: dict[str, str] = {}
+
+    def send_to_all() -> None:
+        mutex = threading.Lock()
+
+        def report(target: Destination, sent: list[Alert], cause: str) -> None:
+            with mutex:
+                ask_runner(msgspec.json.encode((target.id, [place[id(a)] for a in sent], cause)))
+
+        for thread in _start_sending(targets, shown, origin.name, timeout, report):
+            thread.join()
+
+    def on_report(_: ProcessGroup, line: bytes) -> bytes:
+        target_id, indexes, cause = msgspec.json.decode(line, type=tuple[str, list[int], str])
+        if cause:
+            refusals[target_id] = cause
+        for index in () if cause else indexes:
+            due_now[index] = replace(due_now[index], sent_to=[*due_now[index].sent_to, target_id])
+        return b""
+
+    try:
+        supervisor.run(send_to_all, timeout, on_report)
+        cause = delivery_errors.NO_ANSWER
+    except OSError as error:
+        cause = f"no process could be started to send it: {error.strerror}"
+    tried = []
+    for alert in due_now:
+        errors = (one.explain(refusals.get(one.id, cause)) for one in targets if not one.has(alert))
+        tried.append(replace(alert, error=next(errors, "")))
+    state_store.update(lambda state: alert_rules.record_delivery(state, tried, time.time()))
+
+
+def _send_all(
+    target: Destination,
+    due: list[Alert],
+    site: str,
+    timeout: float,
+    report: Report,
+) -> None:
+    if (service := target.service) is None:
+        return
+    deadline, slowest = time.monotonic() + timeout, 0.0
+    missing = [alert for alert in due if not target.has(alert)]
+    sender, length = _prepare(service, timeout), _fitting_length(service, missing)
+    refused = set[str]()
+    length = max(length - len(site), 60)  # Some services put the title into the body.
+    for message in compose(missing, length):
+        # A recovery must not arrive before its failure.
+        ready = [a for a in message.alerts if a.is_report or a.subject not in refused]
+        for one in compose(ready, length):
+            began = time.monotonic()
+            if began + slowest > deadline:  # Cut off in mid-send, it might arrive twice.
+                return
+            # A report is little without its output, so its first refusal may be a passing one.
+            may_shorten = any(alert.error or not alert.is_report for alert in one.alerts)
+            bodies = [one.body, one.summary][
+                : 1 + (may_shorten and len(one.summary) < len(one.body))
+            ]
+            kind = _GOOD if one.good_news else _BAD
+            delivery_errors.take_cause()
+            title = f"{site}: {one.title}"
+            in_time = (body for body in bodies if time.monotonic() < deadline)
+            is_sent = any(sender.notify(body, title, kind, _TEXT) for body in in_time)
+            slowest = max(slowest, time.monotonic() - began)
+            report(target, one.alerts, "" if is_sent else delivery_errors.take_cause())
+            if not is_sent:
+                refused |= {alert.subject for alert in one.alerts if not alert.is_report}

@@ -1,0 +1,38 @@
+"""Checking the "notify" URLs before an alert needs them.
+
+The result is kept in the state, because importing Apprise is too slow to do at each hit.
+"""
+
+import zlib
+from collections.abc import Mapping
+
+from webcron.core.models import Problem, State
+from webcron.secrets import variables
+from webcron.text import utf8
+
+
+def _digest(state: State, environment: Mapping[str, str]) -> str:
+    """Too short to help anyone guess a URL's password."""
+    entries = state.options.notify
+    values = [environment.get(name) for name in variables(entries)]
+    return f"{zlib.crc32(utf8(repr([entries, values]))) % 2**24:x}" if entries else ""
+
+
+def is_checked(state: State, environment: Mapping[str, str]) -> bool:
+    return state.meta.notify_digest == _digest(state, environment)
+
+
+def check_notify(state: State, environment: Mapping[str, str]) -> None:
+    if not is_checked(state, environment):
+        state.meta.notify_digest = _digest(state, environment)
+        state.meta.notify_problems = notify_problems(state.options.notify, environment)
+
+
+def notify_problems(entries: list[str], environment: Mapping[str, str]) -> list[Problem]:
+    from webcron.alerts.delivery import destinations
+
+    return [
+        Problem("notify", f"{one.label}: {one.error}. No alert reaches it.", key=one.label)
+        for one in destinations(entries, environment)
+        if one.error
+    ]

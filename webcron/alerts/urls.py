@@ -1,0 +1,41 @@
+"""Writing the URLs that Apprise reads."""
+
+import re
+from urllib.parse import quote, urlencode
+
+from webcron.secrets import public_url
+
+ENCRYPTIONS = {"starttls": "STARTTLS", "ssl": "SSL", "insecure": "None"}
+_SCHEMES = {"https": "jsons", "http": "json", "smtp": "mailtos", "smtps": "mailtos"}
+ESCAPE_ADVICE = "In a login or password, write @ as %40, / as %2F, # as %23 and ? as %3F"
+
+
+def mail_url(
+    server: str, port: str, encryption: str, login: str, password: str, sender: str, to: str
+) -> str:
+    """With "smtp", Apprise doesn't replace these with its own ideas about a known provider."""
+    account = f"{quote(login, safe='')}:{quote(password, safe='')}@" if login else ""
+    # Apprise decodes "from" twice.
+    query = {"smtp": server, "mode": encryption, "from": sender.replace("%", "%25"), "to": to}
+    scheme = "mailto" if encryption == "insecure" else "mailtos"
+    address = f"{server}:{port}" if port else server
+    return f"{scheme}://{account}{address}?{urlencode(query, quote_via=quote)}"
+
+
+def needs_escaping(url: str) -> bool:
+    login = url.partition("://")[2].partition("?")[0].rpartition("@")[0]
+    return ":" in login and bool(re.search("[@/#]", login))
+
+
+def advice(url: str, *, is_secret: bool) -> str:
+    """For a URL that Apprise can't read."""
+    scheme, _, rest = url.strip().partition("://")
+    if not (right := _SCHEMES.get(scheme.lower())):
+        example = "Write it like mailtos://login:password@smtp.example.org?to=you@example.org"
+        return f"Apprise can't read this URL. {ESCAPE_ADVICE if needs_escaping(url) else example}"
+    may_show_password = is_secret or re.search("[/?#].*@", rest)
+    whole = "" if may_show_password else f", as in {public_url(f'{right}://{rest}')}"
+    if right == "mailtos":
+        mode = "&mode=ssl" * (scheme == "smtps" or ":465" in rest)
+        whole += f", and end it with ?from=ADDRESS&to=ADDRESS{mode}"
+    return f"begin it with {right}:// in place of {scheme}://{whole}"

@@ -1,0 +1,1 @@
+"""Backups: writing one, and restoring one into a store."""

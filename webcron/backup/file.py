@@ -1,0 +1,177 @@
+"""The backup file: writing it and reading it. Both stream."""
+
+import math
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import IO, Any, NamedTuple
+
+import msgspec
+from msgspec import Struct, convert
+from msgspec.structs import asdict
+
+from webcron.backup.json_stream import read_members
+from webcron.core.models import HistoryEntry, QueuedRun, QueueTotals, RunError, State
+from webcron.store import snapshot
+from webcron.store.base import Store, StoreError
+from webcron.store.request_state import read_request_state
+from webcron.store.state import StateStore
+from webcron.store.upgrade.format_1 import convert_format_1
+from webcron.store.user_state import UserState
+from webcron.text import one_line, quoted, shorten
+
+CONTENTS = (
+    "It holds the tasks file as it was typed, with any password in it, and the tasks' output and "
+    "saved state. Keep it private. It holds neither .env nor the value of any ${NAME}."
+)
+CHUNK_SIZE = 1024 * 1024
+LAST_TIME = 253_402_300_800  # The end of the year 9999.
+
+
+class _UserStateItem(Struct):
+    task: str | None  # None for `run.shared`.
+    json: str
+
+
+def make_backup(store: Store, tasks_file: str | None) -> Iterator[bytes]:
+    """Takes no lock. The state is read now, and the rest while the chunks are consumed."""
+    state_store = StateStore(store)
+    state, format = state_store.state, state_store.format
+    # In the store's own format, so that the release which wrote it can restore it.
+    if format == 1:
+        return _chunks(_lines(store, format, state_store.snapshot_raw or b"", State(), tasks_file))
+    return _chunks(_lines(store, format, snapshot.encode(state, 0, format), state, tasks_file))
+
+
+def make_backup_without_state(store: Store, tasks_file: str | None) -> Iterator[bytes]:
+    empty = snapshot.encode(State(), 0)
+    return _chunks(_lines(store, snapshot.FORMAT, empty, State(), tasks_file))
+
+
+def _lines(
+    store: Store, format: int, raw_state: bytes, state: State, tasks_file: str | None
+) -> Iterator[bytes]:
+    last_hit = msgspec.json.encode(read_request_state(store).last_hit)
+    yield b'{"webcron_backup":%d,"about":"%s",' % (format, CONTENTS.encode())
+    yield b'"made_at":%r,"tasks_file":%s,' % (time.time(), msgspec.json.encode(tasks_file))
+    yield b'"last_hit":%s,\n"state":%s' % (last_hit, raw_state)
+    user_state = UserState(store, state.meta.store_id)
+    saved = (
+        _UserStateItem(task, user_state.read(task))
+        for task in (None, *(record.id for record in state.tasks.values()))
+    )
+    lists: dict[str, Iterable[object]] = {
+        "user_state": (item for item in saved if item.json != "{}"),
+        "history": store.history(),
+        "queue": store.open_queue() if store.has_queue() else (),
+        "queue_totals": state.queue.totals.values(),
+    }
+    for key, items in lists.items():
+        yield b',\n"%s":[' % key.encode()
+        for index, item in enumerate(items):
+            yield (b",\n" if index else b"\n") + msgspec.json.encode(item)
+        yield b"]"
+    if state.meta.store_id and StateStore(store).state.meta.store_id != state.meta.store_id:
+        raise StoreError("The store was restored during the backup. Make the backup again.")
+    yield b"}\n"
+
+
+def _chunks(pieces: Iterator[bytes]) -> Iterator[bytes]:
+    buffer = bytearray()
+    for piece in pieces:
+        buffer += piece
+        if len(buffer) >= CHUNK_SIZE:
+            yield bytes(buffer)
+            buffer.clear()
+    yield bytes(buffer)
+
+
+_ITEM_TYPES: dict[str, Any] = {
+    "history": HistoryEntry,
+    "user_state": _UserStateItem,
+    "queue": QueuedRun,
+    "queue_totals": QueueTotals,
+}
+
+
+class Backup(NamedTuple):
+    file: IO[bytes]
+    state: State
+    old_user_state: dict[str | None, str]  # Format 1 holds it inside the state.
+    last_hit: float | None
+    made_at: float
+    tasks_file: str | None  # Backups of 0.1.0 and 0.2.0 have none.
+    counts: Counter[str]  # Of the items in each list. For the queue, of those that have not ended.
+
+    def items(self, wanted: str) -> Iterator[Any]:
+        return items_in(self.file, wanted)
+
+
+def items_in(file: IO[bytes], wanted: str) -> Iterator[Any]:
+    return (convert(item, _ITEM_TYPES[key]) for key, item in read_members(file) if key == wanted)
+
+
+def read_backup(file: IO[bytes]) -> Backup:
+    """Checks all of the file."""
+    head: dict[str, Any] = {}
+    seen, counts, place = Counter[str](), Counter[str](), ""
+    try:
+        for key, value in read_members(file):
+            seen[key] += 1
+            place = f"{quoted(key)}, item {seen[key]}" if key in _ITEM_TYPES else quoted(key)
+            _check_numbers(value, key)
+            if key in _ITEM_TYPES:
+                counts[key] += _check_item(convert(value, _ITEM_TYPES[key]))
+            else:
+                head[key] = value
+            place = ""
+        if head["webcron_backup"] > snapshot.FORMAT:
+            raise ValueError
+        raw, place = msgspec.json.encode(head["state"]), '"state"'
+        saved = snapshot.decode(raw)
+        user_state, place = convert_format_1(raw).user_state if saved.format == 1 else {}, ""
+        last_hit = convert(head["last_hit"], float | None)
+        made_at = convert(head.get("made_at", last_hit or 1), float)
+        tasks_file = convert(head.get("tasks_file"), str | None)
+        msgspec.json.encode(tasks_file)
+    except (*snapshot.DAMAGE_ERRORS, StoreError) as error:
+        cause = "This is not a whole backup, or it is from a newer webcron"
+        if place and not isinstance(error, StoreError):
+            cause = f"This backup has a mistake in {place}: {shorten(one_line(str(error)), 200)}"
+        raise StoreError(
+            f"{cause}. Nothing was changed. "
+            "Give a file that `webcron backup` or the dashboard wrote."
+        ) from None
+    return Backup(file, saved.state, user_state, last_hit, made_at, tasks_file, counts)
+
+
+def _check_numbers(value: Any, key: str) -> None:
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError(f"{quoted(key)} is not a number")
+    if isinstance(value, dict | list):
+        for name, inner in value.items() if isinstance(value, dict) else ((key, v) for v in value):
+            _check_numbers(inner, name)
+
+
+def _check_item(item: Struct) -> bool:
+    """Refuses what a store or a page could not take. Returns whether the item counts."""
+    msgspec.json.encode(item)
+    is_row = isinstance(item, QueuedRun | QueueTotals)
+    for name, value in asdict(item).items():
+        limit = 2**31 if isinstance(value, int) and name != "id" else LAST_TIME
+        if (is_row or name == "started") and isinstance(value, int | float) and abs(value) >= limit:
+            raise ValueError(f"{quoted(name)} is too large")
+        if (is_row or name == "task") and isinstance(value, str) and "\0" in value:
+            raise ValueError(f"{quoted(name)} has a null character")
+    if isinstance(item, QueuedRun):
+        msgspec.json.decode(item.args)
+        msgspec.json.decode(item.errors, type=list[RunError])
+    return not isinstance(item, QueuedRun) or item.state not in ("done", "cancelled")
+
+
+def copy_to_file(chunks: Iterable[bytes]) -> IO[bytes]:
+    """A restore reads its backup more than once, so a pipe or a stored copy goes into a file."""
+    temporary = tempfile.TemporaryFile()  # noqa: SIM115
+    temporary.writelines(chunks)
+    return temporary

@@ -1,1 +1,0 @@
-"""Delivering alerts. Which alerts there are is decided in `core`."""

@@ -1,0 +1,229 @@
+"""The queue's functions for an app's own code. In a test run they use a queue in memory."""
+
+import json
+import os
+import time
+from collections import Counter
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+from functools import lru_cache
+from typing import Any, Self
+
+from webcron.api import Result, due_time
+from webcron.core.health import is_live
+from webcron.core.hit_gaps import MAX_STAY_AWAKE
+from webcron.core.models import QueuedRun, State, Task, TaskState
+from webcron.core.outcomes import INTERRUPTED
+from webcron.core.schedules import time_zone
+from webcron.dispatch.dispatcher import dispatcher_for
+from webcron.dispatch.idle_cache import DATABASE_CACHE_SECONDS, FileSignature, file_signature
+from webcron.manage.control import NoSuchTask, announce_change, find_task
+from webcron.queue import health as queue_health
+from webcron.queue.manage import cancel_runs, start_queued_runs
+from webcron.queue.table import KEEP_CLOSED_FOR, OPEN_STATES, Queue, RunFilter
+from webcron.settings import Settings, TasksPath
+from webcron.store.state import StateStore
+from webcron.store.user_state import check_json
+from webcron.tasks_file import TasksFile
+from webcron.text import one_line, quoted, with_last_line
+
+MAX_ARGS_SIZE = 16 * 1024
+MAX_KEY_LENGTH = 200
+MAX_PRIORITY = 100
+
+
+def enqueue(
+    name: str,
+    args: Any = None,
+    *,
+    after: str | float | timedelta | None = None,
+    at: datetime | None = None,
+    key: str | None = None,
+    priority: int = 0,
+    tasks: TasksPath = None,
+) -> str:
+    """Queue one run of a task: now, `after` a duration, or `at` a time. Returns its key.
+
+    The task's waiting run with the same `key` is replaced. A naive `at` is in the task's zone.
+    Raises ValueError for a wrong call or a full queue, and StoreError if the store is down.
+    """
+    queue = AppQueue.of(tasks)
+    queue.add(run := queue.new_run(name, args, after, at, key, priority))
+    return run.key
+
+
+def cancel(key: str, *, name: str | None = None, tasks: TasksPath = None) -> bool:
+    """Cancel the runs with this key, or only those of the task `name`.
+
+    A running one goes on, and gets no retry. Returns whether any was still waiting.
+    """
+    return "waiting" in AppQueue.of(tasks).cancel(key, name)
+
+
+def get_result(key: str, *, name: str | None = None, tasks: TasksPath = None) -> Result | None:
+    """The newest run with this key, or the newest of the task `name`."""
+    queue = AppQueue.of(tasks)
+    run = queue.find(key, name)
+    return result_of(run, queue.known_state()) if run else None
+
+
+class AppQueue:
+    def __init__(self, settings: Settings, *, in_memory: bool = False) -> None:
+        self.settings, self._in_memory = settings, in_memory
+
+    @classmethod
+    def of(cls, tasks: TasksPath) -> Self:
+        settings = dispatcher_for(tasks).settings
+        return cls(settings, in_memory=settings.is_testing())
+
+    def known_state(self) -> State:
+        """It is cached, so only the tasks' definitions are up to date."""
+        if not self._in_memory:
+            return _stored_state(self.settings, file_signature(str(self.settings.tasks)))
+        TasksFile(self.settings.tasks).sync(state := State(), time.time())
+        return state
+
+    def task(self, name: str, *, removed_too: bool = False) -> TaskState:
+        record = self.known_state().tasks.get(name)
+        if record and not record.is_removed:
+            return record
+        _stored_state.cache_clear()  # An edit may keep the file's signature.
+        try:
+            return find_task(self.known_state(), str(name), removed_too=removed_too)
+        except NoSuchTask as error:
+            raise ValueError(str(error)) from None
+
+    def new_run(
+        self,
+        name: str,
+        args: Any,
+        after: str | float | timedelta | None,
+        at: datetime | None,
+        key: str | None,
+        priority: int,
+    ) -> QueuedRun:
+        """Checks the call, and saves nothing."""
+        key = os.urandom(12).hex() if key is None else str(key)
+        if not _is_valid_key(key):
+            raise ValueError(f"The key needs 1 to {MAX_KEY_LENGTH} characters, on one line.")
+        if type(priority) is bool or not isinstance(priority, int) or abs(priority) > MAX_PRIORITY:
+            raise ValueError(
+                f"The priority is a whole number from -{MAX_PRIORITY} to {MAX_PRIORITY}."
+            )
+        record, now = self.task(name), time.time()
+        args_json, due = (
+            _encode_args(args, record.task),
+            due_time(after, at, record.task.timezone, now),
+        )
+        return QueuedRun(
+            0,
+            key,
+            record.id,
+            args_json,
+            due,
+            due,
+            now,
+            priority=int(priority),
+            lane=record.task.lane,
+        )
+
+    def add(self, run: QueuedRun) -> None:
+        if self._in_memory:
+            return _add(self._memory_queue(), run)
+        with self.settings.open_store() as store:
+            _add(store.open_queue(), run)
+            if run.due <= time.time():
+                return start_queued_runs(self.settings, store, [run.lane])
+        # Before any later time, each worker and the timer read the store again anyway.
+        if run.due < time.time() + DATABASE_CACHE_SECONDS + MAX_STAY_AWAKE + 60:
+            announce_change(self.settings)
+        return None
+
+    def cancel(self, key: str, name: str | None) -> Counter[str]:
+        which = self._filter(key, name, OPEN_STATES)
+        if not self._in_memory:
+            return cancel_runs(self.settings, which).counts if which else Counter()
+        return self._memory_queue().cancel(which, time.time(), "") if which else Counter()
+
+    def find(self, key: str, name: str | None) -> QueuedRun | None:
+        if (which := self._filter(key, name, ())) is None:
+            return None
+        if self._in_memory:
+            return self._memory_queue().newest(which)
+        with self.settings.open_store() as store:
+            run = store.open_queue().newest(which) if store.has_queue() else None
+        is_closed = run and run.state not in OPEN_STATES
+        return None if run and is_closed and run.ended < time.time() - KEEP_CLOSED_FOR else run
+
+    def _filter(self, key: str, name: str | None, states: Sequence[str]) -> RunFilter | None:
+        task = None if name is None else self.task(name, removed_too=True).id
+        return RunFilter(states, task, str(key)) if _is_valid_key(str(key)) else None
+
+    def _memory_queue(self) -> Queue:
+        from webcron.queue.memory import memory_queue
+
+        return memory_queue(str(self.settings.tasks))
+
+
+def _is_valid_key(key: str) -> bool:
+    return 0 < len(key) <= MAX_KEY_LENGTH and one_line(key) == key
+
+
+def _add(queue: Queue, run: QueuedRun) -> None:
+    if not queue.add(run):
+        limit = f"{queue_health.MAX_RUNS:,}"
+        raise ValueError(f"The queue is full, with {limit} runs. Cancel some, or wait.")
+
+
+@lru_cache(maxsize=8)
+def _stored_state(settings: Settings, _signature: FileSignature) -> State:
+    """From the store, which has the last good tasks while the file is broken."""
+    with settings.open_store() as store:
+        state = StateStore(store).state
+    TasksFile(settings.tasks).sync(state, time.time())
+    return state
+
+
+def _encode_args(args: Any, task: Task) -> str:
+    if task.url and args not in (None, {}):
+        raise ValueError(f"{quoted(task.name)} requests a URL, so it takes no arguments.")
+    if task.call and not isinstance(args, dict | None):
+        raise ValueError(f"{quoted(task.name)} calls a function, so its arguments must be a dict.")
+    try:
+        text = check_json({} if args is None else args)
+    except ValueError as error:
+        raise ValueError(f"The arguments are not JSON: {error}.") from None
+    if (size := len(text.encode())) > MAX_ARGS_SIZE:
+        raise ValueError(f"The arguments are {size:,} bytes, and the limit is 16 KB: pass an id.")
+    return text
+
+
+def result_of(run: QueuedRun, state: State) -> Result:
+    record, errors = state.by_id(run.task), run.error_list
+    zone = time_zone(record.task.timezone if record else state.options.timezone)
+    run_state, ended = run.state, run.ended or run.failed_at
+    error = with_last_line(run.message, run.last_output)
+    has_further_attempt = run.state in ("running", "done") or run.outcome == "stopped"
+    # Its runner has died, and no pass has come since to record that.
+    if run.state == "running" and not is_live(run.running_attempt, time.time()):
+        has_retry = record and run.attempt <= record.task.retries
+        run_state = "cancelled" if run.no_retry else "waiting" if has_retry else "failed"
+        error, ended = INTERRUPTED.message, run.deadline
+
+    def moment(time: float) -> datetime:
+        return datetime.fromtimestamp(time, zone)
+
+    return Result(
+        key=run.key,
+        task=state.name_for_id(run.task),
+        args=json.loads(run.args),
+        state=run_state,
+        value=json.loads(run.value or "null"),
+        error=(run_state != "done" and error) or None,
+        attempts=max(len(errors) + has_further_attempt, run.attempt * (run.state == "failed")),
+        priority=run.priority,
+        queued_at=moment(run.queued_at),
+        due=moment(run.due),
+        started=moment(run.started) if run.started else None,
+        finished=moment(ended) if ended and run_state not in ("waiting", "running") else None,
+    )

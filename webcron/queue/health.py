@@ -1,0 +1,119 @@
+"""What is wrong with the queue, and the alerts about its failed runs.
+
+Both are derived from the failed rows and a stored mark, so no crash can lose a failure.
+"""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from webcron.alerts import rules as alert_rules
+from webcron.core.models import (
+    FailedRuns,
+    HistoryEntry,
+    Level,
+    Problem,
+    QueueAlertState,
+    QueuedRun,
+    QueueTotals,
+    State,
+    TaskState,
+)
+from webcron.text import last_line, one_line, quoted, shorten, with_last_line
+
+MAX_RUNS = 100_000
+NEARLY_FULL = 0.8
+WARNING_AFTER = 86400
+ALERTS_AN_HOUR = 4
+
+
+def problems(state: State, now: float) -> Iterator[Problem]:
+    queue = state.queue
+    if queue.error:
+        yield Problem("queue", f"No queued run can start. {queue.error}")
+    if queue.size >= MAX_RUNS:
+        yield Problem(
+            "queue",
+            f"The queue is full, with {queue.size:,} runs, so it refuses new ones: cancel some.",
+        )
+    elif queue.size >= NEARLY_FULL * MAX_RUNS:
+        message = (
+            f"The queue has {queue.size:,} runs, and refuses new ones at {MAX_RUNS:,}: cancel some."
+        )
+        yield Problem("queue", message, level="warning")
+    for record in map(state.by_id, queue.failed):
+        if record and record.is_active and (failed := queue.failed[record.id]).count:
+            advice = f"Retry or cancel {'it' if failed.count == 1 else 'them'}."
+            message = f"{_failure_text(record, failed).rstrip('.')}. {advice}"
+            level: Level = "warning" if _is_old(state, record, now) else "problem"
+            line = last_line(failed.newest[0].last_output, failed.newest[0].message)
+            yield Problem("failed", message, record.task.name, level=level, last_line=line)
+
+
+def _is_old(state: State, record: TaskState, now: float) -> bool:
+    failed_at = max((run.failed_at or 0 for run in state.queue.failed[record.id].newest), default=0)
+    return now >= failed_at + WARNING_AFTER and (state.last_run(record).success or 0) > failed_at
+
+
+def _failure_text(record: TaskState, failed: FailedRuns) -> str:
+    name, last = quoted(record.task.name), failed.newest[0]
+    if failed.count == 1:
+        return f"Task {name} failed in its queued run {run_name(last)}: {last.message}"
+    runs = f"{failed.count:,} failed runs in the queue"
+    return f"Task {name} has {runs}. The last is {run_name(last)}: {last.message}"
+
+
+def run_name(run: QueuedRun | HistoryEntry) -> str:
+    return f"{quoted(run.key)} ({one_line(run.label)})" if run.label else quoted(run.key)
+
+
+def alert_due(state: State, record: TaskState, now: float) -> float | None:
+    """When a message about the task's failed runs is next due."""
+    told, failed = record.failure.queue_alert, state.queue.failed.get(record.id)
+    if not state.options.notify or record.task.notify_on == "never" or state.queue.error:
+        return None
+    if failed is None:
+        return 0 if told.awaits_recovery and not record.failure.message else None
+    if not failed.count:
+        return None
+    sent_at = [time for time in told.sent_at if time <= now]
+    if _failures(state, record) != told.failures or not told.awaits_recovery:
+        return sent_at[-ALERTS_AN_HOUR] + 3600 if len(sent_at) >= ALERTS_AN_HOUR else 0
+    is_problem = record.is_active and not _is_old(state, record, now)
+    return max(sent_at, default=0) + alert_rules.REPEAT_AFTER if is_problem else None
+
+
+def _failures(state: State, record: TaskState) -> int:
+    return state.queue.totals.get(record.id, QueueTotals(record.id)).failures
+
+
+def add_due_alerts(state: State, now: float) -> None:
+    for name, record in state.tasks.items():
+        if (due := alert_due(state, record, now)) is None or due > now:
+            continue
+        told, failed = record.failure.queue_alert, state.queue.failed.get(record.id)
+        if failed:
+            title = f"{name} failed" + f" in {failed.count:,} queued runs" * (failed.count > 1)
+            alert_rules.add(state, name, title, _alert_body(state, record, failed), now)
+            sent_at = [*told.sent_at, now][-ALERTS_AN_HOUR:]
+            told = QueueAlertState(_failures(state, record), sent_at, awaits_recovery=True)
+        else:
+            body = f"{name} has no failed run left in the queue."
+            alert_rules.add(state, name, f"{name} recovered", body, now, good_news=True)
+            told = replace(told, awaits_recovery=False)
+        state.tasks[name] = record.with_failure(queue_alert=told)
+
+
+def _alert_body(state: State, record: TaskState, failed: FailedRuns) -> str:
+    last, *others = failed.newest
+    lines = [with_last_line(_failure_text(record, failed), last.last_output)]
+    for run in others:
+        lines.append(
+            f"Before it, {run_name(run)}: "
+            f"{with_last_line(shorten(run.message, 200), run.last_output)}"
+        )
+    lines[-1] += alert_rules.about(state, record)
+    lines.append("`webcron queue` and the dashboard list the failed runs, to retry or cancel.")
+    return "\n".join(lines) + alert_rules.output_section(
+        last.last_output[-alert_rules.MAX_OUTPUT_SHOWN :]
+    )

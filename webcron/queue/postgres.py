@@ -1,0 +1,60 @@
+"""The queue's tables and triggers in PostgreSQL."""
+
+from webcron.queue import schema
+from webcron.queue.schema import OPEN
+from webcron.store.postgres.schema import has_table
+
+COPY = "webcron_queue_format_2"
+
+
+def _trigger(name: str, when: str, body: str) -> list[str]:
+    return [
+        f"""CREATE OR REPLACE FUNCTION webcron_queue_{name}() RETURNS trigger
+            AS $body$ BEGIN {body}; RETURN NULL; END $body$ LANGUAGE plpgsql""",
+        f"CREATE TRIGGER {name} AFTER {when} EXECUTE FUNCTION webcron_queue_{name}()",
+    ]
+
+
+def _counter(name: str, event: str, tables: str, change: str) -> list[str]:
+    """Once for each statement, because many updates of one row in a transaction are slow."""
+    change = change.format(*(f"(SELECT count(*) FROM {t} WHERE {OPEN})" for t in ("now", "was")))
+    body = f"UPDATE webcron_queue_size SET size = size + {change} WHERE {change} <> 0"
+    return _trigger(name, f"{event} ON webcron_queue REFERENCING {tables}", body)
+
+
+_TRIGGERS = [
+    *_counter("added", "INSERT", "NEW TABLE AS now", "{0}"),
+    *_counter("removed", "DELETE", "OLD TABLE AS was", "0 - {1}"),
+    *_counter("changed", "UPDATE", "NEW TABLE AS now OLD TABLE AS was", "{0} - {1}"),
+    *_trigger(
+        "ended",
+        f"UPDATE ON webcron_queue FOR EACH ROW WHEN ({schema.ATTEMPT_ENDED})",
+        schema.ADD_TO_TOTALS,
+    ),
+]
+
+
+def _unless_exists(table: str, statements: list[str]) -> str:
+    return f"IF NOT {has_table(table)} THEN {'; '.join(statements)}; END IF;"
+
+
+CREATION = _unless_exists(
+    "webcron_queue",
+    [
+        *schema.creation("bigserial PRIMARY KEY"),
+        # Logical replication forbids updating a table that has neither this nor a primary key.
+        "ALTER TABLE webcron_queue_size REPLICA IDENTITY FULL",
+        *_TRIGGERS,
+    ],
+)
+CONVERSION = _unless_exists(
+    "webcron_queue_totals",
+    [
+        "LOCK webcron_queue",
+        f"DROP TABLE IF EXISTS {COPY}",
+        f"CREATE TABLE {COPY} AS TABLE webcron_queue",
+        "DROP FUNCTION webcron_count_queue CASCADE",
+        *schema.CONVERSION,
+        *_TRIGGERS,
+    ],
+)

@@ -1,0 +1,309 @@
+"""The queue: an indexed table, with the same SQL in SQLite and PostgreSQL."""
+
+import os
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any, Protocol
+
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+
+from webcron.core.due import CLOCK_CORRECTION
+from webcron.core.models import FailedRuns, QueuedRun, QueueSummary, QueueTotals
+from webcron.queue import health as queue_health
+from webcron.queue.schema import CLOSED, FORMAT_2_ROWS, KIND
+
+KEEP_FAILED_FOR, KEEP_CLOSED_FOR = 30 * 86400, 7 * 86400
+MAX_CLOSED = 10_000
+OPEN_STATES = ("waiting", "running", "failed")
+NEWEST_FAILURES = 5
+PAGE = 40  # Old versions of SQLite take 999 parameters in a statement.
+
+_FIELDS = QueuedRun.__struct_fields__[1:]
+_COLUMNS = ", ".join(_FIELDS)
+_SELECT = f"SELECT id, {_COLUMNS} FROM {{runs}} AS run"
+_KEY_IS_FREE = """NOT EXISTS (
+    SELECT 1 FROM webcron_queue WHERE key = :key AND task = :task AND state = 'waiting')"""
+_ADD = f"""INSERT INTO webcron_queue ({_COLUMNS}) SELECT {", ".join(f":{f}" for f in _FIELDS)}
+    WHERE (SELECT size FROM webcron_queue_size) < :limit OR NOT {_KEY_IS_FREE}
+    ON CONFLICT (key, task) WHERE state = 'waiting'
+    DO UPDATE SET {", ".join(f"{f} = excluded.{f}" for f in _FIELDS[2:])}"""
+_FIRST_WAITING = f"""SELECT id FROM {{runs}} AS later WHERE state = 'waiting' AND %s
+    ORDER BY {KIND.format("")}, due, id LIMIT 1"""
+# The recursion steps through an index from one kind of run to the next, so the length of the
+# queue doesn't matter.
+_NEXT_KIND = f"{KIND.format('')} > {KIND.format('run.')}"
+_FIRST_AND_RUNNING = f"""WITH RECURSIVE firsts (first_id) AS (
+        SELECT ({_FIRST_WAITING % "true"})
+        UNION ALL SELECT ({_FIRST_WAITING % _NEXT_KIND})
+        FROM firsts JOIN {{runs}} AS run ON run.id = first_id)
+    {_SELECT} WHERE id IN (SELECT first_id FROM firsts
+        UNION ALL SELECT id FROM {{runs}} AS run WHERE state = 'running')"""
+_ENDED_FIELDS = "slot due attempt failed_at message waits_for_hit ended outcome errors value"
+# A run that would wait again gives way to a newer one with its key.
+_IS_CANCELLED = f"(no_retry AND :state <> 'done') OR (:state = 'waiting' AND NOT {_KEY_IS_FREE})"
+_FINISH = f"""UPDATE webcron_queue SET
+    state = CASE WHEN {_IS_CANCELLED} THEN 'cancelled' ELSE :state END,
+    {", ".join(f"{f} = :{f}" for f in _ENDED_FIELDS.split())}
+    WHERE id = :id AND token = :token AND state = 'running' AND {{holds_lock}}"""
+
+
+class Database(Protocol):
+    """Each statement is a transaction of its own. Parameters are written as :name."""
+
+    def query(self, sql: str, values: dict[str, object]) -> list[tuple[Any, ...]]: ...
+
+    def change(self, sql: str, values: dict[str, object], *, durable: bool = True) -> int:
+        """Returns how many rows changed. `{holds_lock}` tests that a lane's lock is still ours."""
+
+    def sync_queue(self) -> None:
+        """Make all changes durable."""
+
+    def is_queue_old(self) -> bool: ...
+
+    def convert_queue(self) -> None:
+        """In one transaction, and keeping a copy. A runner of the old release can go on."""
+
+
+class RunFilter(Struct, frozen=True):
+    """A field that is empty matches every run."""
+
+    states: Sequence[str] = OPEN_STATES
+    task: str | None = None  # Its id.
+    key: str | None = None
+    id: int | None = None
+    queued_by: float | None = None
+
+    def sql(self) -> tuple[str, dict[str, object]]:
+        values = {name: value for name, value in asdict(self).items() if value is not None}
+        states = {f"state{n}": state for n, state in enumerate(values.pop("states"))}
+        tests = ["queued_at <= :queued_by" if n == "queued_by" else f"{n} = :{n}" for n in values]
+        tests += [f"state IN (:{', :'.join(states)})"] if states else []
+        return " AND ".join(tests) or "true", values | states
+
+
+def new_token() -> str:
+    return os.urandom(8).hex()
+
+
+class Queue:
+    """A table of format 2 is read as it is, and converted at the first change."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def _query(self, sql: str, **values: object) -> list[tuple[Any, ...]]:
+        runs = FORMAT_2_ROWS if self._database.is_queue_old() else "webcron_queue"
+        return self._database.query(sql.replace("{runs}", runs), values)
+
+    def _select(self, sql: str, **values: object) -> list[QueuedRun]:
+        return [_run_of(row) for row in self._query(sql, **values)]
+
+    def _change(self, sql: str, *, durable: bool = True, **values: object) -> int:
+        self.convert()
+        return self._database.change(sql, values, durable=durable)
+
+    def convert(self) -> None:
+        if self._database.is_queue_old():
+            self._database.convert_queue()
+
+    def add(self, run: QueuedRun) -> bool:
+        """Replaces the task's waiting run with the same key. Returns False if the queue is full."""
+        values = asdict(replace(run, token=new_token()))
+        return bool(self._change(_ADD, limit=queue_health.MAX_RUNS, **values))
+
+    def claim(self, seen: QueuedRun, run: QueuedRun) -> bool:
+        """Unless it has changed since it was `seen`, or its task is running. Safe to repeat."""
+        sql = """UPDATE webcron_queue SET state = 'running', token = :token, lane = :lane,
+            started = :started, deadline = :deadline, outcome = ''
+            WHERE id = :id AND ((state = 'waiting' AND token = :seen) OR token = :token)
+            AND {holds_lock}"""
+        return bool(self._change(sql, seen=seen.token, **asdict(run)))
+
+    def finish(self, run: QueuedRun) -> None:
+        """Durable from the next claim, or from `sync`."""
+        # The second try is for a run with its key that was being queued at the same moment.
+        _ = self._change(_FINISH, durable=False, **asdict(run)) or self._change(
+            _FINISH, **asdict(run)
+        )
+
+    def sync(self) -> None:
+        self._database.sync_queue()
+
+    def with_next_runs(self, summary: QueueSummary) -> QueueSummary:
+        """Reads only what each run changes: which runs are next, and which are running."""
+        waiting: dict[str, list[QueuedRun]] = {}
+        running = {}
+        for run in self._select(_FIRST_AND_RUNNING):
+            if run.state == "running":
+                running[run.task] = run
+            else:
+                waiting.setdefault(run.task, []).append(run)
+        return replace(summary, waiting=waiting, running=running)
+
+    def summary(self) -> QueueSummary:
+        counts = """SELECT task, sum(CASE state WHEN 'failed' THEN 1 ELSE 0 END) FROM {runs} AS run
+            WHERE failed_at IS NOT NULL AND state <> 'cancelled' GROUP BY task"""
+        newest = f"""{_SELECT} WHERE task = :task AND state = 'failed' AND failed_at IS NOT NULL
+            ORDER BY failed_at DESC LIMIT {NEWEST_FAILURES}"""
+        # First, so that an attempt that ends meanwhile is seen as running or in the totals.
+        summary, failed = self.with_next_runs(QueueSummary()), {}
+        totals = {one.task: _without_future_times(one) for one in self.totals()}
+        for task, count in self._query(counts):
+            runs = self._select(newest, task=task)
+            failed[task] = FailedRuns(count if len(runs) == NEWEST_FAILURES else len(runs), runs)
+        return replace(summary, totals=totals, failed=failed, size=self.size())
+
+    def totals(self) -> list[QueueTotals]:
+        if self._database.is_queue_old():
+            return []
+        return [QueueTotals(*row) for row in self._query("SELECT * FROM webcron_queue_totals")]
+
+    def count_due(self, now: float) -> dict[str, int]:
+        """By task."""
+        sql = "SELECT task, count(*) FROM webcron_queue WHERE state = 'waiting' AND due <= :now"
+        return dict(self._query(f"{sql} GROUP BY task", now=now))
+
+    def newest(self, which: RunFilter) -> QueuedRun | None:
+        test, values = which.sql()
+        runs = self._select(
+            f"{_SELECT} WHERE {test} ORDER BY queued_at DESC, id DESC LIMIT 1", **values
+        )
+        return runs[0] if runs else None
+
+    def count(self, which: RunFilter) -> int:
+        test, values = which.sql()
+        return int(self._query(f"SELECT count(*) FROM webcron_queue WHERE {test}", **values)[0][0])
+
+    def cancel(self, which: RunFilter, now: float, mark: str) -> Counter[str]:
+        """Counts them by the state that they had. `mark` is random, and is for `uncancel`."""
+        changes = {
+            "waiting": "state = 'cancelled', ended = :now, token = :mark",
+            "failed": "state = 'cancelled', ended = :now, token = :mark",
+            "running": "no_retry = true",  # Last, for a run that starts meanwhile.
+        }
+        counts: Counter[str] = Counter()
+        for state, change in changes.items():
+            if state in which.states:
+                ids = [row[0] for row in self._rows("id", replace(which, states=[state]))]
+                counts[state] = self._change_all(ids, state, change, now=now, mark=mark + state)
+        return +counts
+
+    def uncancel(self, mark: str) -> int:
+        """Leaves out a waiting run whose key has been used again."""
+        sql = f"SELECT id, task, key FROM webcron_queue WHERE {CLOSED} AND token = :token"
+        is_newest = """AND NOT EXISTS (SELECT 1 FROM webcron_queue AS other
+            WHERE other.key = webcron_queue.key AND other.task = webcron_queue.task
+            AND other.queued_at > webcron_queue.ended AND other.state <> 'cancelled')"""
+        failed = self._query(sql, token=f"{mark}failed")
+        waiting = self._query(f"{sql} {is_newest}", token=f"{mark}waiting")
+        count = self._change_all([row[0] for row in failed], "cancelled", "state = 'failed'")
+        return count + self._requeue(waiting, "cancelled", "")
+
+    def retry(self, which: RunFilter, now: float) -> int:
+        """Leaves out a run whose task has another with its key waiting."""
+        rows = self._rows("id, task, key", replace(which, states=["failed"]))
+        return self._requeue(
+            rows, "failed", ", due = :now, attempt = 1, waits_for_hit = false", now=now
+        )
+
+    def _requeue(self, rows: list[tuple[Any, ...]], state: str, more: str, **values: object) -> int:
+        newest_of_each_key = {(task, key): run_id for run_id, task, key in sorted(rows)}
+        is_free = """AND NOT EXISTS (SELECT 1 FROM webcron_queue AS other
+            WHERE other.state = 'waiting' AND other.key = webcron_queue.key
+            AND other.task = webcron_queue.task)"""
+        change = f"state = 'waiting', token = :token{more}"
+        ids = list(newest_of_each_key.values())
+        return self._change_all(ids, state, change, is_free, token=new_token(), **values)
+
+    def _change_all(
+        self, ids: list[int], state: str, change: str, test: str = "", **values: Any
+    ) -> int:
+        """In batches, so that no statement outlasts the database's time limit."""
+        sql = f"UPDATE webcron_queue SET {change} WHERE state = :state {test} AND id IN"
+        return sum(
+            self._change(f"{sql} ({some})", state=state, **values) for some in _batches(ids, 2000)
+        )
+
+    def _rows(self, columns: str, which: RunFilter, order: str = "") -> list[tuple[Any, ...]]:
+        test, values = which.sql()
+        return self._query(f"SELECT {columns} FROM webcron_queue WHERE {test} {order}", **values)
+
+    def delete_expired(self, now: float) -> None:
+        sql = f"""DELETE FROM webcron_queue WHERE id IN (
+            SELECT id FROM webcron_queue WHERE state = 'failed' AND failed_at < :failed_before
+            UNION ALL SELECT id FROM webcron_queue WHERE {CLOSED} AND ended < :closed_before
+            UNION ALL SELECT id FROM (SELECT id FROM webcron_queue WHERE {CLOSED}
+                ORDER BY ended DESC LIMIT 1000000 OFFSET {MAX_CLOSED}) AS oldest)"""
+        self._change(
+            sql,
+            durable=False,
+            failed_before=now - KEEP_FAILED_FOR,
+            closed_before=now - KEEP_CLOSED_FOR,
+        )
+
+    def delete_task(self, task_id: str) -> None:
+        for table in ("webcron_queue", "webcron_queue_totals"):
+            self._change(f"DELETE FROM {table} WHERE task = :task", task=task_id)
+
+    def size(self) -> int:
+        """How many runs are waiting, running or failed."""
+        return int(self._query("SELECT size FROM webcron_queue_size")[0][0])
+
+    def page(self, which: RunFilter, offset: int, limit: int) -> list[QueuedRun]:
+        """Failed, running and waiting runs by due time, and then the others, newest first."""
+        order = f"ORDER BY {CLOSED}, CASE WHEN {CLOSED} THEN -ended ELSE 0 END, state, due, id"
+        rows = self._rows("id", which, f"{order} LIMIT {limit} OFFSET {offset}")
+        return list(self._by_ids([row[0] for row in rows]))
+
+    def by_due_time(self, which: RunFilter) -> Iterator[QueuedRun]:
+        return self._by_ids([row[0] for row in self._rows("id", which, "ORDER BY due, id")])
+
+    def _by_ids(self, ids: list[int]) -> Iterator[QueuedRun]:
+        places = {run_id: place for place, run_id in enumerate(ids)}
+        for some in _batches(ids, 250):
+            yield from sorted(
+                self._select(f"{_SELECT} WHERE id IN ({some})"), key=lambda run: places[run.id]
+            )
+
+    def __iter__(self) -> Iterator[QueuedRun]:
+        """All rows, in the order in which they were queued, a page at a time."""
+        last = 0
+        while page := self._select(f"{_SELECT} WHERE id > :last ORDER BY id LIMIT 250", last=last):
+            yield from page
+            last = page[-1].id
+
+    def replace_all(self, runs: Iterable[QueuedRun], totals: Iterable[QueueTotals] = ()) -> None:
+        some = "SELECT id FROM webcron_queue LIMIT 5000"
+        while self._change(f"DELETE FROM webcron_queue WHERE id IN ({some})", durable=False):
+            pass
+        self._change("DELETE FROM webcron_queue_totals", durable=False)
+        self._insert("webcron_queue", _FIELDS, runs)
+        self._insert("webcron_queue_totals", QueueTotals.__struct_fields__, totals)
+        self.sync()
+
+    def _insert(self, table: str, fields: tuple[str, ...], items: Iterable[object]) -> None:
+        remaining = iter(items)
+        while page := list(islice(remaining, PAGE)):
+            rows = ", ".join(f"({', '.join(f':{f}{n}' for f in fields)})" for n in range(len(page)))
+            values = {f"{f}{n}": getattr(item, f) for n, item in enumerate(page) for f in fields}
+            sql = f"INSERT INTO {table} ({', '.join(fields)}) VALUES {rows} ON CONFLICT DO NOTHING"
+            self._change(sql, durable=False, **values)
+
+
+def _batches(ids: list[int], size: int) -> Iterator[str]:
+    return (", ".join(map(str, ids[first : first + size])) for first in range(0, len(ids), size))
+
+
+def _run_of(row: tuple[Any, ...]) -> QueuedRun:
+    run = QueuedRun(*row)
+    # SQLite has no booleans.
+    return replace(run, waits_for_hit=bool(run.waits_for_hit), no_retry=bool(run.no_retry))
+
+
+def _without_future_times(totals: QueueTotals) -> QueueTotals:
+    """After the clock was corrected, they would hold up a task with "min_gap"."""
+    is_ahead = totals.ended > time.time() + CLOCK_CORRECTION
+    return QueueTotals(totals.task, failures=totals.failures) if is_ahead else totals
