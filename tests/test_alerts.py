@@ -9,8 +9,8 @@ from apprise.conversion import convert_between
 from tests.harness import free_port, task, wait_until
 from webcron.alerts.delivery import _fitting_length, _max_body_length, destinations
 from webcron.alerts.messages import compose
+from webcron.alerts.models import Alert
 from webcron.alerts.rules import OUTPUT_HEADING
-from webcron.core.models import Alert
 
 
 def hook(web, path="/"):

@@ -8,7 +8,7 @@ import webcron
 from tests.harness import Site, alive, blocking_task, task
 from webcron.backup.file import make_backup, read_backup
 from webcron.backup.restore import restore_backup
-from webcron.core.models import HistoryEntry
+from webcron.core.attempts import HistoryEntry
 from webcron.store import StoreError
 from webcron.store.state import StateStore
 

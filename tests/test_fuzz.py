@@ -15,7 +15,8 @@ from tests.rules.test_parsing import ANYTHING, WORDS
 from webcron.attempt.diagnosis import command_warnings
 from webcron.backup.file import read_backup
 from webcron.core import health, reconcile
-from webcron.core.models import Definition, RequestState, State
+from webcron.core.request_state import RequestState
+from webcron.core.state import Definition, State
 from webcron.importers import read_jobs
 from webcron.store import StoreError
 from webcron.web.dashboard.form_fields import FIELDS

@@ -23,7 +23,9 @@ from tests.test_pasted import parsed
 from tests.test_servers import SYSTEM_PYTHON, upload
 from webcron.attempt import command, diagnosis
 from webcron.attempt.matching import OutputCheck
-from webcron.core.models import Definition, HistoryEntry, Task
+from webcron.core.attempts import HistoryEntry
+from webcron.core.state import Definition
+from webcron.core.task import Task
 
 ERROR_PAGE = """<html><head><title>Oops</title><style>body {color: red}</style>
 <script>var a = 1</script></head><body><h1>Error establishing a database connection</h1>"""

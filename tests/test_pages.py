@@ -10,7 +10,7 @@ from werkzeug.test import Client
 
 import webcron
 from tests.harness import TOKEN, blocking_task, free_port, snippet, task, wait_until
-from webcron.core.models import RequestState
+from webcron.core.request_state import RequestState
 from webcron.dispatch import rate_limit
 
 

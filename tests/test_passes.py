@@ -19,7 +19,8 @@ from tests.harness import (
     task,
     wait_until,
 )
-from webcron.core.models import Launch, RunningAttempt
+from webcron.core.attempts import RunningAttempt
+from webcron.core.request_state import Launch
 from webcron.dispatch.dispatcher import Dispatcher
 from webcron.store.request_state import end_launch, update_request_state
 from webcron.tasks_file import TasksFile

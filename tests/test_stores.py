@@ -9,7 +9,9 @@ from msgspec.structs import replace
 from tinydb import TinyDB
 
 from tests.harness import task
-from webcron.core.models import Alert, HistoryEntry, QueuedRun
+from webcron.alerts.models import Alert
+from webcron.core.attempts import HistoryEntry
+from webcron.queue.models import QueuedRun
 from webcron.store import StoreError
 from webcron.store.base import STATE
 from webcron.store.state import StateStore

@@ -14,7 +14,7 @@ import pytest
 from tests.harness import DATA, REPO, blocking_task, free_port, send, task, wait_until
 from tests.test_queue import job, queued
 from webcron import get_result
-from webcron.core.models import RunningAttempt
+from webcron.core.attempts import RunningAttempt
 from webcron.core.schedules import Every
 from webcron.store.base import STATE
 

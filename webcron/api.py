@@ -77,7 +77,8 @@ class GiveUp(BaseException):
 def due_time(
     after: str | float | timedelta | None, at: datetime | None, zone: str, now: float
 ) -> float:
-    from webcron.core.schedules import YEARS, first_instant, time_zone, truncate_to_ms
+    from webcron.core.schedules import YEARS, truncate_to_ms
+    from webcron.zones import first_instant, time_zone
 
     if at is None:
         return truncate_to_ms(now + _seconds(after))

@@ -21,12 +21,15 @@ from webcron.attempt.environment import task_variables
 from webcron.attempt.functions import failure_of
 from webcron.attempt.messages import Job
 from webcron.attempt.url import request_url
+from webcron.core.attempts import AttemptResult
 from webcron.core.claims import PassRules
-from webcron.core.models import AttemptResult, QueuedRun, State, Task
+from webcron.core.state import State
+from webcron.core.task import Task
 from webcron.manage.control import find_task
 from webcron.queue import rules as queue_rules
 from webcron.queue.api import AppQueue, result_of
 from webcron.queue.memory import queues
+from webcron.queue.models import QueuedRun
 from webcron.queue.table import RunFilter, new_token
 from webcron.secrets import expand
 from webcron.settings import Settings

@@ -3,7 +3,7 @@
 import re
 from datetime import datetime
 
-from webcron.core.schedules import MAX_COUNT, time_zone
+from webcron.zones import time_zone
 
 FLAG_WORDS = {"true": True, "yes": True, "on": True, "1": True}
 FLAG_WORDS |= {"false": False, "no": False, "off": False, "0": False}
@@ -27,10 +27,6 @@ def format_time(moment: float, zone: str = "UTC") -> str:
 
 def plural(count: float, noun: str) -> str:
     return f"{count:,.10g} {noun}{'' if count == 1 else 's'}"
-
-
-def format_missed(count: int) -> str:
-    return f"{count:,}{' or more' * (count >= MAX_COUNT)} missed slot{'s' * (count != 1)}"
 
 
 def format_duration(seconds: float, units: int = 4) -> str:

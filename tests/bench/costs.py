@@ -25,7 +25,7 @@ from tests.bench.tools import (
 )
 from tests.harness import TOKEN, children_of, task, wait_until
 from tests.servers import Postgres
-from webcron.core.models import HistoryEntry
+from webcron.core.attempts import HistoryEntry
 
 APPS = """
     import flask, webcron

@@ -10,7 +10,7 @@ from tests.bench.costs import JOBS, TICK, one_run, serve
 from tests.bench.tools import alternate, ratio, timed, wordpress, wrk
 from tests.harness import task
 from tests.servers import Postgres
-from webcron.core.models import QueuedRun
+from webcron.queue.models import QueuedRun
 
 CALLS = 100
 WP_EVENTS = f"""require 'site/wp-load.php'; $began = microtime(true);

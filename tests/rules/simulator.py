@@ -4,9 +4,11 @@ import json
 from datetime import datetime
 
 from webcron.core import claims, health, outcomes, reconcile
+from webcron.core.attempts import AttemptResult, HistoryEntry
 from webcron.core.claims import PassRules
 from webcron.core.due import next_due
-from webcron.core.models import AttemptResult, HistoryEntry, RequestState, State
+from webcron.core.request_state import RequestState
+from webcron.core.state import State
 from webcron.core.turns import next_round
 from webcron.core.upkeep import run_upkeep
 from webcron.tasks_file.parse import parse_file

@@ -4,9 +4,9 @@ import pytest
 
 from tests.rules.simulator import Simulator, at, messages, parse
 from webcron.core import chains, claims, outcomes
+from webcron.core.attempts import AttemptResult
 from webcron.core.claims import PassRules
 from webcron.core.due import next_due
-from webcron.core.models import AttemptResult
 
 NOW = at("01:00")
 

@@ -9,13 +9,16 @@ from msgspec.structs import replace
 from tests.rules.simulator import Simulator, at, due_tasks, parse
 from webcron.alerts import rules as alert_rules
 from webcron.alerts.messages import compose
+from webcron.alerts.models import Alert
 from webcron.core import claims, health, outcomes
+from webcron.core.attempts import AttemptResult, RunningAttempt
 from webcron.core.claims import PassRules
 from webcron.core.due import clock_was_corrected, next_due
 from webcron.core.forecast import due_times
-from webcron.core.models import Alert, AttemptResult, Problem, RequestState, RunningAttempt
 from webcron.core.outcomes import INTERRUPTED
+from webcron.core.request_state import RequestState
 from webcron.core.schedules import Once
+from webcron.core.state import Problem
 from webcron.core.upkeep import run_upkeep
 from webcron.tasks_file.parse import parse_file
 

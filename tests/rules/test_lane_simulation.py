@@ -14,22 +14,16 @@ from msgspec.structs import replace
 from tests.rules.simulator import at, parse
 from webcron.alerts import rules as alert_rules
 from webcron.core import chains, claims, health, lanes, outcomes, reconcile
+from webcron.core.attempts import MANUAL, QUEUE, AttemptResult
 from webcron.core.claims import PassRules
 from webcron.core.forecast import due_times
-from webcron.core.models import (
-    MANUAL,
-    QUEUE,
-    AttemptResult,
-    LaneRequest,
-    QueuedRun,
-    Release,
-    RequestState,
-    State,
-)
+from webcron.core.request_state import LaneRequest, Release, RequestState
+from webcron.core.state import State
 from webcron.core.turns import fits_budget, next_round
 from webcron.queue import health as queue_health
 from webcron.queue import rules as queue_rules
 from webcron.queue.memory import MemoryDatabase
+from webcron.queue.models import QueuedRun
 from webcron.queue.table import Queue
 
 START, BUDGET = at("2021-03-01 00:00"), 20

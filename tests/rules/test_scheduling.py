@@ -4,9 +4,11 @@ import pytest
 
 from tests.rules.simulator import Simulator, at, due_tasks, parse
 from webcron.core import claims, health, outcomes, reconcile
+from webcron.core.attempts import AttemptResult
 from webcron.core.claims import PassRules
 from webcron.core.forecast import next_work
-from webcron.core.models import AttemptResult, RequestState, State
+from webcron.core.request_state import RequestState
+from webcron.core.state import State
 from webcron.core.upkeep import run_upkeep
 
 

@@ -9,12 +9,14 @@ from hypothesis import settings
 from tests.rules.simulator import at, due_tasks, parse
 from webcron.alerts import rules as alert_rules
 from webcron.core import claims, health, hit_gaps, outcomes, reconcile
+from webcron.core.attempts import AttemptResult, RunningAttempt
 from webcron.core.claims import PassRules
 from webcron.core.due import clock_was_corrected, next_due
 from webcron.core.forecast import due_times
-from webcron.core.models import AttemptResult, RequestState, RunningAttempt, State
+from webcron.core.request_state import RequestState
 from webcron.core.schedules import is_at_most_daily
 from webcron.core.slots import count_unrun
+from webcron.core.state import State
 from webcron.core.upkeep import run_upkeep
 
 HOUR, DAY = 3600, 86400

@@ -5,21 +5,13 @@ from msgspec.structs import replace
 
 from tests.rules.simulator import Simulator, at, parse
 from webcron.core import claims, lanes
+from webcron.core.attempts import MANUAL
 from webcron.core.claims import PassRules
-from webcron.core.models import (
-    MAIN_LANE,
-    MANUAL,
-    LaneRequest,
-    Launch,
-    QueuedRun,
-    QueueSummary,
-    QueueTotals,
-    Release,
-    RequestState,
-    Task,
-)
+from webcron.core.request_state import LaneRequest, Launch, Release, RequestState
+from webcron.core.task import MAIN_LANE, Task
 from webcron.core.turns import Turn, fits_budget, next_round
 from webcron.queue import rules as queue_rules
+from webcron.queue.models import QueuedRun, QueueSummary, QueueTotals
 
 NOW = at("01:00")
 RUN = QueuedRun(1, "key", "job", "{}", NOW, NOW, NOW)

@@ -20,10 +20,12 @@ from webcron.alerts import delivery_errors
 from webcron.alerts import rules as alert_rules
 from webcron.alerts import urls as alert_urls
 from webcron.alerts.messages import Origin, compose
+from webcron.alerts.models import Alert
 from webcron.attempt.messages import ask_runner
 from webcron.attempt.process_group import ProcessGroup
 from webcron.attempt.supervisor import Supervisor
-from webcron.core.models import Alert, RequestState, State
+from webcron.core.request_state import RequestState
+from webcron.core.state import State
 from webcron.secrets import UnsetVariable, expand
 from webcron.store import StoreError
 from webcron.store.request_state import read_request_state

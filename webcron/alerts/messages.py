@@ -6,8 +6,8 @@ from urllib.parse import quote
 
 from msgspec.structs import replace
 
+from webcron.alerts.models import Alert
 from webcron.alerts.rules import OUTPUT_HEADING
-from webcron.core.models import Alert
 from webcron.text import shorten
 
 MAX_SEPARATE_REPORTS = 3

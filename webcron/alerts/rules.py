@@ -2,20 +2,12 @@
 
 from msgspec.structs import replace
 
+from webcron.alerts.models import Alert, AlertState
+from webcron.core.attempts import FAILURES, MANUAL, AttemptResult, RunningAttempt
 from webcron.core.due import next_due
-from webcron.core.models import (
-    FAILURES,
-    MANUAL,
-    Alert,
-    AlertState,
-    AttemptResult,
-    Problem,
-    RunningAttempt,
-    State,
-    Task,
-    TaskState,
-)
 from webcron.core.schedules import After
+from webcron.core.state import Problem, State, TaskState
+from webcron.core.task import Task
 from webcron.secrets import public_url
 from webcron.text import format_time, one_line, plural, quoted, shorten, with_last_line
 

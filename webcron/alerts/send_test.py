@@ -3,7 +3,9 @@
 from msgspec.structs import replace
 
 from webcron.alerts import rules as alert_rules
-from webcron.core.models import Alert, Definition, Position, Task, TaskState
+from webcron.alerts.models import Alert
+from webcron.core.state import Definition, Position, TaskState
+from webcron.core.task import Task
 from webcron.manage.status import Status
 from webcron.secrets import literal
 from webcron.settings import Settings

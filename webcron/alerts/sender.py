@@ -7,10 +7,11 @@ import time
 from contextlib import suppress
 
 from webcron.alerts import rules as alert_rules
+from webcron.alerts.models import Alert
 from webcron.alerts.url_check import check_notify
 from webcron.attempt.supervisor import KILL_DELAY, Supervisor
 from webcron.core import health
-from webcron.core.models import Alert, State
+from webcron.core.state import State
 from webcron.store import StoreError
 from webcron.store.request_state import read_request_state
 from webcron.store.state import StateStore

@@ -6,7 +6,7 @@ The result is kept in the state, because importing Apprise is too slow to do at 
 import zlib
 from collections.abc import Mapping
 
-from webcron.core.models import Problem, State
+from webcron.core.state import Problem, State
 from webcron.secrets import variables
 from webcron.text import utf8
 

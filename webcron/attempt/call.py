@@ -33,7 +33,8 @@ from webcron.attempt.messages import ChildMessage, Job, TaskError, failed
 from webcron.attempt.reuse import ATEXIT_TIMEOUT
 from webcron.attempt.run_parameter import RunParameter
 from webcron.attempt.supervisor import guard_own_group
-from webcron.core.models import AttemptResult, Task
+from webcron.core.attempts import AttemptResult
+from webcron.core.task import Task
 
 
 def serve_jobs(

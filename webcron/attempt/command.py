@@ -4,7 +4,7 @@ import os
 import signal
 from functools import cache
 
-from webcron.core.models import Task
+from webcron.core.task import Task
 
 _USUAL_FOLDERS = ("/bin", "/usr/bin", "/usr/local/bin")
 _PIPEFAIL_IF_KNOWN = "(set -o pipefail) 2>/dev/null && set -o pipefail; "

@@ -12,7 +12,8 @@ from contextlib import suppress
 from functools import cache
 
 from webcron.attempt.command import find_bash
-from webcron.core.models import Definition, Task
+from webcron.core.state import Definition
+from webcron.core.task import Task
 from webcron.tasks_file import shell
 
 _USE_SH = 'write "shell": "sh"'

@@ -7,7 +7,7 @@ from contextlib import suppress
 from webcron import secrets
 from webcron.attempt import interpreter
 from webcron.attempt.messages import Job
-from webcron.core.models import Options, Task
+from webcron.core.task import Options, Task
 from webcron.secrets import Masker
 from webcron.store import is_database
 from webcron.text import iso

@@ -14,7 +14,7 @@ from typing import Any, cast
 
 from webcron.api import GiveUp
 from webcron.attempt.messages import TaskError, failed
-from webcron.core.models import AttemptResult
+from webcron.core.attempts import AttemptResult
 from webcron.store.user_state import check_json
 
 MAX_VALUE_SIZE = 16 * 1024

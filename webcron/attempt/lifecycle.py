@@ -18,8 +18,10 @@ from webcron.attempt.messages import Answer, ChildMessage, Job, TaskError, faile
 from webcron.attempt.process_group import TAIL_SIZE, ProcessGroup
 from webcron.attempt.reuse import ATEXIT_TIMEOUT, IdleProcesses
 from webcron.attempt.supervisor import Supervisor
-from webcron.core.models import AttemptResult, Task, TaskState
+from webcron.core.attempts import AttemptResult
 from webcron.core.outcomes import STOPPED
+from webcron.core.state import TaskState
+from webcron.core.task import Task
 from webcron.secrets import Masker, UnsetVariable, expand
 from webcron.store import Store, StoreError, running_attempt
 from webcron.text import format_duration, one_line, shorten, without_colours

@@ -2,7 +2,8 @@
 
 import re
 
-from webcron.core.models import Outcome, Task
+from webcron.core.attempts import Outcome
+from webcron.core.task import Task
 from webcron.text import quoted, utf8
 
 # An HTML tag, a terminal's colour code, or (in the group) an entity such as &amp;.

@@ -3,7 +3,7 @@
 import msgspec
 from msgspec import Struct, field
 
-from webcron.core.models import AttemptResult, RunningAttempt
+from webcron.core.attempts import AttemptResult, RunningAttempt
 
 CHANNEL = 3  # The descriptor on which a task's process talks to the runner.
 MAX_SENT_MESSAGE = 100_000  # Far more than is stored, so that a secret is masked before the cut.

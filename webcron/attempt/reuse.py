@@ -5,7 +5,8 @@ import msgspec
 from webcron.attempt.messages import Answer
 from webcron.attempt.process_group import ProcessGroup
 from webcron.attempt.supervisor import Supervisor
-from webcron.core.models import Task, TaskState
+from webcron.core.state import TaskState
+from webcron.core.task import Task
 
 MAX_IDLE = 4  # Each holds a loaded app.
 ATEXIT_TIMEOUT = 4  # For a function's exit handlers. Sentry's takes up to 2 seconds.

@@ -8,7 +8,8 @@ from zoneinfo import ZoneInfo
 
 from webcron.api import Run
 from webcron.attempt.messages import ChildMessage, Job, TaskError, failed
-from webcron.core.models import AttemptResult, Task
+from webcron.core.attempts import AttemptResult
+from webcron.core.task import Task
 from webcron.store.user_state import check_json, check_size, to_json
 
 

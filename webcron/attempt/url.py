@@ -16,7 +16,8 @@ from msgspec.structs import replace
 
 import webcron
 from webcron.attempt.messages import MAX_SENT_MESSAGE, TaskError, failed
-from webcron.core.models import AttemptResult, Task
+from webcron.core.attempts import AttemptResult
+from webcron.core.task import Task
 from webcron.secrets import expand, public_url
 
 MAX_REDIRECTS = 5

@@ -12,7 +12,9 @@ from msgspec import Struct, convert
 from msgspec.structs import asdict
 
 from webcron.backup.json_stream import read_members
-from webcron.core.models import HistoryEntry, QueuedRun, QueueTotals, RunError, State
+from webcron.core.attempts import HistoryEntry
+from webcron.core.state import State
+from webcron.queue.models import QueuedRun, QueueTotals, RunError
 from webcron.store import snapshot
 from webcron.store.base import Store, StoreError
 from webcron.store.request_state import read_request_state

@@ -15,7 +15,8 @@ from webcron.backup.file import (
     make_backup_without_state,
 )
 from webcron.backup.rules import is_same_site, restored_state
-from webcron.core.models import HistoryEntry, State
+from webcron.core.attempts import HistoryEntry
+from webcron.core.state import State
 from webcron.store.base import HISTORY_LENGTH, JOURNAL, STATE, Store, StoreError
 from webcron.store.request_state import update_request_state
 from webcron.store.snapshot import FORMAT

@@ -2,9 +2,9 @@
 
 from msgspec.structs import replace
 
-from webcron.core.models import State
 from webcron.core.reconcile import set_paused
 from webcron.core.slots import cancel_retries, plan_next_slot
+from webcron.core.state import State
 
 
 def is_related(live: State, saved: State) -> bool:

@@ -10,8 +10,9 @@ from msgspec.structs import asdict
 from webcron.backup.file import make_backup, read_backup
 from webcron.backup.restore import keeps_queue, live_state, restore_backup
 from webcron.backup.rules import is_same_site
-from webcron.core.models import Options, State
 from webcron.core.reconcile import ParsedFile
+from webcron.core.state import State
+from webcron.core.task import Options
 from webcron.manage.control import announce_change
 from webcron.settings import Settings
 from webcron.store import Store, StoreError

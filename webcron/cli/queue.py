@@ -15,11 +15,12 @@ import click
 from msgspec.structs import replace
 
 from webcron.cli.common import json_option, load_settings, print_json_list, print_table
-from webcron.core.models import QueuedRun, RunState, State
+from webcron.core.state import State
 from webcron.manage.control import find_task
 from webcron.manage.status import Status
 from webcron.queue import manage as manage_queue
 from webcron.queue.api import AppQueue
+from webcron.queue.models import QueuedRun, RunState
 from webcron.queue.table import OPEN_STATES, RunFilter
 from webcron.tasks_file import jsonc, values
 from webcron.text import format_time, iso, one_line, plural, quoted, shorten, with_last_line

@@ -14,7 +14,7 @@ from webcron.cli.common import (
     print_output,
     print_table,
 )
-from webcron.core.models import FAILURES, MANUAL
+from webcron.core.attempts import FAILURES, MANUAL
 from webcron.dispatch.dispatcher import Dispatcher
 from webcron.manage import control, manual
 from webcron.manage.status import Status

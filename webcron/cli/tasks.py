@@ -17,23 +17,17 @@ from webcron.cli.common import (
     print_problems,
     print_table,
 )
-from webcron.core.models import FAILURES, HistoryEntry, TaskState
+from webcron.core.attempts import FAILURES, HistoryEntry
 from webcron.core.schedules import After, OnDemand
+from webcron.core.slots import format_missed
+from webcron.core.state import TaskState
 from webcron.manage.control import find_task
 from webcron.manage.status import Status
 from webcron.queue.health import run_name
 from webcron.store.base import HISTORY_LENGTH
 from webcron.tasks_file import values
 from webcron.tasks_file.keys import json_schema
-from webcron.text import (
-    format_missed,
-    format_relative,
-    format_time,
-    iso,
-    plural,
-    quoted,
-    with_last_line,
-)
+from webcron.text import format_relative, format_time, iso, plural, quoted, with_last_line
 
 
 def _running(status: Status, record: TaskState) -> dict[str, str] | None:

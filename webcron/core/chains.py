@@ -8,9 +8,9 @@ import math
 
 from webcron.alerts import rules as alert_rules
 from webcron.core.due import gap_end, next_due
-from webcron.core.models import State, TaskState
 from webcron.core.schedules import After
 from webcron.core.slots import cancel_retries
+from webcron.core.state import State, TaskState
 from webcron.text import quoted
 
 

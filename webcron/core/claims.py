@@ -7,10 +7,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from webcron.core import chains
+from webcron.core.attempts import MANUAL, HistoryEntry, RunningAttempt
 from webcron.core.due import is_due, next_due
-from webcron.core.models import MAIN_LANE, MANUAL, HistoryEntry, RunningAttempt, State, TaskState
 from webcron.core.schedules import MAX_COUNT
 from webcron.core.slots import count_unrun, is_too_late, slot_to_run, use_slot
+from webcron.core.state import State, TaskState
+from webcron.core.task import MAIN_LANE
 from webcron.text import format_duration
 
 RECENT_RUNS = 10

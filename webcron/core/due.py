@@ -1,7 +1,8 @@
 """When a task is due."""
 
-from webcron.core.models import QueuedRun, State, TaskState
 from webcron.core.schedules import Every
+from webcron.core.state import State, TaskState
+from webcron.queue.models import QueuedRun
 
 MAX_EARLY = 30
 CLOCK_CORRECTION = 3 * 3600

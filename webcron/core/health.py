@@ -9,18 +9,12 @@ from os.path import dirname
 from msgspec.structs import replace
 
 from webcron.core import chains, hit_gaps
+from webcron.core.attempts import FAILURES, RunningAttempt
 from webcron.core.claims import RECENT_RUNS
 from webcron.core.due import next_due, next_queued_start
-from webcron.core.models import (
-    FAILURES,
-    Meta,
-    Problem,
-    RequestState,
-    RunningAttempt,
-    State,
-    TaskState,
-)
+from webcron.core.request_state import RequestState
 from webcron.core.schedules import After
+from webcron.core.state import Meta, Problem, State, TaskState
 from webcron.text import format_time, plural, quoted
 
 NO_HIT = "No hit has come yet: point an uptime monitor or a page at webcron."

@@ -1,6 +1,6 @@
 """The gaps between hits, which tell a slow pinger from one that has stopped."""
 
-from webcron.core.models import RequestState
+from webcron.core.request_state import RequestState
 
 DAY = 86400
 DAYS_KEPT = 14

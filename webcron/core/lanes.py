@@ -11,9 +11,11 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from webcron.core import chains
+from webcron.core.attempts import QUEUE
 from webcron.core.claims import PassRules
 from webcron.core.due import gap_end, waiting_runs
-from webcron.core.models import QUEUE, LaneRequest, Release, RequestState, State
+from webcron.core.request_state import LaneRequest, Release, RequestState
+from webcron.core.state import State
 from webcron.core.turns import Turn, next_round
 
 MAX_GAP_WAIT = 60  # A "min_gap" with more than this left waits for a hit.

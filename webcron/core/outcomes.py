@@ -1,19 +1,12 @@
 """The end of an attempt: what follows from its outcome."""
 
 from webcron.alerts import rules as alert_rules
+from webcron.core.attempts import FAILURES, MANUAL, AttemptResult, HistoryEntry, RunningAttempt
 from webcron.core.chains import trigger_followers
-from webcron.core.models import (
-    FAILURES,
-    MANUAL,
-    AttemptResult,
-    HistoryEntry,
-    QueuedRun,
-    RunningAttempt,
-    State,
-    Task,
-    TaskState,
-)
 from webcron.core.slots import cancel_retries
+from webcron.core.state import State, TaskState
+from webcron.core.task import Task
+from webcron.queue.models import QueuedRun
 from webcron.text import last_line
 
 MAX_RETRY_DELAY = 366 * 86400

@@ -7,31 +7,29 @@ from typing import Any
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from webcron.core.models import (
-    Definition,
-    Meta,
-    Options,
-    Position,
-    PreviousSchedule,
-    Problem,
-    State,
-    Task,
-    TaskState,
-)
 from webcron.core.schedules import (
     After,
     Cron,
     Every,
     Once,
-    first_instant,
     is_at_most_daily,
     latest_slot,
-    time_zone,
     truncate_to_ms,
 )
 from webcron.core.slots import cancel_retries, count_unrun, plan_next_slot, unused_slot_after
+from webcron.core.state import (
+    Definition,
+    Meta,
+    Position,
+    PreviousSchedule,
+    Problem,
+    State,
+    TaskState,
+)
+from webcron.core.task import Options, Task
 from webcron.core.upkeep import used_spans
 from webcron.text import local_time
+from webcron.zones import first_instant, time_zone
 
 # During a rolling deploy, old and new machines each apply their own file for a while.
 UNDO_WITHIN = 3600

@@ -5,9 +5,11 @@ Two schedules that mean the same compare equal, however they were written.
 
 import math
 from collections.abc import Iterator
-from datetime import UTC, datetime, timedelta, tzinfo
+from datetime import datetime, timedelta
 
 from msgspec import Struct
+
+from webcron.zones import first_instant, instants, time_zone
 
 YEARS = range(1971, 3000)
 CRON_HORIZON_YEARS = 50
@@ -21,22 +23,6 @@ def milliseconds(moment: float) -> int:
 
 def truncate_to_ms(moment: float) -> float:
     return milliseconds(moment) / 1000
-
-
-def find_zone(name: str) -> tzinfo | None:
-    if name == "UTC":
-        return UTC
-    from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
-
-    try:
-        return ZoneInfo(name)
-    except ZoneInfoNotFoundError:
-        return None
-
-
-def time_zone(name: str) -> tzinfo:
-    """A task whose stored zone the host has dropped doesn't run, but its past is still read."""
-    return find_zone(name) or UTC
 
 
 class Once(Struct, frozen=True, tag="once"):
@@ -116,19 +102,6 @@ class After(Struct, frozen=True, tag="after"):
 
 
 Schedule = Once | Every | Cron | OnDemand | After
-
-
-def instants(wall: datetime, zone: tzinfo) -> list[float]:
-    """When the zone's clocks show `wall`: never in a skipped hour, twice in a repeated one."""
-    first, second = (wall.replace(tzinfo=zone, fold=fold).timestamp() for fold in (0, 1))
-    return [] if first > second else sorted({first, second})
-
-
-def first_instant(wall: datetime, zone: tzinfo) -> float:
-    """When the zone's clocks first show `wall`, or jump over it."""
-    while not (found := instants(wall, zone)):
-        wall = wall.replace(second=0, microsecond=0) + timedelta(minutes=1)
-    return found[0]
 
 
 def latest_slot(schedule: Schedule, slot: float, limit: float) -> float:

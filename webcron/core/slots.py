@@ -1,8 +1,8 @@
 """A task's place in its schedule: which slot runs next, and which are used."""
 
 from webcron.core.due import early_tolerance
-from webcron.core.models import TaskState
 from webcron.core.schedules import (
+    MAX_COUNT,
     After,
     count_slots,
     is_at_most_daily,
@@ -10,6 +10,7 @@ from webcron.core.schedules import (
     oldest_of_last,
     truncate_to_ms,
 )
+from webcron.core.state import TaskState
 
 MAX_SERIES = 8
 
@@ -98,3 +99,7 @@ def use_slot(record: TaskState, slot: float, now: float) -> TaskState:
 
 def cancel_retries(record: TaskState) -> TaskState:
     return record.with_failure(attempts=0, retry_cause="").with_position(retry_at=None)
+
+
+def format_missed(count: int) -> str:
+    return f"{count:,}{' or more' * (count >= MAX_COUNT)} missed slot{'s' * (count != 1)}"

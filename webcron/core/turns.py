@@ -5,9 +5,12 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from webcron.core import chains
+from webcron.core.attempts import MANUAL
 from webcron.core.claims import PassRules
 from webcron.core.due import MAX_EARLY, gap_end, is_due, next_due, requested_at, waiting_runs
-from webcron.core.models import MANUAL, QueuedRun, State, Task, TaskState
+from webcron.core.state import State, TaskState
+from webcron.core.task import Task
+from webcron.queue.models import QueuedRun
 
 
 class Turn(NamedTuple):

@@ -1,9 +1,9 @@
 """Repairs to the state that each pass begins with: a corrected clock, and expired tasks."""
 
 from webcron.core.due import clock_was_corrected
-from webcron.core.models import State, TaskState
 from webcron.core.schedules import Schedule, is_at_most_daily, truncate_to_ms
 from webcron.core.slots import plan_next_slot
+from webcron.core.state import State, TaskState
 
 KEEP_REMOVED_FOR = 30 * 86400
 MAX_USED_SPANS = 20

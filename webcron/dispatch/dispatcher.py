@@ -10,10 +10,12 @@ from msgspec.structs import replace
 
 from webcron.alerts.url_check import is_checked
 from webcron.core import lanes
+from webcron.core.attempts import PAGE_SOURCES, TIMER
 from webcron.core.forecast import DueTimes, due_times
 from webcron.core.health import RUNNER_DIED
 from webcron.core.hit_gaps import add_hit
-from webcron.core.models import MAIN_LANE, PAGE_SOURCES, TIMER, Launch, Release, RequestState
+from webcron.core.request_state import Launch, Release, RequestState
+from webcron.core.task import MAIN_LANE
 from webcron.dispatch import rate_limit
 from webcron.dispatch.idle_cache import (
     DueCache,

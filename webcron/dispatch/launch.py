@@ -9,9 +9,10 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct, field
 
+from webcron.core.attempts import QUEUE, HistoryEntry
 from webcron.core.forecast import MAX_MESSAGE_BYTES, DueTimes
 from webcron.core.health import RUNNER_DIED
-from webcron.core.models import QUEUE, HistoryEntry, Release
+from webcron.core.request_state import Release
 from webcron.dispatch import server_log
 from webcron.runner.protocol import Progress, RunnerArgs, release_of
 from webcron.runner.spawn import spawn_runner

@@ -2,7 +2,7 @@
 
 import hashlib
 
-from webcron.core.models import RequestState
+from webcron.core.request_state import RequestState
 
 VISITOR_WAIT_INTERVAL, MAX_VISITORS = 3600, 1000
 GUESS_WINDOW, MAX_GUESSES_EACH, MAX_GUESSES = 300, 5, 100

@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 from functools import cache
 
-from webcron.core.models import PAGE_SOURCES
+from webcron.core.attempts import PAGE_SOURCES
 
 _SERVERS = {"uvicorn", "hypercorn", "daphne", "granian", "waitress", "uwsgi", "mod_wsgi"}
 _SERVERS |= {"gunicorn.arbiter"}

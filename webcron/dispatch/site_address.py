@@ -2,7 +2,7 @@
 
 import re
 
-from webcron.core.models import RequestState
+from webcron.core.request_state import RequestState
 
 _LOOPBACK = r"(?i)((.*\.)?localhost\.?|127\.[\d.]+|0\.0\.0\.0|\[(::1?|::ffff:127\.[\d.]+)\])(:\d+)?"
 

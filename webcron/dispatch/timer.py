@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from webcron.core import lanes
-from webcron.core.models import TIMER
+from webcron.core.attempts import TIMER
 from webcron.dispatch.dispatcher import Dispatcher
 from webcron.dispatch.launch import Reply, runner_args
 from webcron.runner import awake

@@ -10,7 +10,7 @@ from typing import Any
 
 import charset_normalizer
 
-from webcron.core.models import MAIN_LANE
+from webcron.core.task import MAIN_LANE
 from webcron.importers.crontab import NO_PIPEFAIL, read_crontab, read_winbatch
 from webcron.importers.ini import read_ini
 from webcron.importers.result import ImportResult, UnreadableFile

@@ -5,7 +5,8 @@ import time
 from difflib import get_close_matches
 
 from webcron.core import reconcile
-from webcron.core.models import TIMER, State, TaskState
+from webcron.core.attempts import TIMER
+from webcron.core.state import State, TaskState
 from webcron.dispatch.launch import runner_args
 from webcron.manage.status import Status
 from webcron.runner import awake

@@ -2,7 +2,7 @@
 
 import time
 
-from webcron.core.models import State, TaskState
+from webcron.core.state import State, TaskState
 from webcron.manage.control import NoSuchTask, announce_change
 from webcron.manage.status import Status
 from webcron.settings import Settings

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from webcron.core import chains
+from webcron.core.attempts import MANUAL, QUEUE, HistoryEntry
 from webcron.core.health import is_live
-from webcron.core.models import MANUAL, QUEUE, HistoryEntry, State, TaskState
+from webcron.core.state import State, TaskState
 from webcron.dispatch.launch import Reply, args_without_hit, hand_over
 from webcron.manage.control import find_task
 from webcron.manage.status import Status

@@ -13,10 +13,13 @@ from msgspec.structs import replace
 from webcron.alerts.url_check import check_notify
 from webcron.attempt.diagnosis import command_warnings
 from webcron.core import chains, health
+from webcron.core.attempts import HistoryEntry
 from webcron.core.due import gap_end, next_due, next_queued_start, requested_at
-from webcron.core.models import HistoryEntry, Problem, QueuedRun, RequestState, State, TaskState
+from webcron.core.request_state import RequestState
+from webcron.core.state import Problem, State, TaskState
 from webcron.core.upkeep import run_upkeep
 from webcron.dispatch.dispatcher import MAX_WAIT
+from webcron.queue.models import QueuedRun
 from webcron.secrets import variables
 from webcron.settings import Settings
 from webcron.settings.environment import read_environment

@@ -12,20 +12,22 @@ from typing import Any, Self
 from webcron.api import Result, due_time
 from webcron.core.health import is_live
 from webcron.core.hit_gaps import MAX_STAY_AWAKE
-from webcron.core.models import QueuedRun, State, Task, TaskState
 from webcron.core.outcomes import INTERRUPTED
-from webcron.core.schedules import time_zone
+from webcron.core.state import State, TaskState
+from webcron.core.task import Task
 from webcron.dispatch.dispatcher import dispatcher_for
 from webcron.dispatch.idle_cache import DATABASE_CACHE_SECONDS, FileSignature, file_signature
 from webcron.manage.control import NoSuchTask, announce_change, find_task
 from webcron.queue import health as queue_health
 from webcron.queue.manage import cancel_runs, start_queued_runs
+from webcron.queue.models import QueuedRun
 from webcron.queue.table import KEEP_CLOSED_FOR, OPEN_STATES, Queue, RunFilter
 from webcron.settings import Settings, TasksPath
 from webcron.store.state import StateStore
 from webcron.store.user_state import check_json
 from webcron.tasks_file import TasksFile
 from webcron.text import one_line, quoted, with_last_line
+from webcron.zones import time_zone
 
 MAX_ARGS_SIZE = 16 * 1024
 MAX_KEY_LENGTH = 200

@@ -8,17 +8,10 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from webcron.alerts import rules as alert_rules
-from webcron.core.models import (
-    FailedRuns,
-    HistoryEntry,
-    Level,
-    Problem,
-    QueueAlertState,
-    QueuedRun,
-    QueueTotals,
-    State,
-    TaskState,
-)
+from webcron.alerts.models import QueueAlertState
+from webcron.core.attempts import HistoryEntry
+from webcron.core.state import Level, Problem, State, TaskState
+from webcron.queue.models import FailedRuns, QueuedRun, QueueTotals
 from webcron.text import last_line, one_line, quoted, shorten, with_last_line
 
 MAX_RUNS = 100_000

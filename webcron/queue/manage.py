@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from webcron.core.due import next_queued_start
-from webcron.core.models import LaneRequest
+from webcron.core.request_state import LaneRequest
 from webcron.dispatch.launch import args_without_hit, hand_over
 from webcron.queue.table import Queue, RunFilter, new_token
 from webcron.runner.wakeup import lock_or_ask, occupy_lane

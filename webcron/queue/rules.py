@@ -6,17 +6,12 @@ import msgspec
 from msgspec.structs import replace
 
 from webcron.core import chains
+from webcron.core.attempts import FAILURES, AttemptResult
 from webcron.core.claims import PassRules
-from webcron.core.models import (
-    FAILURES,
-    AttemptResult,
-    QueuedRun,
-    QueueTotals,
-    RunError,
-    State,
-    Task,
-)
 from webcron.core.outcomes import is_final_failure, retry_time
+from webcron.core.state import State
+from webcron.core.task import Task
+from webcron.queue.models import QueuedRun, QueueTotals, RunError
 from webcron.text import one_line
 
 MAX_ERRORS = 101  # A first attempt, and the most retries.

@@ -11,8 +11,8 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from webcron.core.due import CLOCK_CORRECTION
-from webcron.core.models import FailedRuns, QueuedRun, QueueSummary, QueueTotals
 from webcron.queue import health as queue_health
+from webcron.queue.models import FailedRuns, QueuedRun, QueueSummary, QueueTotals
 from webcron.queue.schema import CLOSED, FORMAT_2_ROWS, KIND
 
 KEEP_FAILED_FOR, KEEP_CLOSED_FOR = 30 * 86400, 7 * 86400

@@ -10,9 +10,11 @@ from webcron.attempt.messages import Job
 from webcron.attempt.process_group import ProcessGroup
 from webcron.attempt.reuse import IdleProcesses
 from webcron.attempt.supervisor import Supervisor
-from webcron.core.models import AttemptResult, QueuedRun, RunningAttempt, TaskState
+from webcron.core.attempts import AttemptResult, RunningAttempt
 from webcron.core.outcomes import history_entry
 from webcron.core.schedules import truncate_to_ms
+from webcron.core.state import TaskState
+from webcron.queue.models import QueuedRun
 from webcron.runner.protocol import RunnerArgs
 from webcron.runner.recorder import Recorder
 from webcron.store.request_state import end_launch

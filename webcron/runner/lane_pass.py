@@ -13,16 +13,10 @@ from msgspec.structs import replace
 from webcron.alerts.sender import Sender
 from webcron.attempt.supervisor import Supervisor
 from webcron.core import chains, claims, outcomes
+from webcron.core.attempts import MANUAL, AttemptResult, HistoryEntry, RunningAttempt
 from webcron.core.claims import PassRules
-from webcron.core.models import (
-    MANUAL,
-    AttemptResult,
-    HistoryEntry,
-    RunningAttempt,
-    State,
-    TaskState,
-)
 from webcron.core.schedules import truncate_to_ms
+from webcron.core.state import State, TaskState
 from webcron.core.turns import Turn, fits_budget, next_round
 from webcron.runner.executor import Executor, current_time
 from webcron.runner.protocol import Progress, RunnerArgs

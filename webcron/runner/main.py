@@ -14,8 +14,10 @@ from webcron.alerts.sender import Sender
 from webcron.alerts.url_check import is_checked
 from webcron.attempt.supervisor import Supervisor
 from webcron.attempt.watchdog import fork_watchdog
+from webcron.core.attempts import MANUAL, TIMER
 from webcron.core.forecast import DueTimes, due_times
-from webcron.core.models import MANUAL, TIMER, UPKEEP_LANE, State
+from webcron.core.state import State
+from webcron.core.task import UPKEEP_LANE
 from webcron.core.upkeep import run_upkeep
 from webcron.runner.lane_pass import Pass
 from webcron.runner.protocol import PROTOCOL, Progress, RunnerArgs

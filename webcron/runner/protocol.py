@@ -8,8 +8,10 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from webcron.core.attempts import PAGE_SOURCES, HistoryEntry
 from webcron.core.forecast import DueTimes
-from webcron.core.models import PAGE_SOURCES, HistoryEntry, Problem, Release
+from webcron.core.request_state import Release
+from webcron.core.state import Problem
 from webcron.store import Lock
 from webcron.store.request_state import RequestInfo
 from webcron.tasks_file import TasksFile

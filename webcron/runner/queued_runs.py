@@ -5,18 +5,13 @@ from msgspec.structs import replace
 from webcron.alerts import rules as alert_rules
 from webcron.alerts.sender import Sender
 from webcron.core import chains
+from webcron.core.attempts import AttemptResult
 from webcron.core.claims import PassRules
 from webcron.core.due import waiting_runs
-from webcron.core.models import (
-    AttemptResult,
-    Definition,
-    Position,
-    QueuedRun,
-    State,
-    Task,
-    TaskState,
-)
+from webcron.core.state import Definition, Position, State, TaskState
+from webcron.core.task import Task
 from webcron.queue import rules as queue_rules
+from webcron.queue.models import QueuedRun
 from webcron.queue.table import new_token
 from webcron.runner.executor import Executor, current_time
 from webcron.runner.recorder import Recorder

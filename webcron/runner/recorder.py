@@ -5,16 +5,10 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from webcron.core.models import (
-    FAILURES,
-    QUEUE,
-    AttemptResult,
-    HistoryEntry,
-    QueuedRun,
-    RunningAttempt,
-    TaskState,
-)
+from webcron.core.attempts import FAILURES, QUEUE, AttemptResult, HistoryEntry, RunningAttempt
 from webcron.core.outcomes import INTERRUPTED, STOPPED, history_entry, result_in
+from webcron.core.state import TaskState
+from webcron.queue.models import QueuedRun
 from webcron.runner.protocol import Progress, RunnerArgs
 from webcron.store import Store, StoreError, running_attempt
 from webcron.text import iso, one_line, quoted, shorten_bytes

@@ -8,7 +8,7 @@ from collections.abc import Container
 from contextlib import suppress
 
 from webcron.core.health import is_live
-from webcron.core.models import State
+from webcron.core.state import State
 
 # The watchdog, the runner and its thread, and a shell with a pipeline of three.
 PROCESSES_PER_LANE = 7

@@ -7,8 +7,10 @@ from contextlib import suppress
 from functools import partial
 
 from webcron.core import chains, lanes
+from webcron.core.attempts import MANUAL
 from webcron.core.claims import PassRules
-from webcron.core.models import MANUAL, RequestState, TaskState
+from webcron.core.request_state import RequestState
+from webcron.core.state import TaskState
 from webcron.runner.protocol import RunnerArgs
 from webcron.runner.room import room_for_lanes
 from webcron.runner.wakeup import must_stand_down, wake_lane

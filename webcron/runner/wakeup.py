@@ -7,7 +7,8 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from webcron.core import lanes
-from webcron.core.models import UPKEEP_LANE, LaneRequest, Release, RequestState
+from webcron.core.request_state import LaneRequest, Release, RequestState
+from webcron.core.task import UPKEEP_LANE
 from webcron.runner.protocol import Progress, RunnerArgs
 from webcron.store import Lock, Store
 from webcron.store.request_state import read_request_state, update_request_state

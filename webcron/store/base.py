@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 
-from webcron.core.models import HistoryEntry
+from webcron.core.attempts import HistoryEntry
 
 if TYPE_CHECKING:
     from webcron.queue.table import Queue

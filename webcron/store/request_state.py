@@ -9,7 +9,7 @@ import msgspec
 
 from webcron.core import lanes
 from webcron.core.hit_gaps import add_hit
-from webcron.core.models import Launch, Release, RequestState
+from webcron.core.request_state import Launch, Release, RequestState
 from webcron.dispatch.site_address import note_hit
 from webcron.store.base import Store
 

@@ -3,7 +3,7 @@
 Both begin with the attempt's start time, so neither can be taken for a later attempt's.
 """
 
-from webcron.core.models import RunningAttempt
+from webcron.core.attempts import RunningAttempt
 from webcron.store.base import Store, file_name_for
 
 

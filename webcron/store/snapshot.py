@@ -6,7 +6,8 @@ import msgspec
 from msgspec import Struct, to_builtins
 from msgspec.structs import asdict
 
-from webcron.core.models import Alert, Meta, State, TaskState
+from webcron.alerts.models import Alert
+from webcron.core.state import Meta, State, TaskState
 from webcron.store.base import STATE, StoreError, in_order
 
 FORMAT = 3

@@ -16,7 +16,9 @@ import msgspec
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from webcron.core.models import Alert, Meta, QueueSummary, State, TaskState
+from webcron.alerts.models import Alert
+from webcron.core.state import Meta, State, TaskState
+from webcron.queue.models import QueueSummary
 from webcron.store import snapshot
 from webcron.store.base import JOURNAL, STATE, LaneBusy, QueueError, Store, StoreError
 

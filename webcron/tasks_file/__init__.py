@@ -6,7 +6,7 @@ import zlib
 from typing import TYPE_CHECKING
 
 import webcron
-from webcron.core.models import State
+from webcron.core.state import State
 from webcron.store import Store
 from webcron.store.files import AnyPath
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from webcron.core.models import State
+from webcron.core.state import State
 from webcron.tasks_file import TasksFile
 from webcron.tasks_file.writer import TasksFileEditor, to_json
 

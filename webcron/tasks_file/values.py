@@ -5,8 +5,9 @@ from datetime import datetime, time, timedelta, timezone
 from functools import cache
 from zoneinfo import ZoneInfo, available_timezones
 
-from webcron.core.schedules import YEARS, first_instant
+from webcron.core.schedules import YEARS
 from webcron.text import quoted
+from webcron.zones import first_instant
 
 MAX_DURATION = 3660 * 86400
 

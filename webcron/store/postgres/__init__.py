@@ -18,7 +18,8 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from webcron.core.models import MAIN_LANE, HistoryEntry
+from webcron.core.attempts import HistoryEntry
+from webcron.core.task import MAIN_LANE
 from webcron.store.base import (
     HISTORY_LENGTH,
     Lock,

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from webcron.core.models import QUEUE, State
+from webcron.core.attempts import QUEUE
+from webcron.core.state import State
 from webcron.store import Store, snapshot
 from webcron.store.base import JOURNAL, STATE, QueueError
 from webcron.store.upgrade.format_1 import convert_format_1

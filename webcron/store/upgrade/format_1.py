@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Struct, convert
 
-from webcron.core.models import Alert, Meta, State, TaskState
+from webcron.alerts.models import Alert
+from webcron.core.state import Meta, State, TaskState
 from webcron.store.base import in_order
 
 # For each group of a task's fields: the name in format 1, and the name now.

@@ -9,6 +9,7 @@ from werkzeug.middleware.proxy_fix import ProxyFix
 
 import webcron
 from webcron import text
+from webcron.core.slots import format_missed
 from webcron.manage.control import NoSuchTask
 from webcron.settings import Settings
 from webcron.store import StoreError
@@ -27,7 +28,7 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
 }
 _ERROR_CODES = {NoSuchTask: 404, EditRefused: 409, StoreError: 503}
-_FILTERS = (text.format_time, text.format_relative, text.format_duration, text.format_missed)
+_FILTERS = (text.format_time, text.format_relative, text.format_duration, format_missed)
 _TOO_LARGE = (
     f"The limit is {tools.MAX_BACKUP_SIZE // 2**20} MB for a backup, and 1 MB for other files. "
     "Nothing was changed. `webcron restore` takes a backup of any size."

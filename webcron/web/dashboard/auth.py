@@ -12,7 +12,7 @@ from flask.typing import ResponseReturnValue
 from flask_wtf import CSRFProtect
 from flask_wtf.csrf import CSRFError
 
-from webcron.core.models import RequestState
+from webcron.core.request_state import RequestState
 from webcron.dispatch import rate_limit
 from webcron.dispatch.site_address import note_login
 from webcron.settings import MIN_PASSWORD_LENGTH, Settings

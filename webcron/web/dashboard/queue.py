@@ -6,10 +6,10 @@ from flask import Blueprint, abort, flash, g, redirect, render_template, request
 from flask.typing import ResponseReturnValue
 from msgspec.structs import replace
 
-from webcron.core.models import QueuedRun, RunState
 from webcron.manage.status import Status
 from webcron.queue import manage as manage_queue
 from webcron.queue.health import run_name
+from webcron.queue.models import QueuedRun, RunState
 from webcron.queue.table import OPEN_STATES, RunFilter
 from webcron.text import one_line, plural, quoted, shorten
 from webcron.web.dashboard.views import ROWS, page_of

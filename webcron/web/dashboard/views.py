@@ -13,7 +13,9 @@ from flask import Blueprint, flash, g, redirect, render_template, request, url_f
 from flask.typing import ResponseReturnValue
 
 from webcron.core import health
-from webcron.core.models import FAILURES, MANUAL, HistoryEntry, Problem, Task, TaskState
+from webcron.core.attempts import FAILURES, MANUAL, HistoryEntry
+from webcron.core.state import Problem, TaskState
+from webcron.core.task import Task
 from webcron.dispatch.dispatcher import DEFAULT_WAIT
 from webcron.manage import control, manual
 from webcron.manage.status import Status

@@ -1,117 +1,23 @@
-"""The data types. They are also the stored format, so a new field needs a default."""
+"""The state: each task's place in its schedule. It is stored, so a new field needs a default."""
 
 from typing import Any, Literal, Self
 
-import msgspec
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from webcron.core.schedules import Every, Once, Schedule, find_zone, next_slots
+from webcron.alerts.models import Alert, AlertState, QueueAlertState
+from webcron.core.attempts import (
+    Outcome,
+    RunningAttempt,
+)
+from webcron.core.schedules import Every, Schedule, next_slots
+from webcron.core.task import MAIN_LANE, Options, Task
+from webcron.queue.models import (
+    QueueSummary,
+)
+from webcron.zones import find_zone
 
-Outcome = Literal["ok", "failed", "timeout", "interrupted", "skipped", "rescheduled", "stopped"]
 Level = Literal["problem", "warning"]
-FAILURES = ("failed", "timeout", "interrupted")
-RunState = Literal["waiting", "running", "done", "failed", "cancelled"]
-MANUAL, QUEUE, TIMER = "manual", "queue", "timer"  # Three of the sources of an attempt.
-PAGE_SOURCES = ("image", "include", "middleware")
-MAIN_LANE = "main"
-UPKEEP_LANE = ""  # It has no tasks. Its lock lets a sync or an alert go ahead while lanes are busy.
-
-
-class Task(Struct, frozen=True, omit_defaults=True):
-    """A validated task of the tasks file, with durations in seconds."""
-
-    name: str
-    schedule: Schedule = Once(0)  # The default is a placeholder for a task that was never valid.
-    schedule_text: str = ""
-    until: float | None = None  # No later slot runs.
-    description: str = ""
-    timezone: str = "UTC"
-    enabled: bool = True
-    command: str | list[str] | None = None
-    shell: Literal["bash", "sh"] = "bash"
-    expect: list[str] = field(default_factory=list)
-    fail_if: list[str] = field(default_factory=list)
-    url: str | None = None
-    method: str | None = None
-    headers: dict[str, str] = field(default_factory=dict)
-    body: Any = None
-    call: str | None = None
-    args: dict[str, Any] = field(default_factory=dict)
-    reuse_process: bool = False
-    env: dict[str, str] = field(default_factory=dict)
-    cwd: str = "."
-    timeout: float = 15
-    retries: int = 0
-    retry_delay: float = 300
-    retry_backoff: float = 1
-    max_late: float | None = None
-    min_gap: float | None = None
-    lane: str = MAIN_LANE
-    catch_up: int = 1
-    notify_on: Literal["failure", "output", "always", "never"] = "failure"
-
-
-class Options(Struct, frozen=True, omit_defaults=True):
-    """The top level of the tasks file."""
-
-    site: str = ""
-    timezone: str = "UTC"
-    budget: float = 20
-    notify: list[str] = field(default_factory=list)
-    late_after: float | None = None
-    stay_awake: float = 0
-    app: str | None = None
-    variables: list[str] = field(default_factory=list)  # Each ${NAME} that the file uses.
-    shell_variables: list[str] = field(default_factory=list)  # Each $NAME in a command.
-
-
-class RunningAttempt(Struct, frozen=True, omit_defaults=True):
-    """A claim on a slot. It is saved before the task begins."""
-
-    slot: float
-    attempt: int
-    started: float
-    deadline: float
-    source: str
-    # Copy of `schedule_since` at the start. It differs if the schedule was edited during the run.
-    schedule_since: float
-    lane: str = MAIN_LANE
-    missed: int = 0
-
-
-class AttemptResult(Struct, frozen=True, omit_defaults=True):
-    outcome: Outcome
-    message: str = ""
-    output: str = ""
-    seconds: float = 0
-    gave_up: bool = False
-    reschedule_at: float | None = None
-    never_began: bool = False  # webcron or the host failed before any of the task's code ran.
-    value: str | None = None  # What a function returned, as JSON.
-    error_type: str = ""  # The dotted path of the exception that it raised.
-
-
-class HistoryEntry(Struct, frozen=True, omit_defaults=True):
-    task: str  # In the store, the task's id. Everywhere else, its name.
-    slot: float
-    attempt: int
-    started: float
-    seconds: float
-    outcome: Outcome
-    message: str
-    output: str
-    source: str
-    missed: int = 0  # How many earlier slots this attempt stood in for.
-    # These three say which queued run it belongs to.
-    key: str | None = None
-    args: str = ""
-    label: str = ""
-    # The rest of its result, in case its runner dies before it can act on that.
-    gave_up: bool = False
-    reschedule_at: float | None = None
-    value: str | None = None
-    error_type: str = ""
 
 
 class Definition(Struct, frozen=True, omit_defaults=True):
@@ -178,23 +84,6 @@ class LastRun(Struct, frozen=True, omit_defaults=True):
     # For each of the last runs: the slots that it missed, and the task that held it up, if any.
     # Runs before the first that had either are left out.
     recent: list[tuple[int, str]] = field(default_factory=list)
-
-
-class AlertState(Struct, frozen=True, omit_defaults=True):
-    """What a person was last told about one task, or about the site's problems."""
-
-    alerted_at: float | None = None  # Set from an alert until its recovery notice.
-    began_at: float | None = None  # When the trouble last began.
-    quiet_until: float = 0  # While the trouble comes and goes, its recovery notice waits.
-    recovery: tuple[str, str] | None = None  # The title and body of that notice.
-
-
-class QueueAlertState(Struct, frozen=True, omit_defaults=True):
-    """What a person was last told about a task's failed queued runs."""
-
-    failures: int = 0  # `QueueTotals.failures` at the time.
-    sent_at: list[float] = field(default_factory=list)  # Of the last few alerts.
-    awaits_recovery: bool = False
 
 
 class Failure(Struct, frozen=True, omit_defaults=True):
@@ -283,19 +172,6 @@ class Problem(Struct, frozen=True, omit_defaults=True):
         return f"{self.message} (last line: {self.last_line})" if self.last_line else self.message
 
 
-class Alert(Struct, frozen=True, omit_defaults=True):
-    subject: str  # The task's name; empty for problems.
-    title: str
-    body: str
-    created: float
-    try_at: float
-    sending: bool = False  # A process has claimed it, until `try_at`.
-    good_news: bool = False
-    is_report: bool = False  # Of a run, because of "notify_on".
-    sent_to: list[str] = field(default_factory=list)  # The destinations that have it.
-    error: str = ""
-
-
 class Meta(Struct, omit_defaults=True):
     store_id: str = ""  # Random. A restore or a fresh start changes it.
     created: float = 0
@@ -316,87 +192,6 @@ class Meta(Struct, omit_defaults=True):
     host_problems: list[Problem] = field(default_factory=list)  # As the last hit saw them.
     problems_alerted: list[str] = field(default_factory=list)
     problems_alert: AlertState = AlertState()
-
-
-class RunError(Struct, frozen=True):
-    """A failed attempt of a queued run."""
-
-    attempt: int
-    started: float
-    message: str
-    output: str
-    type: str = ""
-
-
-class QueuedRun(Struct, frozen=True):
-    """A row of the queue."""
-
-    id: int
-    key: str
-    task: str  # Its id.
-    args: str  # JSON.
-    slot: float  # The due time that it was queued with.
-    due: float  # Later than `slot` if it waits for a retry.
-    queued_at: float
-    state: RunState = "waiting"
-    attempt: int = 1
-    started: float = 0
-    failed_at: float | None = None  # Stays set while a failed run is retried by hand.
-    message: str = ""  # Of its last failed attempt.
-    priority: int = 0
-    label: str = ""  # What people call it, if its task runs many different functions.
-    waits_for_hit: bool = False  # Being due is not enough: a hit must come after that.
-    token: str = ""  # Random, and new with each claim or replacement.
-    lane: str = MAIN_LANE
-    deadline: float = 0
-    ended: float = 0
-    outcome: str = ""  # Of its last attempt. Empty while that runs.
-    no_retry: bool = False  # It was cancelled while it ran.
-    errors: str = "[]"  # JSON: a list of RunError.
-    value: str | None = None  # JSON.
-
-    @property
-    def running_attempt(self) -> RunningAttempt:
-        return RunningAttempt(
-            self.slot, self.attempt, self.started, self.deadline, QUEUE, 0, self.lane
-        )
-
-    @property
-    def error_list(self) -> list[RunError]:
-        return msgspec.json.decode(self.errors, type=list[RunError])
-
-    @property
-    def last_output(self) -> str:
-        """Of its last failed attempt."""
-        return "".join(error.output for error in self.error_list[-1:])
-
-
-class QueueTotals(Struct, frozen=True):
-    """What stays known of a task's queued runs when their rows are gone."""
-
-    task: str
-    started: float = 0  # This and the next two are of the last attempt that ended.
-    ended: float = 0
-    outcome: Outcome | None = None
-    success: float = 0
-    failures: int = 0  # How often a run has failed for good.
-
-
-class FailedRuns(Struct, frozen=True):
-    count: int  # Zero if all are being retried by hand.
-    newest: list[QueuedRun]  # The last few to fail, newest first.
-
-
-class QueueSummary(Struct, frozen=True):
-    """All that the rules need to know of the queue, by task id."""
-
-    # The earliest waiting run of each priority, with and without `waits_for_hit`.
-    waiting: dict[str, list[QueuedRun]] = field(default_factory=dict)
-    running: dict[str, QueuedRun] = field(default_factory=dict)
-    totals: dict[str, QueueTotals] = field(default_factory=dict)
-    failed: dict[str, FailedRuns] = field(default_factory=dict)
-    size: int = 0  # The runs that are waiting, running or failed.
-    error: str = ""  # Why the queue can't be read.
 
 
 class State(Struct):
@@ -465,51 +260,3 @@ class State(Struct):
     def copy(self) -> "State":
         """A shallow copy is enough, because task states and alerts are immutable."""
         return State(replace(self.meta), dict(self.tasks), list(self.alerts), self.queue)
-
-
-class Launch(Struct, omit_defaults=True):
-    """A runner that was started, and has not yet saved a claim or ended its pass."""
-
-    id: str
-    at: float
-    error: str = ""
-
-
-class Release(Struct, frozen=True, omit_defaults=True):
-    """The tasks file that a runner was started for."""
-
-    path: str  # With its links resolved.
-    digest: str
-    in_shell: bool = False  # The runner has a shell's or script's environment, not the server's.
-
-
-class LaneRequest(Struct, frozen=True, omit_defaults=True):
-    """What the holder of a lane's lock is asked to do. See `core/wake.py`."""
-
-    release: Release  # The one that is to work on the lane.
-    wanted_at: float = 0
-    source: str = ""
-    has_successor: bool = False  # A runner of that release is waiting for the lock.
-    is_deferred: bool = False  # It has no holder, because the host allows too few processes.
-
-
-class RequestState(Struct, omit_defaults=True):
-    """What hits and logins record. No promise depends on it, so it may be lost."""
-
-    last_hit: float | None = None
-    gaps: dict[int, list[float]] = field(default_factory=dict)  # The two longest of each day.
-    resumed_at: float = 0  # The last hit that ended an unusually long gap.
-    address: str = ""  # The dashboard's, for links in alerts.
-    host: str = ""  # At which hits arrive. Never a loopback name.
-    document_root: str = ""
-    proxy_seen: float = 0
-    launches: dict[str, Launch] = field(default_factory=dict)  # By lane.
-    lanes: dict[str, LaneRequest] = field(default_factory=dict)
-    release: Release | None = None  # Of the last hit.
-    release_since: float = 0
-    former_paths: list[str] = field(default_factory=list)  # Of the releases before it.
-    sleeper: tuple[Release, float] | None = None  # A runner waits out a "min_gap" until then.
-    secret: str = ""  # The random key for hashing addresses.
-    visitors: dict[str, float] = field(default_factory=dict)  # When each last waited for a task.
-    logins: list[tuple[str, float]] = field(default_factory=list)  # Wrong passwords.
-    sessions: dict[str, float] = field(default_factory=dict)  # When each login was last used.

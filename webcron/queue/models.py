@@ -1,0 +1,92 @@
+"""A queued run, and the summary of the queue that the rules see."""
+
+from typing import Literal
+
+import msgspec
+from msgspec import Struct, field
+
+from webcron.core.attempts import QUEUE, Outcome, RunningAttempt
+from webcron.core.task import MAIN_LANE
+
+RunState = Literal["waiting", "running", "done", "failed", "cancelled"]
+
+
+class RunError(Struct, frozen=True):
+    """A failed attempt of a queued run."""
+
+    attempt: int
+    started: float
+    message: str
+    output: str
+    type: str = ""
+
+
+class QueuedRun(Struct, frozen=True):
+    """A row of the queue."""
+
+    id: int
+    key: str
+    task: str  # Its id.
+    args: str  # JSON.
+    slot: float  # The due time that it was queued with.
+    due: float  # Later than `slot` if it waits for a retry.
+    queued_at: float
+    state: RunState = "waiting"
+    attempt: int = 1
+    started: float = 0
+    failed_at: float | None = None  # Stays set while a failed run is retried by hand.
+    message: str = ""  # Of its last failed attempt.
+    priority: int = 0
+    label: str = ""  # What people call it, if its task runs many different functions.
+    waits_for_hit: bool = False  # Being due is not enough: a hit must come after that.
+    token: str = ""  # Random, and new with each claim or replacement.
+    lane: str = MAIN_LANE
+    deadline: float = 0
+    ended: float = 0
+    outcome: str = ""  # Of its last attempt. Empty while that runs.
+    no_retry: bool = False  # It was cancelled while it ran.
+    errors: str = "[]"  # JSON: a list of RunError.
+    value: str | None = None  # JSON.
+
+    @property
+    def running_attempt(self) -> RunningAttempt:
+        return RunningAttempt(
+            self.slot, self.attempt, self.started, self.deadline, QUEUE, 0, self.lane
+        )
+
+    @property
+    def error_list(self) -> list[RunError]:
+        return msgspec.json.decode(self.errors, type=list[RunError])
+
+    @property
+    def last_output(self) -> str:
+        """Of its last failed attempt."""
+        return "".join(error.output for error in self.error_list[-1:])
+
+
+class QueueTotals(Struct, frozen=True):
+    """What stays known of a task's queued runs when their rows are gone."""
+
+    task: str
+    started: float = 0  # This and the next two are of the last attempt that ended.
+    ended: float = 0
+    outcome: Outcome | None = None
+    success: float = 0
+    failures: int = 0  # How often a run has failed for good.
+
+
+class FailedRuns(Struct, frozen=True):
+    count: int  # Zero if all are being retried by hand.
+    newest: list[QueuedRun]  # The last few to fail, newest first.
+
+
+class QueueSummary(Struct, frozen=True):
+    """All that the rules need to know of the queue, by task id."""
+
+    # The earliest waiting run of each priority, with and without `waits_for_hit`.
+    waiting: dict[str, list[QueuedRun]] = field(default_factory=dict)
+    running: dict[str, QueuedRun] = field(default_factory=dict)
+    totals: dict[str, QueueTotals] = field(default_factory=dict)
+    failed: dict[str, FailedRuns] = field(default_factory=dict)
+    size: int = 0  # The runs that are waiting, running or failed.
+    error: str = ""  # Why the queue can't be read.
