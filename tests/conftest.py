@@ -7,9 +7,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 from playwright.sync_api import sync_playwright
 
-from tests.clients import DashboardClient, Owner
-from tests.harness import DATA, Site, program
-from tests.servers import Handler, Postgres
+from tests.support.clients import DashboardClient, Owner
+from tests.support.harness import DATA, Site, program
+from tests.support.servers import Handler, Postgres
 
 settings.register_profile(
     "quick",

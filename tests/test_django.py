@@ -11,8 +11,8 @@ from pathlib import Path
 import django
 import pytest
 
-from tests.harness import snippet, wait_until
-from tests.test_alerts import bodies, hook
+from tests.support.harness import snippet, wait_until
+from tests.support.webhooks import bodies, hook
 
 TASKS = """
     import asyncio, time

@@ -18,9 +18,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.harness import TOKEN, Site, free_port, program, send, task, wait_until
+from tests.docs.test_web_servers import SYSTEM_PYTHON, upload
+from tests.support.harness import TOKEN, Site, free_port, program, send, task, wait_until
 from tests.test_pasted import parsed
-from tests.test_servers import SYSTEM_PYTHON, upload
 from webcron.attempt import command, diagnosis
 from webcron.attempt.matching import OutputCheck
 from webcron.core.attempts import HistoryEntry

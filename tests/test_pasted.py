@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.harness import REPO, task
+from tests.support.harness import REPO, task
 from webcron import importers
 from webcron.tasks_file.parse import parse_file
 

@@ -16,8 +16,8 @@ import pytest
 import requests
 
 import webcron
-from tests.harness import TOKEN, children_of, process_table, program, send, task, wait_until
-from tests.servers import Postgres
+from tests.support.harness import TOKEN, children_of, process_table, program, send, task, wait_until
+from tests.support.servers import Postgres
 from webcron.backup.file import read_backup
 from webcron.backup.site import Restore, back_up_site
 from webcron.manage import control

@@ -10,8 +10,8 @@ from functools import partial
 import pytest
 
 import webcron
-from tests.harness import snippet, task, wait_until
-from tests.test_queue import job
+from tests.support.harness import snippet, task, wait_until
+from tests.support.queues import job
 
 APP = """
     import flask, webcron

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from tests.bench import asgi, backlog, cold, costs, doubles, previous, punctuality, queue
-from tests.harness import Site
+from tests.support.harness import Site
 
 PARTS = [
     costs.idle_cpu,

@@ -3,7 +3,7 @@
 import sys
 
 from tests.bench.tools import cpu_for_requests, ratio, waiting_tasks
-from tests.harness import free_port
+from tests.support.harness import free_port
 
 APPS = """
     import os, fastapi, webcron

@@ -7,8 +7,8 @@ import time
 from functools import partial
 
 from tests.bench.tools import alternate, ratio
-from tests.harness import wait_until
-from tests.servers import Postgres
+from tests.support.harness import wait_until
+from tests.support.servers import Postgres
 
 RUNS = 300
 SETTINGS = """

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 from tests.bench.tools import alternate, ratio, waiting_tasks
-from tests.harness import REPO, TOKEN
+from tests.support.harness import REPO, TOKEN
 
 
 def cgi_hit(new_site):

@@ -23,8 +23,8 @@ from tests.bench.tools import (
     wordpress,
     wrk,
 )
-from tests.harness import TOKEN, children_of, task, wait_until
-from tests.servers import Postgres
+from tests.support.harness import TOKEN, children_of, task, wait_until
+from tests.support.servers import Postgres
 from webcron.core.attempts import HistoryEntry
 
 APPS = """

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import requests
 
 from tests.bench.tools import wordpress
-from tests.harness import TOKEN, task, wait_until
+from tests.support.harness import TOKEN, task, wait_until
 
 BURSTS = 20
 APSCHEDULER = """

@@ -10,7 +10,7 @@ from statistics import median
 
 from tests.bench.costs import TICK, get
 from tests.bench.tools import alternate, cpu_for_requests, ratio, timed, waiting_tasks
-from tests.harness import DATA, children_of, task, wait_until
+from tests.support.harness import DATA, children_of, task, wait_until
 
 COUNT = 30
 

@@ -9,7 +9,7 @@ import requests
 
 from tests.bench.costs import TICK, serve
 from tests.bench.tools import alternate, kilobytes, ratio, waiting_tasks, wordpress, wrk
-from tests.harness import task, wait_until
+from tests.support.harness import task, wait_until
 
 PERIOD, PINGS, LONG = 2, 10, 6  # One minute, five minutes and three minutes, thirty times as fast.
 SLOTS = 5 * PINGS

@@ -8,8 +8,8 @@ from huey import SqliteHuey
 import webcron
 from tests.bench.costs import JOBS, TICK, one_run, serve
 from tests.bench.tools import alternate, ratio, timed, wordpress, wrk
-from tests.harness import task
-from tests.servers import Postgres
+from tests.support.harness import task
+from tests.support.servers import Postgres
 from webcron.queue.models import QueuedRun
 
 CALLS = 100

@@ -11,7 +11,7 @@ from http.client import HTTPConnection
 from pathlib import Path
 from statistics import median
 
-from tests.harness import free_port, task
+from tests.support.harness import free_port, task
 
 
 def alternate(rounds, **measures):

@@ -1,0 +1,257 @@
+"""Whatever a task does, it gets the right outcome and the next one runs."""
+
+import os
+import signal
+import subprocess
+import sys
+from datetime import datetime
+
+import pytest
+
+from tests.support.harness import (
+    PASSWORD,
+    TOKEN,
+    alive,
+    free_port,
+    process_table,
+    send,
+    task,
+    wait_until,
+)
+from webcron.attempt.process_group import ProcessGroup
+
+JOBS = """
+    import ctypes, multiprocessing, os, re, resource, signal, sys, threading, time
+
+    def hard_exit(code): os._exit(code)
+    def soft_exit(code): sys.exit(code)
+    def raises(): raise KeyError("no such order")
+    def spin(): re.match("(a+)+$", "a" * 99 + "b")
+    def read(): assert sys.stdin.read() == ""
+    def generator(): yield
+    def grouped(): raise BaseExceptionGroup("", [__import__("webcron").Reschedule(after=60)])
+    def thread(): threading.Thread(target=time.sleep, args=(99,)).start()
+    def pool(): __import__('concurrent.futures').futures.ThreadPoolExecutor().submit(time.sleep, 9)
+    def process(): multiprocessing.Process(target=time.sleep, args=(99,)).start()
+    def segfault():
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        ctypes.string_at(0)
+    def stubborn():
+        signal.signal(signal.SIGTERM, lambda *_: print("not yet"))
+        time.sleep(99)
+    def unclosed():
+        global file
+        file = open("ran", "a")
+        file.write("unclosed\\n")
+"""
+
+
+@pytest.mark.parametrize(
+    ("keys", "outcome", "text"),
+    [
+        ({"call": "jobs:hard_exit", "args": {"code": 3}}, "failed", "exit status 3"),
+        ({"call": "jobs:hard_exit", "args": {"code": 0}}, "failed", "before returning"),
+        ({"call": "jobs:soft_exit", "args": {"code": 0}}, "ok", ""),
+        ({"call": "jobs:soft_exit", "args": {"code": "no stock"}}, "failed", "no stock"),
+        ({"call": "jobs.py:raises"}, "failed", "KeyError: 'no such order'"),
+        ({"call": "jobs:segfault"}, "failed", "signal 11"),
+        ({"call": "jobs:spin", "timeout": 1}, "timeout", "of 1 second"),
+        ({"call": "jobs:stubborn", "timeout": 1}, "timeout", "not yet"),
+        ({"call": "jobs:read"}, "ok", ""),
+        ({"call": "jobs:thread"}, "ok", "left threads running"),
+        ({"call": "jobs:pool"}, "ok", "left threads running"),
+        ({"call": "jobs:process"}, "ok", ""),
+        ({"call": "jobs:grouped"}, "rescheduled", ""),
+        ({"call": "jobs:generator"}, "failed", "generator"),
+        ({"call": "jobs:absent"}, "failed", "absent"),
+        ({"call": "absent:job"}, "failed", "No module named 'absent'"),
+        ({"command": "trap '' TERM; sleep 99", "timeout": 1}, "timeout", ""),
+        ({"command": "trap 'exit 0' TERM; sleep 99", "timeout": 1}, "timeout", ""),
+        ({"command": "kill -STOP $$", "timeout": 1}, "timeout", ""),
+        ({"command": "(trap '' TERM; sleep 99) & sleep 99 &"}, "ok", "which were ended: "),
+        (
+            {"command": "python -c 'print(1234); import time; time.sleep(99)'", "timeout": 2},
+            "timeout",
+            "1234",
+        ),
+        (
+            {"command": "seq 100000"},
+            "ok",
+            "[The output was cut: this is the end of 588,895 bytes.]",
+        ),
+        ({"command": "exec >&- 2>&-; exit 4"}, "failed", "exit status 4"),
+        ({"command": "cat; kill 0"}, "failed", "signal 15"),
+        ({"command": "head -c 300000000 /dev/zero; echo end", "timeout": 60}, "ok", "\0end\n"),
+        ({"command": r"printf 'caf\351 \377'"}, "ok", "caf\ufffd \ufffd"),
+        ({"command": ["echo", "$HOME;", 5]}, "ok", "$HOME; 5"),
+        ({"command": ["no-such-program"]}, "failed", "no-such-program can't be run"),
+        ({"command": "true", "cwd": "nowhere"}, "failed", "nowhere, can't be entered"),
+        ({"command": "true", "env": {"A": "${UNSET}"}}, "failed", "${UNSET} is not set"),
+    ],
+)
+def test_contained(site, keys, outcome, text):
+    site.write("jobs.py", JOBS)
+    site.tasks(task("first", **keys), task("next"), budget=90)
+    assert site.outcomes() == [("first", outcome), ("next", "ok")]
+    [entry] = site.history("first")
+    assert text in entry.message + entry.output and len(entry.output.encode()) <= 8192
+    site.wait_for_runners()
+
+
+def test_a_child_gets_its_two_seconds_although_the_shell_dies_at_once(site):
+    child = "trap 'sleep 0.5; echo tidied; exit' TERM; while :; do sleep 0.1; done"
+    assert "tidied" in site.run_one(command=f'sh -c "{child}" & wait', timeout=1).output
+
+
+def test_a_file_left_open_is_written(site):
+    site.write("jobs.py", JOBS)
+    site.run_one(call="jobs:unclosed")
+    assert site.lines() == ["unclosed"]
+
+
+def test_a_daemon_lives_on_and_blocks_nothing(site):
+    start = "import subprocess as s; print(s.Popen(['sleep', '99'], start_new_session=True).pid)"
+    daemon = int(site.run_one(command=["python", "-c", start]).output)
+    site.make_due("one")
+    assert site.outcomes() == [("one", "ok")] and alive(daemon)
+    send(signal.SIGKILL, daemon)
+
+
+def test_what_a_task_is_given(site):
+    site.set(FROM_FILE="file", WEBCRON_STORE=".webcron")
+    keys = {"once": "2020-01-01", "timezone": "Europe/Madrid", "env": {"OWN": "${FROM_FILE}!"}}
+    site.run_one(command=f"env > {site.folder}/env", cwd="~", **keys)
+    given = dict(line.partition("=")[::2] for line in site.lines("env"))
+    assert (given["WEBCRON_TASK"], given["WEBCRON_ATTEMPT"]) == ("one", "1")
+    assert given["WEBCRON_SLOT"] == "2020-01-01T00:00:00+01:00"
+    deadline = datetime.fromisoformat(given["WEBCRON_DEADLINE"]).timestamp()
+    assert deadline == pytest.approx(site.history()[0].started + 15, abs=0.01)
+    assert (given["FROM_FILE"], given["OWN"], given["PWD"]) == ("file", "file!", os.environ["HOME"])
+    assert given["PATH"].startswith(os.path.dirname(sys.executable))
+    assert not given.keys() & {"WEBCRON_TOKEN", "WEBCRON_PASSWORD", "WEBCRON_STORE"}
+    assert "FROM_FILE" not in os.environ
+
+
+def test_secrets_are_stored_nowhere(site, web):
+    site.set(KEY="s3cret value/+1", PIN="4x7")
+    cut_in_two = 'printf %s "$K"; head -c 8185 /dev/zero'
+    site.tasks(
+        task("echoed", url=web.url + "/?code=500&key=${KEY}"),
+        task("refused", url=f"http://127.0.0.1:{free_port()}/?key=${{KEY}}&pin=${{PIN}}"),
+        task("leaks", command="cat .env | grep -v PIN"),
+        task("cut", command=cut_in_two, env={"K": "${KEY}"}),
+        task("raises", call="builtins:exit", args={"code": "${KEY}"}),
+    )
+    assert len(site.outcomes()) == 5 and "s3cret" in web.requests[0].path
+    stored = "".join(p.read_text() for p in (site.folder / ".webcron").rglob("*") if p.is_file())
+    assert "key=***" in stored and "Connection refused" in stored
+    assert not any(text in stored for text in ("s3cret", "lue/+1", "4x7", TOKEN, PASSWORD))
+
+
+@pytest.mark.parametrize(
+    ("path", "outcome", "message"),
+    [
+        ("/?code=204", "ok", ""),
+        ("/?code=404", "failed", "HTTP 404 Not Found"),
+        ("/?code=304", "failed", "HTTP 304 Not Modified"),
+        ("/?hops=5", "ok", "it followed a redirect to /"),
+        ("/?hops=6", "failed", "more than 5 redirects"),
+        ("/trickle?to=/", "ok", "it followed a redirect to /"),
+        ("/trickle", "timeout", 'stopped at its "timeout" of 3 seconds'),
+    ],
+)
+def test_urls(site, web, path, outcome, message):
+    site.tasks(
+        task("url", url=web.url + path, timeout=3 if outcome == "timeout" else 15), task("next")
+    )
+    assert site.outcomes() == [("url", outcome), ("next", "ok")]
+    assert site.history("url")[0].message.replace(web.url, "").partition(". ")[0] == message
+
+
+def test_methods_bodies_and_headers(site, web):
+    elsewhere = web.url.replace("127.0.0.1", "localhost")
+    site.tasks(
+        task("text", url=web.url, body="é"),
+        task("json", url=web.url, body={"a": 1}, method="put"),
+        task("same", url=web.url + "/?hops=1", headers={"X-Key": "k"}),
+        task("other", url=f"{web.url}/?to={elsewhere}", headers={"X-Key": "k"}),
+    )
+    site.outcomes()
+    sent = [(r.method, r.body) for r in web.requests[:3]]
+    assert sent == [("POST", "é".encode()), ("PUT", b'{"a": 1}'), ("GET", b"")]
+    assert [r.headers["X-Key"] for r in web.requests[2:]] == ["k", "k", "k", None]
+
+
+def test_a_name_or_message_cannot_forge_a_log_line(site):
+    site.run_one(call="builtins:exit", args={"code": "a\n[2027] forged: \x1b[31mok \x1b]0;"})
+    [line] = site.lines(".webcron/webcron.log")
+    assert line.endswith(r"a\n[2027] forged: ok \x1b]0;")
+    assert "\x1b" not in site.cli("history", "one").stdout
+
+
+def test_a_project_file_cannot_shadow_what_a_url_task_imports(site, web):
+    site.write("email.py", "raise SystemExit")
+    assert site.run_one(url=web.url).outcome == "ok"
+
+
+def test_a_zombie_that_nobody_reaps_does_not_count_as_running():
+    process_table()
+    with subprocess.Popen(["sleep", "99"], start_new_session=True) as child:
+        group = ProcessGroup(child.pid, 0, output=-1)
+        group.exit_code = 0  # As if a leader had ended and left this process behind.
+        assert not group.ended()
+        os.kill(child.pid, signal.SIGKILL)
+        wait_until(lambda: not alive(child.pid))
+        assert group.send_signal(0) and group.ended()
+
+
+@pytest.mark.parametrize(
+    ("path", "keys", "outcome", "message"),
+    [
+        (
+            "/folder",
+            {"body": "a=1"},
+            "failed",
+            "/folder/ dropped the body of the POST: use that as",
+        ),
+        ("/folder?full=1", {}, "ok", "dropped the query"),
+        ("/folder", {"method": "POST"}, "failed", "dropped the method POST"),
+        ("/form?to=/done", {"body": "a=1"}, "ok", "/done dropped the body of the POST"),
+        ("/?to=http://localhost:PORT/x", {"headers": {"X-Key": "k"}}, "ok", "the header X-Key"),
+        ("/folder", {"headers": {"Cookie": "a=1"}}, "ok", ""),
+    ],
+)
+def test_a_redirect_that_drops_something_is_never_a_plain_ok(
+    site, web, path, keys, outcome, message
+):
+    entry = site.run_one(url=web.url + path.replace("PORT", str(web.server_port)), **keys)
+    assert (
+        entry.outcome == outcome
+        and message in entry.message
+        and bool(message) == bool(entry.message)
+    )
+    assert message or web.requests[-1].headers["Cookie"] == "a=1"
+
+
+def test_a_text_body_gets_the_type_that_fits(site, web):
+    bodies = ["full=1&b=2", '{"a": 1}', "<?xml ?><a/>", "Hello, a = b"]
+    own = task("own", url=web.url, body="a=1", headers={"content-type": "text/csv"})
+    site.tasks(*(task(body, url=web.url, body=body) for body in bodies), own)
+    site.tick()
+    types = [request.headers["Content-Type"].partition(";")[0] for request in web.requests]
+    assert " ".join(types).replace("application/", "") == (
+        "x-www-form-urlencoded json xml text/plain text/csv"
+    )
+
+
+def test_a_task_that_asks_its_own_busy_site_gets_a_hint(site):
+    site.set(WEBCRON_BACKGROUND="off")
+    server = site.gunicorn("--threads=1")
+    site.tasks(task("self", url=f"{server.url}/login", timeout=1))
+    assert server.tick().json()["runs"][0]["outcome"] == "timeout"
+    assert "same site" in site.history()[0].message
+
+
+def test_a_tilde_in_cwd_is_the_tasks_own_home(site):
+    home = site.write("home/file", "").parent
+    assert site.run_one(command="ls", cwd="~", env={"HOME": str(home)}).output == "file\n"

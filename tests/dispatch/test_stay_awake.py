@@ -1,0 +1,92 @@
+"""stay_awake."""
+
+import json
+import signal
+import time
+
+from tests.support.harness import alive, send, task, wait_until
+from webcron.dispatch.dispatcher import Dispatcher
+
+
+def test_tasks_run_between_hits_until_the_span_is_over(any_site):
+    site = any_site
+    site.tasks(task("job", every="2s"), stay_awake=7)
+    hit_at = time.time()
+    site.tick()
+    last_hit = site.status().requests.last_hit
+    site.wait_for_runners()
+    first, *later = reversed(site.history())
+    assert len(later) >= 2 and {entry.source for entry in later} == {"timer"}
+    assert all(entry.started >= entry.slot and entry.slot < hit_at + 8 for entry in later)
+    assert first.source == "cli" and site.status().requests.last_hit == last_hit
+
+
+def test_there_is_one_timer_and_the_next_hit_replaces_a_killed_one(any_site):
+    site = any_site
+    site.tasks(task("job", every="10m"), stay_awake="1h")
+    worker = Dispatcher(site.settings)
+    worker.hit("tick", 25)
+    for _ in range(3):
+        assert site.tick().status == worker.hit("tick", 25).status == "idle"
+    wait_until(lambda: len(site.processes()) == 1)
+    [timer] = site.timers()
+    send(signal.SIGKILL, timer)
+    wait_until(lambda: not alive(timer) and worker.hit("tick", 0) and site.timers())
+
+
+def test_no_timer_sleeps_when_nothing_is_due_in_the_span_or_background_is_off(site):
+    site.tasks(task("job"), stay_awake="6m")
+    site.tick()
+    site.wait_for_runners()
+    site.set(WEBCRON_BACKGROUND="off")
+    site.tasks(task("job", every="1m"), stay_awake="6m")
+    site.cli("tick")
+    site.wait_for_runners()
+    assert '"stay_awake" does nothing' in site.cli("check").stdout
+
+
+def test_it_notices_edits_retries_pauses_and_the_env_file(any_site):
+    site, sleeper = any_site, task("sleeper", every="10m", command="true")
+    site.set(WORD="old")
+    site.tasks(sleeper, stay_awake="1h")
+    site.tick()
+    wait_until(lambda: len(site.processes()) == 1)
+    site.set(WORD="new")
+    retried = task(
+        "retried", command="echo $WORD >> ran; false", retries=1, retry_delay=1, every="1d"
+    )
+    site.tasks(sleeper, retried, stay_awake="1h")
+    wait_until(lambda: site.lines() == ["new", "new"])
+    site.cli("pause", "sleeper")
+    site.wait_for_runners()
+    site.cli("resume", "sleeper")
+    wait_until(site.timers)
+    site.tasks(sleeper)
+    site.wait_for_runners()
+
+
+def test_what_a_pass_left_pending_needs_no_further_hit(site):
+    site.tasks(*(task(name) for name in "abcd"), budget=0.001, stay_awake=20)
+    assert site.tick().pending == 3
+    wait_until(lambda: site.lines() == [*"abcd"], 20)
+    site.wait_for_runners()
+
+
+def test_it_outlasts_a_tasks_file_that_is_missing_for_a_moment(site):
+    site.tasks(task("job", every="10m"), stay_awake="1h")
+    site.tick()
+    wait_until(lambda: len(site.processes()) == 1)
+    site.path.unlink()
+    wait_until(lambda: json.loads(site.state_file.read_text())["meta"]["1"].get("file_missing"))
+    site.tasks(task("new"), stay_awake="1h")
+    wait_until(lambda: "new" in site.lines())
+
+
+def test_a_hit_from_a_new_release_replaces_the_timer(site, monkeypatch):
+    site.tasks(task("job", every="10m"), stay_awake="1h")
+    site.tick()
+    wait_until(lambda: len(site.processes()) == 1)
+    [old] = site.timers()
+    monkeypatch.setattr("webcron.__version__", "0.0.1")
+    site.tick()
+    wait_until(lambda: not alive(old) and len(site.timers()) == 1)

@@ -1,0 +1,169 @@
+"""Who starts a runner, and when a runner stands down."""
+
+import os
+import shutil
+from itertools import pairwise
+
+import pytest
+
+import webcron
+from tests.support.harness import Site, blocking_task, task, wait_until
+from tests.support.queues import enqueue, job, queued
+from tests.support.webhooks import hook
+from webcron.dispatch.dispatcher import Dispatcher
+from webcron.settings import Settings
+from webcron.store.state import StateStore
+
+
+def test_enqueue_alone_starts_no_scheduled_task(any_site):
+    site = any_site
+    site.tasks(job(), task("scheduled"), task("elsewhere", lane="b"))
+    site.cli("enqueue", "job")
+    wait_until(site.lines)
+    site.wait_for_runners()
+    assert site.lines() == ["job {}"]
+
+
+def test_a_hit_during_a_shells_queued_run_runs_its_tasks_in_the_servers_environment(site):
+    site.tasks(blocking_task("long", on_demand=True), task("scheduled", command="echo $KEY > ran"))
+    server = site.gunicorn(env=os.environ | {"KEY": "the server's"})
+    site.cli("enqueue", "long")
+    site.task_pid()
+    assert server.tick().json()["status"] == "busy"
+    site.write("go", "")
+    assert wait_until(site.lines) == ["the server's"]
+
+
+def test_a_one_off_container_only_saves_the_run(site):
+    site.tasks(job())
+    site.cli("enqueue", "job", "--key", "k", env=os.environ | {"DYNO": "run.4821"})
+    assert not site.processes() and queued(site) == [("k", "waiting")]
+
+
+def test_runs_that_ask_for_the_next_hit_wait_for_one(site):
+    site.write(
+        "jobs.py",
+        "import time, webcron\ndef job(number): time.sleep(0.2); raise webcron.Reschedule()",
+    )
+    site.tasks(*(job(name, call="jobs:job", lane=name) for name in "ab"), budget=0.3)
+    for name in "ab":
+        enqueue(site, name, 3)
+    for hits in (1, 2):
+        site.wait_for_runners()
+        assert len(site.history()) == 6 * hits
+        site.tick()
+
+
+def test_what_the_first_pass_of_a_new_store_left_pending_waits(any_site):
+    any_site.tasks(*(task(name) for name in "abc"), budget=0.001)
+    assert any_site.json("tick")["pending"] == 2
+    any_site.wait_for_runners()
+    assert any_site.lines() == ["a"]
+
+
+def test_a_short_gap_is_waited_out_with_the_lane_free(any_site):
+    site = any_site
+    site.tasks(job(min_gap=1), task("scheduled"))
+    enqueue(site, "job", 5)
+    wait_until(lambda: site.tick(25) and "scheduled" in site.lines())
+    wait_until(lambda: len(site.lines()) == 6)
+    site.wait_for_runners()
+    starts = [entry.started for entry in site.history("job")]
+    assert site.lines()[-1] != "scheduled" and all(a - b >= 0.999 for a, b in pairwise(starts))
+
+
+@pytest.mark.parametrize("change", ["delete", "keep", "link"])
+def test_after_a_deploy_the_backlog_goes_on_from_the_new_release(any_site, tmp_path, change):
+    store, log = any_site.settings.store, tmp_path / "ran"
+    command = f"cat name >> {log}; until [ -e {tmp_path}/go ]; do sleep 0.05; done"
+    with Site(tmp_path / "r1") as old, Site(tmp_path / "r2") as new:
+        for site in (old, new):
+            site.set(WEBCRON_STORE=store)
+            site.write("name", f"{site.folder.name}\n")
+            site.tasks(job(command=command, timeout=60))
+        (current := tmp_path / "current").symlink_to(old.folder)
+        paths = [current / "tasks.json"] * 2 if change == "link" else [old.path, new.path]
+        for _ in range(10):
+            webcron.enqueue("job", tasks=paths[0])
+        wait_until(lambda: log.exists() and log.read_text())
+        current.unlink()
+        current.symlink_to(new.folder)
+        if change == "delete":
+            shutil.rmtree(old.folder)
+        assert Dispatcher(Settings(paths[1])).hit("tick", 25).status == "busy"
+        (tmp_path / "go").touch()
+        wait_until(lambda: not queued(new))
+        old.wait_for_runners()
+        assert log.read_text().split() == ["r1"] + ["r2"] * 9
+
+
+def test_a_runner_stands_down_when_the_link_moves_before_any_hit(site, tmp_path):
+    site.set(WEBCRON_STORE=tmp_path / "store")
+    site.tasks(blocking_task("job", on_demand=True))
+    (current := tmp_path / "current").symlink_to(site.folder)
+    for _ in range(2):
+        webcron.enqueue("job", tasks=current / "tasks.json")
+    site.task_pid()
+    current.unlink()
+    current.symlink_to(tmp_path)
+    site.write("go", "")
+    site.wait_for_runners()
+    assert len(site.lines("pid")) == 1 and [state for _, state in queued(site)] == ["waiting"]
+
+
+def test_an_old_releases_runners_and_timer_never_apply_its_file_again(any_site, tmp_path):
+    old = any_site
+    old.tasks(task("deleted", every="1s"), job(command="sleep 0.1"), budget=0.2, stay_awake="1h")
+    old.tick(wait=25)
+    enqueue(old, "job", 20)
+    with Site(tmp_path / "r2") as new:
+        new.set(WEBCRON_STORE=old.settings.store)
+        new.tasks(job(command="true"))
+        wait_until(lambda: new.tick(25) and not queued(new))
+        old.wait_for_runners()
+        with new.store() as store:
+            assert StateStore(store).state.tasks["deleted"].is_removed
+
+
+def test_a_script_that_keeps_queueing_does_not_take_the_lane_from_a_hit(site):
+    site.tasks(job(command="sleep 0.1"), task("scheduled"))
+    server = site.gunicorn()
+    enqueue(site, "job", 5)
+    server.tick(wait=0)
+    wait_until(lambda: webcron.enqueue("job", key="k", tasks=site.path) and site.lines())
+
+
+def test_an_edit_and_an_enqueue_leave_a_hits_pass_its_work(site):
+    site.tasks(blocking_task("long"), task("next"), budget=60)
+    site.tick(wait=0)
+    site.task_pid()
+    site.tasks(blocking_task("long"), task("next"), job(), budget=60)
+    webcron.enqueue("job", tasks=site.path)
+    site.write("go", "")
+    wait_until(lambda: sorted(site.lines()) == ["job {}", "next"])
+
+
+def test_an_enqueue_from_the_old_release_does_not_undo_a_deploy(site, tmp_path):
+    site.tasks(job())
+    site.tick()
+    with Site(tmp_path / "r2") as new:
+        new.set(WEBCRON_STORE=site.settings.store)
+        new.tasks(job(), job("added"))
+        new.tick()
+        site.cli("enqueue", "job")
+        assert not site.processes() and new.outcomes() == [("job", "ok")] and not site.lines()
+
+
+@pytest.mark.parametrize("meanwhile", ["a slow alert", "an edit"])
+def test_a_gap_is_waited_out_whatever_happens_meanwhile(site, web, meanwhile):
+    is_slow = meanwhile == "a slow alert"
+    spaced = job(min_gap=2, command=f"echo >> ran; test $(wc -l < ran) -gt {int(is_slow)}")
+    site.set(WEBCRON_BACKGROUND="off")
+    site.tasks(spaced, notify=hook(web, "/slow"))
+    enqueue(site, "job", 2)
+    site.set(WEBCRON_BACKGROUND="on")
+    site.tick(25)
+    if not is_slow:
+        site.tasks(spaced)
+        site.tick(25)
+    wait_until(lambda: len(site.lines()) == 2)

@@ -1,0 +1,246 @@
+"""The snippets of the manual on real web servers."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from importlib.metadata import distribution
+from pathlib import Path
+
+import pytest
+
+from tests.support.harness import (
+    REPO,
+    TOKEN,
+    Site,
+    blocking_task,
+    free_port,
+    program,
+    snippet,
+    task,
+    wait_until,
+)
+from tests.support.servers import unprivileged
+
+MODULES = Path("/usr/lib/apache2/modules")
+SYSTEM_PYTHON = "/usr/bin/python3"
+OLDER_SCRIPT = """#!/usr/bin/python3
+import sys
+from wsgiref.handlers import CGIHandler
+
+sys.path.insert(0, "{folder}/lib")
+from webcron import create_app
+
+CGIHandler().run(create_app(tasks="{folder}/tasks.json"))
+"""
+# The second one also shows that a process which the command starts can import the same.
+OWN_COMMANDS = (
+    task("python", command=["python", "-c", "import flask, sys; print(sys.version_info[:2])"]),
+    task(
+        "python3",
+        command="python3 -c 'import os, sys; os.execl(sys.executable, *sys.argv[1:])' "
+        "/usr/bin/python3 -c 'import webcron.api'",
+    ),
+    task("webcron", command="webcron --version"),
+)
+
+
+@pytest.fixture
+def home():
+    """A hosting account. It is outside pytest's folder, which only its owner may enter."""
+    with tempfile.TemporaryDirectory() as folder, Site(Path(folder, "webcron")) as site:
+        Path(folder, "public_html").mkdir()
+        site.port = free_port()
+        site.tasks(blocking_task("job"))
+        yield site
+
+
+def recipe(site, label, port=8000):
+    fence = re.compile(rf"^```\w+ {re.escape(label)}$", re.M)
+    # These two come first, because another page may use the same label for its own example.
+    pages = ["shared-hosting.md", "deployment.md", *(p.name for p in REPO.glob("docs/*.md"))]
+    page = next(name for name in pages if fence.search((REPO / "docs" / name).read_text()))
+    text = snippet(page, label).replace("/home/you", str(site.folder.parent))
+    return text.replace(":8000", f":{port}").replace("PAGE_KEY", site.settings.page_key)
+
+
+def need_same_system_python():
+    version = subprocess.run([program(SYSTEM_PYTHON), "-V"], capture_output=True, text=True).stdout
+    if version.split()[1].split(".")[:2] != [str(part) for part in sys.version_info[:2]]:
+        pytest.skip("the system's Python is another version than the tests'")
+
+
+def upload(site, libraries):
+    """Copies stand in for `pip install`, which would need the network."""
+    need_same_system_python()
+    shutil.copytree(REPO / "webcron", libraries / "webcron")
+    shutil.copy(REPO / "wsgi.py", site.folder)
+    for name in re.findall(r"^[\w-]+", (REPO / "requirements.txt").read_text(), re.M):
+        for file in distribution(name).files:
+            if ".." not in file.parts and not name.startswith("psycopg") and file.locate().exists():
+                (libraries / file).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file.locate(), libraries / file)
+
+
+def virtualenv(site):
+    venv = site.folder / ".venv"
+    subprocess.run([program(SYSTEM_PYTHON), "-m", "venv", "--without-pip", venv], check=True)
+    upload(site, next(venv.glob("lib/*/site-packages")))
+
+
+def start(site, *command):
+    account = site.folder.parent
+    user = unprivileged(account)
+    for path in account.rglob("*") if user else ():
+        os.chown(path, user["user"], user["group"], follow_symlinks=False)
+    return site.start(command, site.port, env={"PATH": os.defpath}, **user)
+
+
+def apache(site, module, extra=""):
+    executable, account = program("apache2"), site.folder.parent
+    if not (MODULES / f"mod_{module}.so").exists():
+        pytest.skip(f"mod_{module} is not installed")
+    modules = [
+        "mpm_prefork",
+        "authz_core",
+        "mime",
+        "include",
+        "filter",
+        "alias",
+        "setenvif",
+        "dir",
+        module,
+    ]
+    loads = "".join(f"LoadModule {name}_module {MODULES}/mod_{name}.so\n" for name in modules)
+    if not (htaccess := account / "public_html/.htaccess").exists():
+        htaccess.write_text(recipe(site, ".htaccess"))
+    (account / "public_html/empty.html").touch()
+    (account / "httpd.conf").write_text(
+        f"{loads}ServerName localhost\nListen 127.0.0.1:{site.port}\nDefaultRuntimeDir {account}\n"
+        f"PidFile pid\nErrorLog error.log\nDocumentRoot {account}/public_html\n"
+        "TypesConfig /dev/null\nAddType text/html .shtml .html\n"
+        f"<Directory {account}/public_html>\nAllowOverride All\n</Directory>\n{extra}"
+    )
+    return start(site, executable, "-d", account, "-f", "httpd.conf", "-DFOREGROUND")
+
+
+def publish(site, include):
+    (site.folder.parent / "public_html/page.shtml").write_text(f"before{include.strip()}after")
+
+
+def check_page_and_task(site, server):
+    # The task can't end before the file `go` exists, so these pages have not waited for it.
+    for _ in range(3):
+        assert server.get("/page.shtml").text == "beforeafter"
+    site.task_pid()
+    site.write("go", "")
+    assert wait_until(site.history)[0].outcome == "ok"
+    site.wait_for_runners()
+    assert server.get("/page.shtml").text == "beforeafter"
+    assert len(site.lines("pid")) == 1 and site.status().problems() == []
+
+
+def check_own_commands(site, server, base):
+    site.tasks(*OWN_COMMANDS)
+    server.get(f"{base}/tick?token={site.settings.token}")
+    site.wait_for_runners()
+    runs = [site.history(one["name"])[0] for one in OWN_COMMANDS]
+    assert [run.outcome for run in runs] == ["ok"] * 3, runs
+    assert runs[0].output == f"{sys.version_info[:2]}\n" and runs[2].output.startswith("webcron")
+
+
+def run_cgi(*command, path="/tick", **variables):
+    request = {"GATEWAY_INTERFACE": "CGI/1.1", "REQUEST_METHOD": "GET", "PATH_INFO": path}
+    request |= {"PATH": os.defpath, "SERVER_PROTOCOL": "HTTP/1.1", **variables}
+    return subprocess.run(command, env=request, input="", capture_output=True, text=True)
+
+
+def test_a_cgi_hit_loads_no_flask(site):
+    site.tasks()
+    code = f"import sys, webcron; webcron.cgi({str(site.path)!r}); print('flask' in sys.modules)"
+    done = run_cgi(sys.executable, "-c", code, QUERY_STRING=f"token={TOKEN}", PYTHONPATH=str(REPO))
+    assert done.stdout.startswith("Status: 200") and done.stdout.endswith("\nFalse\n")
+
+
+def test_a_virtualenv_leads_the_path_alone(site):
+    folder = os.path.dirname(sys.executable)
+    assert site.run_one(command="echo $PATH").output == f"{folder}:{os.environ['PATH']}\n"
+
+
+def test_an_old_python_is_told_which_one_is_needed(site):
+    (site.folder / "lib").symlink_to(REPO)
+    # Debian 12 has no old Python, so this one pretends. A real one is tried too, if there is one.
+    pretend = "import sys; sys.version_info = (3, 9, 0)\n"
+    real = Path.home().glob(".pyenv/versions/3.[69].*/bin/python")
+    scripts = [recipe(site, "webcron.cgi").replace("/webcron/", "/site/")]
+    scripts.append(OLDER_SCRIPT.format(folder=site.folder))
+    needed = "webcron needs Python 3.11 or later"
+    for python, first in [(sys.executable, pretend), *((path, "") for path in real)]:
+        for script in scripts:
+            reply = run_cgi(python, "-Bc", first + script).stdout
+            assert reply.startswith("Status: 503") and needed in reply
+        assert run_cgi(python, "-Bc", first + script, path="/tick/include").stdout.endswith("\n\n")
+        command = [python, "-Bc", first + "import webcron"]
+        assert needed in subprocess.run(command, cwd=REPO, capture_output=True, text=True).stderr
+
+
+def test_nginx_with_ssi(home):
+    nginx, account, app = program("nginx"), home.folder.parent, home.gunicorn()
+    publish(home, recipe(home, "nginx-page"))
+    kinds = ("client_body", "fastcgi", "proxy", "scgi", "uwsgi")
+    (account / "nginx.conf").write_text(
+        "daemon off; pid nginx.pid; events {} http { access_log off; default_type text/html;"
+        + "".join(f"{kind}_temp_path temp;" for kind in kinds)
+        + f"server {{ listen 127.0.0.1:{home.port}; root public_html;"
+        + recipe(home, "nginx", app.port)
+        + "}}"
+    )
+    server = start(home, nginx, "-p", account, "-c", "nginx.conf", "-e", "error.log")
+    check_page_and_task(home, server)
+    app.stop()
+    assert server.get("/page.shtml").text == "beforeafter"
+
+
+def test_apache_with_cgi_from_an_uploaded_folder(home):
+    upload(home, home.folder / "lib")
+    home.write(".env", recipe(home, ".env").replace("change-me", TOKEN) + f"SITE={home.folder}")
+    home.tasks(blocking_task("job") | {"command": "env > env; " + blocking_task("job")["command"]})
+    script = home.folder.parent / "public_html/webcron.cgi"
+    script.write_text(recipe(home, "webcron.cgi"))
+    script.chmod(0o755)
+    publish(home, recipe(home, "apache-page"))
+    server = apache(home, "cgi")
+    check_page_and_task(home, server)
+    assert not [line for line in home.lines("env") if line.startswith(("HTTP_", "QUERY_"))]
+    bearer = {"Authorization": f"Bearer {home.settings.token}"}
+    assert server.get("/webcron.cgi/tick", headers=bearer).json()["status"] == "idle"
+    assert 'name="password"' in server.get("/webcron.cgi").text
+    check_own_commands(home, server, "/webcron.cgi")
+    script.write_text(OLDER_SCRIPT.format(folder=home.folder))
+    assert server.get("/webcron.cgi/tick", headers=bearer).json()["status"] == "idle"
+    assert 'name="password"' in server.get("/webcron.cgi").text
+    script.write_text("#!/bin/false")
+    assert server.get("/page.shtml").text == "beforeafter"
+
+
+def test_apache_with_mod_wsgi(home):
+    virtualenv(home)
+    publish(home, recipe(home, "apache-page").replace("/webcron.cgi", "/webcron"))
+    sockets = f"WSGISocketPrefix {home.folder.parent}/wsgi\n"
+    server = apache(home, "wsgi", sockets + recipe(home, "mod_wsgi"))
+    check_page_and_task(home, server)
+    assert server.get("/webcron/health", headers={"Authorization": f"Bearer {TOKEN}"}).ok
+
+
+def test_uwsgi_with_one_worker_and_no_threads(home):
+    uwsgi = program("uwsgi")
+    virtualenv(home)
+    app = "import flask\napp = application = flask.Flask('x')\n"
+    app += "app.route('/page.shtml')(lambda: 'beforeafter')\n"
+    home.write("wsgi.py", app + recipe(home, "flask"))
+    ini = home.write("uwsgi.ini", recipe(home, "uwsgi", home.port))
+    server = start(home, uwsgi, "--ini", ini, "--die-on-term")
+    check_page_and_task(home, server)
+    assert server.get(f"/webcron/tick?token={TOKEN}").ok and TOKEN not in server.log.read_text()

@@ -1,0 +1,86 @@
+"""The dashboard as a browser and as plain requests see it."""
+
+import html
+import json
+import re
+
+from playwright.sync_api import expect
+from werkzeug.test import Client
+
+from tests.support.harness import PASSWORD
+from webcron import create_app
+from webcron.tasks_file import jsonc
+from webcron.web.dashboard.form_fields import fields_of, with_spelling_fixed
+
+
+class DashboardClient:
+    def __init__(self, site, client=None, base="", **request):
+        self.client, self.base, self.request = (
+            client or Client(create_app(site.path)),
+            base,
+            request,
+        )
+
+    def get(self, path, **query):
+        return self.client.get(self.base + path, query_string=query, **self.request)
+
+    def hidden(self, name, path, /, **query):
+        return re.search(f'name="{name}" value="(.*?)"', self.get(path, **query).text)[1]
+
+    def post(self, path, query=None, **form):
+        form.setdefault("csrf_token", self.hidden("csrf_token", "/login"))
+        return self.client.post(self.base + path, data=form, query_string=query, **self.request)
+
+    def log_in(self):
+        assert self.post("/login", password=PASSWORD).status_code == 302
+        return self
+
+    def open_form(self, **query):
+        """What a browser would send back unchanged."""
+        base = html.unescape(self.hidden("base", "/edit", **query))
+        fixed = with_spelling_fixed(entry := json.loads(base))
+        dropped = [key for key in entry if key not in fixed]
+        version = self.hidden("version", "/edit", **query)
+        return fields_of(fixed) | {"base": base, "version": version, "save": "", "drop": dropped}
+
+    def edit(self, entry, **changes):
+        query = {"name": entry["name"]} if entry else {}
+        return self.post("/edit", query, **self.open_form(**query) | changes)
+
+
+class Owner:
+    def __init__(self, context, url):
+        self.context, self.url, self.errors = context, url, []
+        self.page = self.new_tab()
+
+    def new_tab(self):
+        page = self.context.new_page()
+        page.on("pageerror", self.errors.append)
+        page.on("console", lambda line: "status of 4" in line.text or self.errors.append(line.text))
+        return page
+
+    def open(self, path="/", page=None):
+        page = page or self.page
+        page.goto(self.url + path)
+        if "/login" in page.url:
+            page.get_by_label("Password").fill(PASSWORD)
+            self.press("Log in", page)
+        return page
+
+    def press(self, name, page=None):
+        page = page or self.page
+        target = page.get_by_role("button", name=name, exact=True)
+        with page.expect_navigation():
+            target.or_(page.get_by_role("link", name=name, exact=True)).first.click()
+
+    def go_back(self):
+        # Playwright's own `go_back` can fail just after a page has loaded.
+        with self.page.expect_navigation():
+            self.page.evaluate("setTimeout(() => history.back())")
+
+    def sees(self, text, page=None):
+        expect((page or self.page).locator("main")).to_contain_text(text)
+
+
+def tasks_in(site):
+    return jsonc.parse(site.path.read_text())["tasks"]

@@ -1,0 +1,172 @@
+"""Setting up alerts, and what an alert says about its site."""
+
+import html
+import json
+import re
+import socket
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.clients import DashboardClient
+from tests.support.harness import TOKEN, free_port, task, wait_until
+from tests.support.servers import MailServer
+from tests.support.webhooks import hook
+from webcron.alerts import delivery
+from webcron.alerts.send_test import send_test_alert
+from webcron.alerts.setup import readable, url_from_mail_fields
+from webcron.secrets import public_url
+from webcron.tasks_file.writer import EditRefused
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(login_data|Requiring AUTH)")
+LOGIN, SECRET = "me+x@example.org", "p@ss: /#?%41 ${A} '\"\\ é"
+MAIL = {"server": "127.0.0.1", "login": LOGIN, "password": SECRET, "to": "you+a@example.org"}
+
+
+def last_alert(web):
+    return json.loads(wait_until(lambda: web.requests).pop().body)
+
+
+def test_an_alert_names_its_site_and_a_token_cannot_move_its_link(site, web):
+    server = site.gunicorn()
+
+    def alert(number, host, **top):
+        failing = task(f"job {number}", command="false", description="Bills customers")
+        site.tasks(failing, notify=hook(web), **top)
+        server.get("/tick", params={"token": TOKEN, "wait": 25}, headers={"Host": host})
+        return last_alert(web)
+
+    first = alert(1, "localhost:8000")
+    assert first["title"] == f"{socket.gethostname()} {site.folder}: job 1 failed"
+    assert "http" not in first["message"]
+    server.get("/tick?token=wrong", headers={"Host": "evil.example"})
+    server.get(f"/tick?token={TOKEN}", headers={"Host": "shop.example"})  # An idle hit.
+    second = alert(2, "evil.example")
+    assert second["title"] == "shop.example: job 2 failed"
+    cause, description, coming, _, link = second["message"].splitlines()
+    assert (cause, description) == ("job 2 failed: exit status 1", "Description: Bills customers")
+    assert coming.startswith("Next run: ") and link == "http://shop.example/task?name=job%202"
+    DashboardClient(site, base_url="https://admin.example/cron").log_in()
+    third = alert(3, "evil.example", site="Shop")
+    assert (
+        third["title"].startswith("Shop: ")
+        and "https://admin.example/cron/task?" in third["message"]
+    )
+
+
+@given(*[st.text(st.characters(codec="utf-8"), min_size=1, max_size=12)] * 2)
+def test_a_login_and_password_take_any_characters(login, password):
+    url = url_from_mail_fields(MAIL | {"login": f"a{login}a", "password": password, "from": LOGIN})
+    [target] = delivery.destinations([url], {})
+    assert (target.service.user, target.service.password) == (f"a{login}a", password)
+
+
+@pytest.mark.parametrize(
+    ("tls", "fields", "cause"),
+    [
+        ("starttls", {}, ""),
+        ("ssl", {"encryption": "ssl"}, ""),
+        ("starttls", {"password": "wrong"}, "wrong login or password"),
+        ("starttls", {"port": "closed"}, "connection refused"),
+        ("none", {}, "offers no STARTTLS"),
+        ("ssl", {}, "choose SSL"),
+        ("starttls", {"encryption": "ssl"}, "doesn't begin with TLS"),
+        ("starttls", {"encryption": "insecure"}, "takes no login"),
+        ("starttls", {"server": "localhost"}, "certificate"),
+    ],
+)
+def test_a_test_mail_gives_its_cause(site, monkeypatch, tls, fields, cause):
+    site.tasks()
+    monkeypatch.setattr(delivery, "TEST_TIMEOUT", 2)
+    with MailServer(site.folder, LOGIN, SECRET, tls) as server:
+        monkeypatch.setenv("SSL_CERT_FILE", str(server.certificate))
+        port = str(free_port() if "port" in fields else server.port)
+        [(_, error)] = send_test_alert(
+            site.settings, url_from_mail_fields(MAIL | fields | {"port": port}) + "&cto=1"
+        )
+    assert cause in error and bool(error) == bool(cause) == (not server.mails)
+    assert all("example failed" in mail["Subject"] for mail in server.mails)
+
+
+def test_a_broken_file_gets_no_test(site, web):
+    site.tasks(notify=hook(web))
+    site.tick()
+    site.path.write_text("{")
+    assert "No test was sent" in site.cli("notify-test", code=1).stderr and not web.requests
+
+
+@pytest.mark.parametrize(
+    ("url", "spelling"),
+    [
+        ("https://hooks.example/x", "jsons://hooks.example/x"),
+        ("smtp://a:b@mail.example", "mailtos://mail.example"),
+    ],
+)
+def test_the_right_spelling_comes_before_saving(site, admin, url, spelling):
+    site.tasks()
+    assert spelling in admin.post("/settings/alerts", url=url, save="").text
+    text, version = json.dumps({"notify": url, "tasks": []}), admin.hidden("version", "/file")
+    assert spelling in admin.post("/file", text=text, version=version, save="").text
+    assert "notify" not in site.path.read_text()
+
+
+def test_a_saved_secret_is_in_env_alone(site, admin):
+    site.path.write_text(
+        '{\n  // Mine\n  "notify": "json://127.0.0.1/in-the-file",\n  "tasks": []\n}'
+    )
+    site.set(ALERT_URL="taken")
+    for _ in range(2):  # A double click.
+        assert admin.post("/settings/alerts", **MAIL, save="").status_code == 302
+    assert site.status().state.options.notify[1:] == ["${ALERT_URL_2}"]
+    assert site.settings.environment["ALERT_URL_2"] == url_from_mail_fields(MAIL)
+    page = admin.get("/settings").text
+    assert "// Mine" in site.path.read_text() and not re.search("p%40ss|p@ss|in-the-file", page)
+    admin.post("/settings/alerts/remove", entry=admin.hidden("entry", "/settings"))
+    assert site.status().state.options.notify == ["${ALERT_URL_2}"]
+
+
+def test_settings_are_checked_merged_and_linked_to(site, admin):
+    site.tasks(task("a"), stay_awake=6, budget="9s")
+    assert re.search(r'"6m".*href="/settings"', html.unescape(admin.get("/").text))
+    assert "not a time zone" in admin.post("/settings", timezone="Mars", site="Shop").text
+    assert "someone else" in admin.post("/settings", budget="5s", seen_budget="1s").text.lower()
+    admin.post("/settings", timezone="Asia/Tokyo", stay_awake="", budget="1s", seen_budget="1s")
+    assert json.loads(site.path.read_text()) == {
+        "timezone": "Asia/Tokyo",
+        "budget": "9s",
+        "tasks": [task("a")],
+    }
+
+
+def test_a_site_with_no_alerts_says_so_quietly(site, admin):
+    site.tasks(task("a"))
+    assert admin.get("/").text.count("No alerts are set up") == 1
+    assert site.cli("check").stdout.count("no alerts are set up") == 1
+    assert site.json("check") == {"problems": [], "warnings": []}
+
+
+@pytest.mark.parametrize("to", ["o'neil@example.org", "a@example.org; jörg@example.org", "a@b"])
+def test_an_address_that_apprise_misreads_is_refused(to):
+    with pytest.raises(EditRefused, match=f"can't be sent to {to.split()[-1]}"):
+        url_from_mail_fields(MAIL | {"to": to})
+
+
+def test_a_mail_url_with_no_readable_address_is_an_error():
+    [target] = delivery.destinations(["mailtos://a:b@example.org?to=a@bücher.example"], {})
+    assert "can't read the address" in target.error
+
+
+@pytest.mark.parametrize("character", "#?/@")
+def test_a_password_that_needs_escaping_is_not_shown(character):
+    login = f"me:Hunter2{character}x@example.org:587"
+    [target] = delivery.destinations([f"smtp://{login}"], {})
+    assert "mailtos://" in target.error and "Hunter2" not in target.error
+    assert public_url(f"https://{login}/a") == "https://example.org:587/a"
+
+
+def test_no_address_or_url_is_dropped_without_a_word():
+    with pytest.raises(EditRefused, match="To: write"):
+        url_from_mail_fields(MAIL | {"to": "a@example.org, bob.example.org"})
+    with pytest.raises(EditRefused, match="one URL at a time"):
+        readable("json://example.org/a json://example.org/b")
