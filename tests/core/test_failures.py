@@ -16,9 +16,9 @@ from webcron.core.claims import PassRules
 from webcron.core.due import clock_was_corrected, next_due
 from webcron.core.forecast import due_times
 from webcron.core.outcomes import INTERRUPTED
+from webcron.core.problems import Problem
 from webcron.core.request_state import RequestState
 from webcron.core.schedules import Once
-from webcron.core.state import Problem
 from webcron.core.upkeep import run_upkeep
 from webcron.tasks_file.parse import parse_file
 

@@ -5,8 +5,9 @@ from msgspec.structs import replace
 from webcron.alerts.models import Alert, AlertState
 from webcron.core.attempts import FAILURES, MANUAL, AttemptResult, RunningAttempt
 from webcron.core.due import next_due
+from webcron.core.problems import Problem
 from webcron.core.schedules import After
-from webcron.core.state import Problem, State, TaskState
+from webcron.core.state import State, TaskState
 from webcron.core.task import Task
 from webcron.secrets import public_url
 from webcron.text import format_time, one_line, plural, quoted, shorten, with_last_line

@@ -6,7 +6,8 @@ The result is kept in the state, because importing Apprise is too slow to do at 
 import zlib
 from collections.abc import Mapping
 
-from webcron.core.state import Problem, State
+from webcron.core.problems import Problem
+from webcron.core.state import State
 from webcron.secrets import variables
 from webcron.text import utf8
 

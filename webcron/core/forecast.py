@@ -5,8 +5,9 @@ from msgspec import Struct, field
 from webcron.alerts import rules as alert_rules
 from webcron.core import chains, health
 from webcron.core.due import clock_was_corrected, next_queued_start, ready_at, requested_at
+from webcron.core.problems import Problem
 from webcron.core.request_state import RequestState
-from webcron.core.state import Problem, State
+from webcron.core.state import State
 from webcron.core.task import MAIN_LANE, UPKEEP_LANE
 from webcron.text import shorten_bytes
 

@@ -12,9 +12,10 @@ from webcron.core import chains, hit_gaps
 from webcron.core.attempts import FAILURES, RunningAttempt
 from webcron.core.claims import RECENT_RUNS
 from webcron.core.due import next_due, next_queued_start
+from webcron.core.problems import Problem
 from webcron.core.request_state import RequestState
 from webcron.core.schedules import After
-from webcron.core.state import Meta, Problem, State, TaskState
+from webcron.core.state import Meta, State, TaskState
 from webcron.text import format_time, plural, quoted
 
 NO_HIT = "No hit has come yet: point an uptime monitor or a page at webcron."

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from webcron.core.problems import Problem
 from webcron.core.schedules import (
     After,
     Cron,
@@ -17,15 +18,7 @@ from webcron.core.schedules import (
     truncate_to_ms,
 )
 from webcron.core.slots import cancel_retries, count_unrun, plan_next_slot, unused_slot_after
-from webcron.core.state import (
-    Definition,
-    Meta,
-    Position,
-    PreviousSchedule,
-    Problem,
-    State,
-    TaskState,
-)
+from webcron.core.state import Definition, Meta, Position, PreviousSchedule, State, TaskState
 from webcron.core.task import Options, Task
 from webcron.core.upkeep import used_spans
 from webcron.text import local_time

@@ -1,6 +1,6 @@
 """The state: each task's place in its schedule. It is stored, so a new field needs a default."""
 
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -10,14 +10,13 @@ from webcron.core.attempts import (
     Outcome,
     RunningAttempt,
 )
+from webcron.core.problems import Problem
 from webcron.core.schedules import Every, Schedule, next_slots
 from webcron.core.task import MAIN_LANE, Options, Task
 from webcron.queue.models import (
     QueueSummary,
 )
 from webcron.zones import find_zone
-
-Level = Literal["problem", "warning"]
 
 
 class Definition(Struct, frozen=True, omit_defaults=True):
@@ -151,25 +150,6 @@ class TaskState(Struct, frozen=True, omit_defaults=True):
 
     def with_failure(self, **fields: Any) -> Self:
         return replace(self, failure=replace(self.failure, **fields))
-
-
-class Problem(Struct, frozen=True, omit_defaults=True):
-    """Something that is wrong. The level "problem" makes the site unhealthy; a warning doesn't."""
-
-    cause: str  # A short fixed word for the kind of problem, such as "file" or "overdue".
-    message: str
-    task: str | None = None
-    key: str | None = None
-    level: Level = "problem"
-    since: float = 0  # When it begins to apply. It can be in the future.
-    entry: int | None = None  # Its place in the file's list of tasks, from 1.
-    in_queue: bool = False  # It is about the task's queued runs.
-    # The failed attempt's last line. Like all output, it stays out of the replies to a pinger.
-    last_line: str = ""
-
-    @property
-    def text(self) -> str:
-        return f"{self.message} (last line: {self.last_line})" if self.last_line else self.message
 
 
 class Meta(Struct, omit_defaults=True):

@@ -15,8 +15,9 @@ from webcron.attempt.diagnosis import command_warnings
 from webcron.core import chains, health
 from webcron.core.attempts import HistoryEntry
 from webcron.core.due import gap_end, next_due, next_queued_start, requested_at
+from webcron.core.problems import Problem
 from webcron.core.request_state import RequestState
-from webcron.core.state import Problem, State, TaskState
+from webcron.core.state import State, TaskState
 from webcron.core.upkeep import run_upkeep
 from webcron.dispatch.dispatcher import MAX_WAIT
 from webcron.queue.models import QueuedRun

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from webcron.alerts import rules as alert_rules
 from webcron.alerts.models import QueueAlertState
 from webcron.core.attempts import HistoryEntry
-from webcron.core.state import Level, Problem, State, TaskState
+from webcron.core.problems import Level, Problem
+from webcron.core.state import State, TaskState
 from webcron.queue.models import FailedRuns, QueuedRun, QueueTotals
 from webcron.text import last_line, one_line, quoted, shorten, with_last_line
 

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from webcron.core.attempts import PAGE_SOURCES, HistoryEntry
 from webcron.core.forecast import DueTimes
+from webcron.core.problems import Problem
 from webcron.core.request_state import Release
-from webcron.core.state import Problem
 from webcron.store import Lock
 from webcron.store.request_state import RequestInfo
 from webcron.tasks_file import TasksFile

@@ -4,7 +4,7 @@ import hmac
 import os
 from pathlib import Path
 
-from webcron.core.state import Problem
+from webcron.core.problems import Problem
 from webcron.secrets import UnsetVariable, expand, literal
 from webcron.settings import hosts
 from webcron.settings.environment import read_environment

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from webcron.core.state import Problem
+from webcron.core.problems import Problem
 
 # Each host is recognised by an environment variable.
 _FREEZES_AFTER_REPLY = ("K_SERVICE", "AWS_LAMBDA_FUNCTION_NAME", "VERCEL", "PYTHONANYWHERE_SITE")

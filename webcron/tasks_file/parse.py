@@ -7,8 +7,8 @@ from difflib import get_close_matches
 from typing import Any
 
 from webcron import secrets
+from webcron.core.problems import Level, Problem
 from webcron.core.reconcile import ParsedFile
-from webcron.core.state import Level, Problem
 from webcron.core.task import Options, Task
 from webcron.tasks_file import jsonc, values
 from webcron.tasks_file.calendars import parse_schedule

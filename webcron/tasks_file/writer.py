@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from webcron.core.state import Problem
+from webcron.core.problems import Problem
 from webcron.store import files
 from webcron.tasks_file import MAX_FILE_SIZE, TasksFile, jsonc
 from webcron.tasks_file.json_edit import Container

@@ -14,7 +14,8 @@ from flask.typing import ResponseReturnValue
 
 from webcron.core import health
 from webcron.core.attempts import FAILURES, MANUAL, HistoryEntry
-from webcron.core.state import Problem, TaskState
+from webcron.core.problems import Problem
+from webcron.core.state import TaskState
 from webcron.core.task import Task
 from webcron.dispatch.dispatcher import DEFAULT_WAIT
 from webcron.manage import control, manual

@@ -1,0 +1,26 @@
+"""A problem or warning. Some are stored, so a new field needs a default."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Level = Literal["problem", "warning"]
+
+
+class Problem(Struct, frozen=True, omit_defaults=True):
+    """Something that is wrong. The level "problem" makes the site unhealthy; a warning doesn't."""
+
+    cause: str  # A short fixed word for the kind of problem, such as "file" or "overdue".
+    message: str
+    task: str | None = None
+    key: str | None = None
+    level: Level = "problem"
+    since: float = 0  # When it begins to apply. It can be in the future.
+    entry: int | None = None  # Its place in the file's list of tasks, from 1.
+    in_queue: bool = False  # It is about the task's queued runs.
+    # The failed attempt's last line. Like all output, it stays out of the replies to a pinger.
+    last_line: str = ""
+
+    @property
+    def text(self) -> str:
+        return f"{self.message} (last line: {self.last_line})" if self.last_line else self.message
