@@ -1,15 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Most tests wait on other processes, so more workers than cores pay off.
+PYTEST := $(BIN)/pytest -n 4 --dist worksteal
 
-.PHONY: run test lint floors newest bench soak
+.PHONY: run test test-all lint floors newest bench soak
 
 run: .venv/has-postgres
 	@$(BIN)/webcron init
 	@exec $(BIN)/webcron serve --port $(or $(PORT),8000) --ping 5s
 
-# Most tests wait on other processes, so more workers than cores pay off.
 test: .venv/has-test
-	$(BIN)/pytest -n 4 --dist worksteal
+	$(PYTEST) -m 'not slow'
+
+test-all: .venv/has-test .venv/has-test-all
+	$(PYTEST) $(ARGS)
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .
@@ -23,9 +27,10 @@ floors newest:
 bench: .venv/has-test .venv/has-bench
 	$(BIN)/python -m tests.bench
 
-soak: .venv/has-test
+soak: .venv/has-test .venv/has-test-all
 	SOAK_KILLS=1250 SOAK_SEEDS='1 2 3 4' $(BIN)/pytest -n 4 -rP tests/test_soak.py
-	EXAMPLES=1000 $(BIN)/pytest -n 2 tests/rules tests/test_fuzz.py
+	EXAMPLES=1000 $(BIN)/pytest -n 2 tests/core tests/tasks_file tests/dispatch/test_lane_simulation.py \
+		tests/web/dashboard/test_fuzz.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -5,8 +5,8 @@ from http.server import ThreadingHTTPServer
 
 import pytest
 from hypothesis import HealthCheck, settings
-from playwright.sync_api import sync_playwright
 
+from tests.support import harness
 from tests.support.clients import DashboardClient, Owner
 from tests.support.harness import DATA, Site, program
 from tests.support.servers import Handler, Postgres
@@ -27,6 +27,27 @@ for name in [name for name in os.environ if name.startswith("WEBCRON_")]:
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ["WEBCRON_TESTING"] = "off"  # These tests are about the real store.
 os.environ["no_proxy"] = "127.0.0.1,localhost"
+
+
+# A test is slow if it has one of these as a fixture, as a parameter, or as a name in its body.
+SLOW_FIXTURES = {"browser", "bundle", "home", "own_postgres", "postgres", "release"}
+SLOW_PARAMETERS = {"database", "postgres"}
+SLOW_NAMES = {"MailServer", "Postgres", "program", "upload"}
+
+
+def pytest_itemcollected(item):
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    if (
+        SLOW_FIXTURES.intersection(item.fixturenames)
+        or SLOW_PARAMETERS.intersection(one for one in parameters if isinstance(one, str))
+        or SLOW_NAMES.intersection(item.function.__code__.co_names)
+    ):
+        item.add_marker("slow")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    harness.may_need_programs = bool(item.get_closest_marker("slow"))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -71,6 +92,8 @@ def web():
 
 @pytest.fixture(scope="module")
 def browser():
+    from playwright.sync_api import sync_playwright  # Only `make test-all` installs it.
+
     chromium = program("chromium")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])

@@ -18,9 +18,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.docs.test_web_servers import SYSTEM_PYTHON, upload
 from tests.support.harness import TOKEN, Site, free_port, program, send, task, wait_until
-from tests.test_pasted import parsed
+from tests.support.hosting import SYSTEM_PYTHON, upload
+from tests.support.parsing import parsed
 from webcron.attempt import command, diagnosis
 from webcron.attempt.matching import OutputCheck
 from webcron.core.attempts import HistoryEntry
@@ -148,6 +148,7 @@ def test_a_script_that_cannot_start_gives_the_cause(site, command, text, mode, c
     assert cause in site.status().warnings()[0]
 
 
+@pytest.mark.slow
 def test_a_timeout_says_that_it_is_the_default_and_that_a_page_may_go_on(site, web):
     site.tasks(
         task("default", command="sleep 60"),
@@ -190,6 +191,7 @@ def test_eight_lanes_all_run_under_a_limit_on_processes():
         assert [entry.outcome for entry in site.history()] == ["ok"] * 8
 
 
+@pytest.mark.slow
 def test_a_freeze_past_the_limit_is_named(site):
     site.tasks(task("a", command="echo $$ > pid; sleep 0.5; sleep 0.5", timeout=2))
     site.tick(0)

@@ -5,14 +5,8 @@ import json
 import pytest
 
 from tests.support.harness import REPO, task
+from tests.support.parsing import parsed
 from webcron import importers
-from webcron.tasks_file.parse import parse_file
-
-
-def parsed(top=(), **keys):
-    return parse_file(
-        json.dumps({**dict(top), "tasks": [task("t", **keys), task("a")]}).encode(), "f"
-    )
 
 
 def imported(text, format="crontab", base=None):

@@ -9,9 +9,8 @@ from importlib.resources import files
 import pytest
 from freezegun import freeze_time
 
-from tests.support.clients import DashboardClient
+from tests.support.clients import HEALTH, TICK, DashboardClient, client_of
 from tests.support.harness import REPO, Site, blocking_task, task
-from tests.web.test_routes import HEALTH, TICK, client_of
 from webcron.dispatch.dispatcher import Dispatcher
 from webcron.settings import Settings
 

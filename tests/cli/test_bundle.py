@@ -16,15 +16,15 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from tests.docs.test_web_servers import (
+from tests.support.clients import Owner
+from tests.support.harness import REPO, Site, free_port, program, snippet, task, wait_until
+from tests.support.hosting import (
     SYSTEM_PYTHON,
     apache,
     check_own_commands,
     need_same_system_python,
     run_cgi,
 )
-from tests.support.clients import Owner
-from tests.support.harness import REPO, Site, free_port, program, snippet, task, wait_until
 from tests.support.servers import MailServer
 from webcron.tasks_file import jsonc
 

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.harness import (
+    EXCLUSIVE_COMMAND,
     LONG_AGO,
     alive,
     blocking_task,
@@ -24,9 +25,6 @@ from webcron.core.request_state import Launch
 from webcron.dispatch.dispatcher import Dispatcher
 from webcron.store.request_state import end_launch, update_request_state
 from webcron.tasks_file import TasksFile
-
-EXCLUSIVE_COMMAND = """mkdir busy || echo overlap >> ran
-echo $WEBCRON_TASK $WEBCRON_SLOT >> ran; sleep 0.02; rmdir busy"""
 
 
 def test_bursts_start_each_slot_once_and_one_at_a_time(site):

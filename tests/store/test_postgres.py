@@ -10,9 +10,9 @@ import pytest
 from msgspec.structs import replace
 
 import webcron
-from tests.runner.test_passes import EXCLUSIVE_COMMAND
 from tests.support.harness import (
     DATA,
+    EXCLUSIVE_COMMAND,
     TOKEN,
     Site,
     alive,

@@ -1,16 +1,30 @@
-"""The dashboard as a browser and as plain requests see it."""
+"""A site's pages as a browser and plain requests see them."""
 
 import html
 import json
 import re
 
-from playwright.sync_api import expect
+import flask
 from werkzeug.test import Client
 
-from tests.support.harness import PASSWORD
-from webcron import create_app
+from tests.support.harness import PASSWORD, TOKEN
+from webcron import WebcronMiddleware, create_app
 from webcron.tasks_file import jsonc
 from webcron.web.dashboard.form_fields import fields_of, with_spelling_fixed
+
+TICK, HEALTH = f"/tick?wait=25&token={TOKEN}", f"/health?token={TOKEN}"
+
+
+def client_of(site):
+    return Client(create_app(site.path))
+
+
+def host_app(site, **options):
+    app = flask.Flask("host")
+    app.add_url_rule("/", "page", lambda: "the page")
+    app.add_url_rule("/webcrony", "near", lambda: flask.request.path)
+    app.wsgi_app = WebcronMiddleware(app.wsgi_app, tasks=site.path, **options)
+    return Client(app)
 
 
 class DashboardClient:
@@ -46,6 +60,13 @@ class DashboardClient:
     def edit(self, entry, **changes):
         query = {"name": entry["name"]} if entry else {}
         return self.post("/edit", query, **self.open_form(**query) | changes)
+
+
+def expect(target):
+    from playwright.sync_api import expect  # Only `make test-all` installs it.
+
+    expect.set_options(timeout=30_000)
+    return expect(target)
 
 
 class Owner:

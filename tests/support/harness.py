@@ -17,6 +17,7 @@ import pytest
 import requests
 from msgspec.structs import replace
 
+from tests.support.command_line import run_webcron
 from webcron.dispatch.dispatcher import Dispatcher
 from webcron.manage.status import Status
 from webcron.settings import Settings
@@ -30,6 +31,10 @@ DATA = REPO / "tests" / "data"
 TOKEN = "token-for-the-tests-only"
 PASSWORD = "password for the tests"
 LONG_AGO = "2020-01-01"
+EXCLUSIVE_COMMAND = """mkdir busy || echo overlap >> ran
+echo $WEBCRON_TASK $WEBCRON_SLOT >> ran; sleep 0.02; rmdir busy"""
+
+may_need_programs = True  # conftest.py sets it for each test.
 
 
 def wait_until(condition, seconds=30):
@@ -51,6 +56,8 @@ def listens(port):
 
 
 def program(name, *folders):
+    """The path of a program that a fresh machine may lack."""
+    assert may_need_programs, f"A test that needs {name} must have @pytest.mark.slow."
     path = os.pathsep.join([*map(str, folders), os.environ["PATH"], "/usr/sbin"])
     return shutil.which(name, path=path) or pytest.skip(f"{name} is not installed")
 
@@ -241,8 +248,7 @@ class Site:
         self.update_state(lambda s: setattr(s, "alerts", [replace(a, try_at=0) for a in s.alerts]))
 
     def cli(self, *arguments, code=0, **options):
-        command = [sys.executable, "-m", "webcron", *map(str, arguments)]
-        done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True, **options)
+        done = run_webcron(self.folder, [*map(str, arguments)], **options)
         assert "Traceback" not in done.stderr, done.stderr
         assert done.returncode == code, done.stdout + done.stderr
         return done

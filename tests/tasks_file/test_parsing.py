@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.simulator import at, messages, parse
+from tests.support.strategies import ANYTHING, WORDS
 from webcron.secrets import Masker, UnsetVariable, expand, literal, secret_parts
 from webcron.tasks_file import values
 from webcron.tasks_file.cron import parse_cron
@@ -243,17 +244,6 @@ def test_masking():
     assert mask("p@ss wörd/1 p%40ss+w%C3%B6rd%2F1 p@ss%20w%c3%b6rd/1 short") == "*** *** *** short"
     assert mask(json.dumps(["p@ss wörd/1", "p@ss wÃ¶rd/1"])) == '["***", "***"]'
     assert mask("a p@ss wörd/1 b", keep_from=6) == "*** b"
-
-
-FRAGMENTS = st.sampled_from([*"0123456789*/-,#L?: .@hmsdT+", "mon", "jan", "2027-", "pm", "٣", "²"])
-WORDS = st.lists(FRAGMENTS, max_size=8).map("".join)
-ANYTHING = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=9) | WORDS,
-    lambda inner: (
-        st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=4), inner, max_size=3)
-    ),
-    max_leaves=4,
-)
 
 
 @given(st.lists(WORDS | st.just("*"), min_size=5, max_size=5).map(" ".join), st.booleans())

@@ -3,23 +3,15 @@
 import subprocess
 import sys
 
-import flask
 import pytest
 from freezegun import freeze_time
 from werkzeug.test import Client
 
 import webcron
+from tests.support.clients import host_app
 from tests.support.harness import TOKEN, blocking_task, free_port, snippet, task, wait_until
 from webcron.core.request_state import RequestState
 from webcron.dispatch import rate_limit
-
-
-def host_app(site, **options):
-    app = flask.Flask("host")
-    app.add_url_rule("/", "page", lambda: "the page")
-    app.add_url_rule("/webcrony", "near", lambda: flask.request.path)
-    app.wsgi_app = webcron.WebcronMiddleware(app.wsgi_app, tasks=site.path, **options)
-    return Client(app)
 
 
 @pytest.mark.parametrize(("path", "body"), [("image", b"GIF89a\x01\x00\x01\x00"), ("include", b"")])

@@ -9,16 +9,10 @@ import pytest
 from freezegun import freeze_time
 from werkzeug.test import Client
 
+from tests.support.clients import HEALTH, TICK, client_of
 from tests.support.harness import REPO, TOKEN, blocking_task, free_port, task, wait_until
-from webcron import create_app
 from webcron.dispatch.dispatcher import Dispatcher
 from webcron.web.routes import Routes
-
-TICK, HEALTH = f"/tick?wait=25&token={TOKEN}", f"/health?token={TOKEN}"
-
-
-def client_of(site):
-    return Client(create_app(site.path))
 
 
 @pytest.mark.parametrize(

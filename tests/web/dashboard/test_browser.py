@@ -3,14 +3,11 @@
 import re
 
 import pytest
-from playwright.sync_api import expect
 
 import webcron
-from tests.support.clients import tasks_in
+from tests.support.clients import expect, tasks_in
 from tests.support.harness import PASSWORD, blocking_task, task, wait_until
 from tests.support.webhooks import hook
-
-expect.set_options(timeout=30_000)
 
 
 @pytest.mark.parametrize("owner", ["plain", "hosted"], indirect=True)

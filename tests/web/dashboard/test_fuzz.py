@@ -11,7 +11,7 @@ import webcron
 from tests.support.clients import DashboardClient
 from tests.support.harness import DATA, Site, task
 from tests.support.simulator import at, parse
-from tests.tasks_file.test_parsing import ANYTHING, WORDS
+from tests.support.strategies import ANYTHING, WORDS
 from webcron.attempt.diagnosis import command_warnings
 from webcron.backup.file import read_backup
 from webcron.core import health, reconcile

@@ -8,9 +8,8 @@ import pytest
 from freezegun import freeze_time
 from werkzeug.test import Client
 
-from tests.support.clients import DashboardClient, tasks_in
+from tests.support.clients import DashboardClient, host_app, tasks_in
 from tests.support.harness import PASSWORD, TOKEN, blocking_task, task, wait_until
-from tests.web.test_page_views import host_app
 from webcron import create_app
 from webcron.tasks_file import jsonc
 from webcron.web.dashboard.form_fields import fields_of

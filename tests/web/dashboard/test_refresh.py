@@ -3,10 +3,8 @@
 import json
 import re
 
-from playwright.sync_api import expect
-
 import webcron
-from tests.support.clients import tasks_in
+from tests.support.clients import expect, tasks_in
 from tests.support.harness import blocking_task, task, wait_until
 from tests.support.webhooks import hook
 
