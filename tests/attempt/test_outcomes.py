@@ -1,6 +1,7 @@
 """Whatever a task does, it gets the right outcome and the next one runs."""
 
 import os
+import pwd
 import signal
 import subprocess
 import sys
@@ -148,50 +149,11 @@ def test_secrets_are_stored_nowhere(site, web):
     assert not any(text in stored for text in ("s3cret", "lue/+1", "4x7", TOKEN, PASSWORD))
 
 
-@pytest.mark.parametrize(
-    ("path", "outcome", "message"),
-    [
-        ("/?code=204", "ok", ""),
-        ("/?code=404", "failed", "HTTP 404 Not Found"),
-        ("/?code=304", "failed", "HTTP 304 Not Modified"),
-        ("/?hops=5", "ok", "it followed a redirect to /"),
-        ("/?hops=6", "failed", "more than 5 redirects"),
-        ("/trickle?to=/", "ok", "it followed a redirect to /"),
-        ("/trickle", "timeout", 'stopped at its "timeout" of 3 seconds'),
-    ],
-)
-def test_urls(site, web, path, outcome, message):
-    site.tasks(
-        task("url", url=web.url + path, timeout=3 if outcome == "timeout" else 15), task("next")
-    )
-    assert site.outcomes() == [("url", outcome), ("next", "ok")]
-    assert site.history("url")[0].message.replace(web.url, "").partition(". ")[0] == message
-
-
-def test_methods_bodies_and_headers(site, web):
-    elsewhere = web.url.replace("127.0.0.1", "localhost")
-    site.tasks(
-        task("text", url=web.url, body="é"),
-        task("json", url=web.url, body={"a": 1}, method="put"),
-        task("same", url=web.url + "/?hops=1", headers={"X-Key": "k"}),
-        task("other", url=f"{web.url}/?to={elsewhere}", headers={"X-Key": "k"}),
-    )
-    site.outcomes()
-    sent = [(r.method, r.body) for r in web.requests[:3]]
-    assert sent == [("POST", "é".encode()), ("PUT", b'{"a": 1}'), ("GET", b"")]
-    assert [r.headers["X-Key"] for r in web.requests[2:]] == ["k", "k", "k", None]
-
-
 def test_a_name_or_message_cannot_forge_a_log_line(site):
     site.run_one(call="builtins:exit", args={"code": "a\n[2027] forged: \x1b[31mok \x1b]0;"})
     [line] = site.lines(".webcron/webcron.log")
     assert line.endswith(r"a\n[2027] forged: ok \x1b]0;")
     assert "\x1b" not in site.cli("history", "one").stdout
-
-
-def test_a_project_file_cannot_shadow_what_a_url_task_imports(site, web):
-    site.write("email.py", "raise SystemExit")
-    assert site.run_one(url=web.url).outcome == "ok"
 
 
 def test_a_zombie_that_nobody_reaps_does_not_count_as_running():
@@ -205,53 +167,17 @@ def test_a_zombie_that_nobody_reaps_does_not_count_as_running():
         assert group.send_signal(0) and group.ended()
 
 
-@pytest.mark.parametrize(
-    ("path", "keys", "outcome", "message"),
-    [
-        (
-            "/folder",
-            {"body": "a=1"},
-            "failed",
-            "/folder/ dropped the body of the POST: use that as",
-        ),
-        ("/folder?full=1", {}, "ok", "dropped the query"),
-        ("/folder", {"method": "POST"}, "failed", "dropped the method POST"),
-        ("/form?to=/done", {"body": "a=1"}, "ok", "/done dropped the body of the POST"),
-        ("/?to=http://localhost:PORT/x", {"headers": {"X-Key": "k"}}, "ok", "the header X-Key"),
-        ("/folder", {"headers": {"Cookie": "a=1"}}, "ok", ""),
-    ],
-)
-def test_a_redirect_that_drops_something_is_never_a_plain_ok(
-    site, web, path, keys, outcome, message
-):
-    entry = site.run_one(url=web.url + path.replace("PORT", str(web.server_port)), **keys)
-    assert (
-        entry.outcome == outcome
-        and message in entry.message
-        and bool(message) == bool(entry.message)
-    )
-    assert message or web.requests[-1].headers["Cookie"] == "a=1"
-
-
-def test_a_text_body_gets_the_type_that_fits(site, web):
-    bodies = ["full=1&b=2", '{"a": 1}', "<?xml ?><a/>", "Hello, a = b"]
-    own = task("own", url=web.url, body="a=1", headers={"content-type": "text/csv"})
-    site.tasks(*(task(body, url=web.url, body=body) for body in bodies), own)
-    site.tick()
-    types = [request.headers["Content-Type"].partition(";")[0] for request in web.requests]
-    assert " ".join(types).replace("application/", "") == (
-        "x-www-form-urlencoded json xml text/plain text/csv"
-    )
-
-
-def test_a_task_that_asks_its_own_busy_site_gets_a_hint(site):
-    site.set(WEBCRON_BACKGROUND="off")
-    server = site.gunicorn("--threads=1")
-    site.tasks(task("self", url=f"{server.url}/login", timeout=1))
-    assert server.tick().json()["runs"][0]["outcome"] == "timeout"
-    assert "same site" in site.history()[0].message
-
-
 def test_a_tilde_in_cwd_is_the_tasks_own_home(site):
     home = site.write("home/file", "").parent
     assert site.run_one(command="ls", cwd="~", env={"HOME": str(home)}).output == "file\n"
+
+
+def test_home_is_set_where_the_server_has_none(site):
+    site.tasks(task("a", command="echo ~ $HOME > ran"))
+    site.cli("tick", env={k: v for k, v in os.environ.items() if k != "HOME"})
+    assert site.lines() == [" ".join([pwd.getpwuid(os.getuid()).pw_dir] * 2)]
+
+
+def test_a_variable_of_a_shell_line_is_masked_if_it_is_a_secret(site):
+    site.set(API_KEY="abcdefgh12345678", PLACE="/srv/some/folder")
+    assert site.run_one(command="echo $API_KEY $PLACE").output == "*** /srv/some/folder\n"

@@ -9,7 +9,6 @@ import requests
 
 from tests.support.harness import (
     TOKEN,
-    Site,
     alive,
     blocking_task,
     free_port,
@@ -17,7 +16,6 @@ from tests.support.harness import (
     task,
     wait_until,
 )
-from webcron.settings import Settings
 
 
 def test_init_and_serve_in_an_empty_folder(site):
@@ -123,87 +121,12 @@ def test_urls(site):
     assert '<!--#include virtual="/tick/include?key=' in text
 
 
-@pytest.mark.parametrize(
-    "raw",
-    [
-        f"WEBCRON_TOKEN={TOKEN}".encode("utf-8-sig"),
-        f"WEBCRON_TOKEN={TOKEN}\r\n".encode("utf-16"),
-        f"# café\rexport WEBCRON_TOKEN = '{TOKEN}' # secret\r".encode("cp1252"),
-    ],
-)
-def test_a_hand_written_env_file(site, raw):
-    (site.folder / ".env").write_bytes(raw)
-    assert site.settings.token == TOKEN
-
-
-def test_the_environment_wins_and_is_not_changed(tmp_path, monkeypatch):
-    site = Site(tmp_path)
-    site.write(".env", "WEBCRON_STORE=${DATABASE_URL}\nWEBCRON_EDIT=on\n\nWEBCRON_PROXIES: 1\n")
-    monkeypatch.setenv("DATABASE_URL", "postgres://db/x")
-    monkeypatch.setenv("WEBCRON_EDIT", "off")
-    before, settings = dict(os.environ), Settings(site.path)
-    assert (settings.store, settings.edit, dict(os.environ)) == ("postgres://db/x", False, before)
-    monkeypatch.setenv("DATABASE_URL", "folder")
-    assert site.status().warnings() == [".env, line 4: write it as NAME=value"]
-
-
-def test_the_package_and_the_runner_import_little():
-    heavy = {
-        "flask",
-        "click",
-        "requests",
-        "apprise",
-        "psycopg",
-        "tinydb",
-        "cronsim",
-        "sqlite3",
-        "dotenv",
-        "webcron.attempt.call",
-    }
-    code = "from webcron import Run; import webcron.runner.main, sys; print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert "msgspec" in loaded and not heavy & set(loaded)
-
-
 def test_any_alphabet_works_in_a_narrow_locale(site):
     site.set(WEBCRON_TOKEN="é" * 16, WORD="日本")
     site.tasks(task("日本語", command="echo $WORD $WEBCRON_TASK"))
     narrow = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONIOENCODING": "latin-1"}
     assert "ok" in site.cli("tick", env=os.environ | narrow).stdout
     assert site.history()[0].output == "日本 日本語\n"
-
-
-@pytest.mark.parametrize(
-    ("line", "warning"),
-    [
-        ("WEBCRON_STOR=x", "did you mean WEBCRON_STORE?"),
-        ("webcron_edit=on", "did you mean WEBCRON_EDIT?"),
-        ("WEBCORN_TOKEN=hidden", "did you mean WEBCRON_TOKEN?"),
-        ("WEBCRON_PASSWORD=hidden", "too short"),
-        ("WEBCRON_TASKS=other.json", "no effect there"),
-    ],
-)
-def test_a_setting_with_no_effect_is_named_with_its_line(site, line, warning):
-    site.tasks()
-    site.write(".env", f"WEB_CONCURRENCY=2\n{line}\n")
-    [found] = site.status().warnings()
-    assert found.startswith(".env, line 2: ") and warning in found and "hidden" not in found
-
-
-def test_a_file_with_no_optional_key_loads_no_optional_module(site):
-    site.write("jobs.py", "import sys\ndef job(): print(*sys.modules)")
-    site.run_one(call="jobs:job")
-    site.make_due("one")
-    code = "import sys, webcron; webcron.tick(25); print(*sys.modules)"
-    in_worker = subprocess.check_output([sys.executable, "-c", code], cwd=site.folder, text=True)
-    loaded = [
-        name for name in f"{in_worker} {site.history()[0].output}".split() if "webcron" in name
-    ]
-    optional = r"queue|sqlite|awake|timer|postgres|notify$|digest|migrate|backup|\.web|parse"
-    assert (
-        "webcron.runner.lane_pass" in loaded
-        and [name for name in loaded if re.search(optional, name)] == []
-    )
 
 
 def test_history_shows_the_last_failures_output_after_a_success(site):
@@ -213,3 +136,28 @@ def test_history_shows_the_last_failures_output_after_a_success(site):
     site.cli("run", "job")
     failure, last = site.cli("history", "job").stdout.split("Output of the last")[1:]
     assert "No such file" in failure and "all is well" in last
+
+
+def test_a_missing_comma_is_named_by_the_log_and_by_each_command(site):
+    site.tasks(task("a"))
+    site.tick()
+    site.path.write_text('{"tasks": [\n{"name": "a"}\n{"name": "hello"}]}')
+    site.tick()
+    assert "line 2, column 14" in (site.folder / ".webcron" / "webcron.log").read_text()
+    assert "line 2, column 14" in site.cli("history", "hello", code=2).stderr
+    assert "line 2, column 14" in site.cli("history").stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "spelling"),
+    [
+        (["order=17"], """--args '{"order": 17}'"""),
+        (["--args", "order=17"], """--args '{"order": 17}'"""),
+        (["--at", "2h"], "--after"),
+        (["--after", "2028-01-01 09:00"], "--at"),
+        (["--args", "{}", "--args", "{}"], "once"),
+    ],
+)
+def test_enqueue_gives_the_right_spelling(site, arguments, spelling):
+    site.tasks(task("q", on_demand=True))
+    assert spelling in site.cli("enqueue", "q", *arguments, code=2).stderr

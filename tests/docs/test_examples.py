@@ -98,3 +98,10 @@ def test_the_tutorial(site):
     password = re.search("WEBCRON_PASSWORD=(.*)", server.log.read_text())[1]
     with requests.Session() as browser:
         assert "Add a task" in browser.post(f"{server.url}/login", {"password": password}).text
+
+
+def test_the_readmes_line_can_be_pasted_at_the_end_of_the_samples(site):
+    [line] = [one for one in (REPO / "README.md").read_text().splitlines() if '"hello"' in one][:1]
+    head, _, tail = (REPO / "tasks.json").read_text().rpartition("  ]")
+    site.path.write_text(f"{head}{line}\n  ]{tail}")
+    assert "hello" in site.status().tasks

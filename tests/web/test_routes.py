@@ -10,7 +10,15 @@ from freezegun import freeze_time
 from werkzeug.test import Client
 
 from tests.support.clients import HEALTH, TICK, client_of
-from tests.support.harness import REPO, TOKEN, blocking_task, free_port, task, wait_until
+from tests.support.harness import (
+    REPO,
+    TOKEN,
+    blocking_task,
+    free_port,
+    task,
+    wait_until,
+)
+from tests.support.webhooks import bodies
 from webcron.dispatch.dispatcher import Dispatcher
 from webcron.web.routes import Routes
 
@@ -196,3 +204,43 @@ def test_overlapping_hits_share_a_look_at_the_files_but_not_for_long(site, path,
             clock.tick(seconds)
             assert client.get(path.format(key=site.settings.page_key)).status_code == 200
             assert len(looks) == total
+
+
+def test_the_last_line_is_shown_to_people_and_not_to_pingers(site, web):
+    failing = task("a", command="echo first; echo 'no such database'; exit 1")
+    site.tasks(failing, notify=f"json://127.0.0.1:{web.server_port}/hook")
+    server = site.gunicorn()
+    assert "no such database" not in server.tick(strict=1).text
+    assert "no such database" not in server.get("/health", params={"token": TOKEN}).text
+    assert "no such database" in site.cli("status", code=1).stdout
+    assert "no such database" in wait_until(lambda: bodies(web))[0].splitlines()[0]
+
+
+def test_clients_that_stall_do_not_block_a_hit(site):
+    site.tasks(task("a"))
+    server = site.gunicorn()
+    stalled = [socket.create_connection(("127.0.0.1", server.port)) for _ in range(16)]
+    for client in stalled:
+        client.sendall(b"GET /tick HTTP/1.1\r\nHost: x\r\n")
+    assert server.tick().json()["status"] == "ran"
+    for client in stalled:
+        client.close()
+
+
+def test_the_token_stays_out_of_a_host_apps_access_log(site):
+    site.tasks(task("a"))
+    site.write("app.py", "import webcron\napp = webcron.WebcronMiddleware(None, prefix='/w')")
+    port = free_port()
+    gunicorn = [sys.executable, "-m", "gunicorn", "--access-logfile=-", f"-b127.0.0.1:{port}"]
+    server = site.start([*gunicorn, "app:app"], port)
+    assert server.get("/w/tick", params={"token": TOKEN}).status_code == 200
+    wait_until(lambda: "/w/tick" in server.log.read_text())
+    assert TOKEN not in server.log.read_text()
+
+
+def test_a_strict_reply_stays_within_its_size(site):
+    site.tasks(*(task("報" * 90 + str(n), command="false") for n in range(20)))
+    client = client_of(site)
+    for _ in range(3):
+        reply = client.get(TICK + "&strict=1")
+        assert reply.json["problems"] and len(reply.data) <= 2048

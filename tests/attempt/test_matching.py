@@ -1,0 +1,56 @@
+"""A run is `ok` only if its exit status and its output say that the work was done."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.harness import program
+from tests.support.parsing import parsed
+from webcron.attempt.matching import OutputCheck
+from webcron.core.task import Task
+
+
+@pytest.mark.parametrize(
+    ("keys", "outcome", "message"),
+    [
+        ({"command": "false | cat"}, "failed", "exit status 1"),
+        ({"command": "false | cat", "shell": "sh"}, "ok", ""),
+        ({"command": "false; true"}, "ok", ""),
+        ({"command": "source /dev/null && [[ a == a ]]"}, "ok", ""),
+        ({"command": "yes | head -1"}, "failed", '"shell": "sh"'),
+        ({"command": "{ yes || true; } | head -1"}, "ok", ""),
+        ({"command": "echo Done", "expect": "Done"}, "ok", ""),
+        ({"command": "echo Done", "expect": ["Done", "3 sent"]}, "failed", 'lacks "3 sent"'),
+        ({"command": "echo Error >&2", "fail_if": ["x", "Error"]}, "failed", 'has "Error"'),
+        ({"command": "echo Error; seq 200000", "fail_if": "Error"}, "failed", 'has "Error"'),
+        ({"command": "echo Done; seq 200000", "expect": "Done"}, "ok", ""),
+        ({"command": "exit 3", "expect": "Done"}, "failed", "exit status 3"),
+        ({"call": "job:run", "expect": "naïve"}, "ok", ""),
+        ({"call": "job:run", "fail_if": "naïve"}, "failed", 'has "naïve"'),
+        ({"call": "job:run", "fail_if": "naïve", "reuse_process": True}, "failed", "has"),
+    ],
+)
+def test_what_counts_as_success(site, keys, outcome, message):
+    program("bash")
+    site.write("job.py", "def run():\n    print('naïve')")
+    entry = site.run_one(**keys)
+    assert entry.outcome == outcome and message in entry.message
+
+
+@given(st.text("abc", max_size=30), st.text("abc", min_size=1, max_size=4), st.integers(1, 7))
+def test_a_text_is_found_however_the_output_is_cut(output, text, size):
+    check = OutputCheck(Task("a", fail_if=[text]))
+    for start in range(0, len(output), size):
+        check.feed(output[start : start + size].encode())
+    assert bool(check.fault("ok")) == (text in output)
+
+
+@pytest.mark.parametrize(
+    "output", [b"<b>Can't</b>: go", b"Can&#039;t:&nbsp;go", b"\x1b[1;31mCan't\x1b[0m: go"]
+)
+def test_a_text_is_found_as_a_person_sees_it(output):
+    check = OutputCheck(parsed(fail_if="Can't: go").tasks["t"])
+    for byte in output:
+        assert check.fault("ok") is None
+        check.feed(bytes([byte]))
+    assert "fail_if" in check.fault("ok")
