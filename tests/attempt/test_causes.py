@@ -31,21 +31,23 @@ def test_check_finds_the_tasks_that_an_upgrade_changes(site, release):
     assert ['"piped"' in one and '"shell": "sh"' in one for one in found["warnings"]] == [True]
 
 
-@pytest.mark.parametrize("command", [["./job.php"], "./job.php"])
-@pytest.mark.parametrize(
-    ("text", "mode", "cause"),
-    [
-        ("#!/opt/php56/bin/php\n", 0o755, "names /opt/php56/bin/php, which this host lacks"),
-        ("#!/usr/bin/env php56\n", 0o755, "names php56, which this host lacks"),
-        ("#!/bin/sh\r\n", 0o755, "Windows line ends"),
-        ("#!/bin/sh\n", 0o644, "not executable"),
-    ],
-)
-def test_a_script_that_cannot_start_gives_the_cause(site, command, text, mode, cause):
-    (site.folder / "job.php").write_bytes(text.encode())
-    (site.folder / "job.php").chmod(mode)
-    assert cause in site.run_one(command=command).message
-    assert cause in site.status().warnings()[0]
+BAD_SCRIPTS = [
+    ("#!/opt/php56/bin/php\n", 0o755, "names /opt/php56/bin/php, which this host lacks"),
+    ("#!/usr/bin/env php56\n", 0o755, "names php56, which this host lacks"),
+    ("#!/bin/sh\r\n", 0o755, "Windows line ends"),
+    ("#!/bin/sh\n", 0o644, "not executable"),
+]
+
+
+@pytest.mark.parametrize("as_command", [str, str.split], ids=["line", "list"])
+def test_a_script_that_cannot_start_gives_the_cause(site, as_command):
+    for number, (text, mode, _) in enumerate(BAD_SCRIPTS):
+        site.write(f"job{number}.php", text).chmod(mode)
+    commands = [as_command(f"./job{number}.php") for number in range(len(BAD_SCRIPTS))]
+    entries = site.run_each({"command": command} for command in commands)
+    warnings = site.status().warnings()
+    for entry, warning, (_, _, cause) in zip(entries, warnings, BAD_SCRIPTS, strict=True):
+        assert cause in entry.message and cause in warning
 
 
 @pytest.mark.slow

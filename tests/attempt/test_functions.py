@@ -42,53 +42,56 @@ def test_a_checkpoint_outlasts_a_kill(any_site):
     }
 
 
-@pytest.mark.parametrize(
-    ("line", "message"),
-    [
-        ("run.state['x'] = {1}", "run.state is not JSON"),
-        ("run.state['x'] = float('nan')", "run.state is not JSON"),
-        ("run.state['x'] = [{7: 1}]", "the key 7 must be text"),
-        ("run.state['x'] = run.state", "run.state is not JSON"),
-        ("run.shared['x'] = 'é' * 33000; run.save()", "run.shared is too large"),
-    ],
-)
-def test_bad_state_fails_the_attempt_and_the_last_good_state_stays(site, line, message):
-    site.write("jobs.py", f"def job(run): run.state['good'] = 1; run.save(); {line}")
-    entry = site.run_one(call="jobs:job")
-    assert entry.outcome == "failed" and entry.message.count(message) == 1
-    assert site.user_state("one") == {"good": 1}
+BAD_STATES = [
+    ("run.state['x'] = {1}", "run.state is not JSON"),
+    ("run.state['x'] = float('nan')", "run.state is not JSON"),
+    ("run.state['x'] = [{7: 1}]", "the key 7 must be text"),
+    ("run.state['x'] = run.state", "run.state is not JSON"),
+    ("run.shared['x'] = 'é' * 33000; run.save()", "run.shared is too large"),
+]
 
 
-@pytest.mark.parametrize(
-    ("raised", "outcome", "due_in"),
-    [
-        ("Reschedule()", "rescheduled", 0),
-        ("Reschedule(after=timedelta(seconds=-0.2))", "rescheduled", 0),
-        ("Reschedule(after=-1)", "rescheduled", 0),
-        ("Reschedule(after='2h')", "rescheduled", 7200),
-        ("Reschedule(at=datetime.now(UTC) + timedelta(hours=3))", "rescheduled", 10800),
-        ("Reschedule(after='1M')", "failed", 300),
-        ("GiveUp('the account is closed')", "failed", 3600),
-    ],
-)
-def test_reschedule_and_give_up(site, raised, outcome, due_in):
+def test_bad_state_fails_the_attempt_and_the_last_good_state_stays(site):
+    site.write("jobs.py", "def job(run, line): run.state['good'] = 1; run.save(); exec(line)")
+    entries = site.run_each({"call": "jobs:job", "args": {"line": line}} for line, _ in BAD_STATES)
+    for entry, (line, message) in zip(entries, BAD_STATES, strict=True):
+        assert entry.outcome == "failed" and entry.message.count(message) == 1, line
+        assert site.user_state(entry.task) == {"good": 1}
+
+
+RAISED = [
+    ("Reschedule()", "rescheduled", 0),
+    ("Reschedule(after=timedelta(seconds=-0.2))", "rescheduled", 0),
+    ("Reschedule(after=-1)", "rescheduled", 0),
+    ("Reschedule(after='2h')", "rescheduled", 7200),
+    ("Reschedule(at=datetime.now(UTC) + timedelta(hours=3))", "rescheduled", 10800),
+    ("Reschedule(after='1M')", "failed", 300),
+    ("GiveUp('the account is closed')", "failed", 3600),
+]
+
+
+def test_reschedule_and_give_up(site):
     site.write(
         "jobs.py",
-        f"""
+        """
         from datetime import *
         from webcron import GiveUp, Reschedule
 
-        def job():
+        def job(raised):
             try:
-                raise {raised}
+                raise eval(raised)
             except Exception as error:
                 raise RuntimeError("caught") from error
         """,
     )
-    entry = site.run_one(call="jobs:job", retries=3)
-    assert entry.outcome == outcome and ("caught" in entry.message) == ("1M" in raised)
-    due = next_due(state := site.status().state, state.tasks["one"])
-    assert due == pytest.approx(time.time() + due_in, abs=30)
+    entries = site.run_each(
+        {"call": "jobs:job", "args": {"raised": raised}, "retries": 3} for raised, _, _ in RAISED
+    )
+    state = site.status().state
+    for entry, (raised, outcome, due_in) in zip(entries, RAISED, strict=True):
+        assert entry.outcome == outcome and ("caught" in entry.message) == ("1M" in raised), raised
+        due = next_due(state, state.tasks[entry.task])
+        assert due == pytest.approx(time.time() + due_in, abs=30), raised
 
 
 def test_edited_code_is_used_at_the_next_run(site):
@@ -276,7 +279,10 @@ def test_a_module_beside_a_function_does_not_replace_one_that_run_needs(site):
     assert site.outcomes() == [("one", "ok")]  # With no sync, which loads more modules.
 
 
-@pytest.mark.parametrize("path", ["lib/job.py", "./lib/job.py", "lib/.//job.py"])
-def test_a_script_knows_its_plain_path(site, path):
+SCRIPT_PATHS = ["lib/job.py", "./lib/job.py", "lib/.//job.py"]
+
+
+def test_a_script_knows_its_plain_path(site):
     script = site.write("lib/job.py", "def job(): print(__file__)")
-    assert site.run_one(call=f"{path}:job").output == f"{script}\n"
+    entries = site.run_each({"call": f"{path}:job"} for path in SCRIPT_PATHS)
+    assert {entry.output for entry in entries} == {f"{script}\n"}

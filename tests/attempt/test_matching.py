@@ -9,32 +9,41 @@ from tests.support.parsing import parsed
 from webcron.attempt.matching import OutputCheck
 from webcron.core.task import Task
 
+SHELL_LINES = [
+    ({"command": "false | cat"}, "failed", "exit status 1"),
+    ({"command": "false | cat", "shell": "sh"}, "ok", ""),
+    ({"command": "false; true"}, "ok", ""),
+    ({"command": "source /dev/null && [[ a == a ]]"}, "ok", ""),
+    ({"command": "yes | head -1"}, "failed", '"shell": "sh"'),
+    ({"command": "{ yes || true; } | head -1"}, "ok", ""),
+]
+TEXT_CHECKS = [
+    ({"command": "echo Done", "expect": "Done"}, "ok", ""),
+    ({"command": "echo Done", "expect": ["Done", "3 sent"]}, "failed", 'lacks "3 sent"'),
+    ({"command": "echo Error >&2", "fail_if": ["x", "Error"]}, "failed", 'has "Error"'),
+    ({"command": "echo Error; seq 200000", "fail_if": "Error"}, "failed", 'has "Error"'),
+    ({"command": "echo Done; seq 200000", "expect": "Done"}, "ok", ""),
+    ({"command": "exit 3", "expect": "Done"}, "failed", "exit status 3"),
+    ({"call": "job:run", "expect": "naïve"}, "ok", ""),
+    ({"call": "job:run", "fail_if": "naïve"}, "failed", 'has "naïve"'),
+    ({"call": "job:run", "fail_if": "naïve", "reuse_process": True}, "failed", "has"),
+]
 
-@pytest.mark.parametrize(
-    ("keys", "outcome", "message"),
-    [
-        ({"command": "false | cat"}, "failed", "exit status 1"),
-        ({"command": "false | cat", "shell": "sh"}, "ok", ""),
-        ({"command": "false; true"}, "ok", ""),
-        ({"command": "source /dev/null && [[ a == a ]]"}, "ok", ""),
-        ({"command": "yes | head -1"}, "failed", '"shell": "sh"'),
-        ({"command": "{ yes || true; } | head -1"}, "ok", ""),
-        ({"command": "echo Done", "expect": "Done"}, "ok", ""),
-        ({"command": "echo Done", "expect": ["Done", "3 sent"]}, "failed", 'lacks "3 sent"'),
-        ({"command": "echo Error >&2", "fail_if": ["x", "Error"]}, "failed", 'has "Error"'),
-        ({"command": "echo Error; seq 200000", "fail_if": "Error"}, "failed", 'has "Error"'),
-        ({"command": "echo Done; seq 200000", "expect": "Done"}, "ok", ""),
-        ({"command": "exit 3", "expect": "Done"}, "failed", "exit status 3"),
-        ({"call": "job:run", "expect": "naïve"}, "ok", ""),
-        ({"call": "job:run", "fail_if": "naïve"}, "failed", 'has "naïve"'),
-        ({"call": "job:run", "fail_if": "naïve", "reuse_process": True}, "failed", "has"),
-    ],
-)
-def test_what_counts_as_success(site, keys, outcome, message):
+
+def check_outcomes(site, rows):
+    entries = site.run_each(keys for keys, _, _ in rows)
+    for entry, (keys, outcome, message) in zip(entries, rows, strict=True):
+        assert entry.outcome == outcome and message in entry.message, keys
+
+
+def test_which_shell_lines_succeed(site):
     program("bash")
+    check_outcomes(site, SHELL_LINES)
+
+
+def test_which_outputs_succeed(site):
     site.write("job.py", "def run():\n    print('naïve')")
-    entry = site.run_one(**keys)
-    assert entry.outcome == outcome and message in entry.message
+    check_outcomes(site, TEXT_CHECKS)
 
 
 @given(st.text("abc", max_size=30), st.text("abc", min_size=1, max_size=4), st.integers(1, 7))

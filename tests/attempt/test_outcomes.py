@@ -47,55 +47,56 @@ JOBS = """
 """
 
 
-@pytest.mark.parametrize(
-    ("keys", "outcome", "text"),
-    [
-        ({"call": "jobs:hard_exit", "args": {"code": 3}}, "failed", "exit status 3"),
-        ({"call": "jobs:hard_exit", "args": {"code": 0}}, "failed", "before returning"),
-        ({"call": "jobs:soft_exit", "args": {"code": 0}}, "ok", ""),
-        ({"call": "jobs:soft_exit", "args": {"code": "no stock"}}, "failed", "no stock"),
-        ({"call": "jobs.py:raises"}, "failed", "KeyError: 'no such order'"),
-        ({"call": "jobs:segfault"}, "failed", "signal 11"),
-        ({"call": "jobs:spin", "timeout": 1}, "timeout", "of 1 second"),
-        ({"call": "jobs:stubborn", "timeout": 1}, "timeout", "not yet"),
-        ({"call": "jobs:read"}, "ok", ""),
-        ({"call": "jobs:thread"}, "ok", "left threads running"),
-        ({"call": "jobs:pool"}, "ok", "left threads running"),
-        ({"call": "jobs:process"}, "ok", ""),
-        ({"call": "jobs:grouped"}, "rescheduled", ""),
-        ({"call": "jobs:generator"}, "failed", "generator"),
-        ({"call": "jobs:absent"}, "failed", "absent"),
-        ({"call": "absent:job"}, "failed", "No module named 'absent'"),
-        ({"command": "trap '' TERM; sleep 99", "timeout": 1}, "timeout", ""),
-        ({"command": "trap 'exit 0' TERM; sleep 99", "timeout": 1}, "timeout", ""),
-        ({"command": "kill -STOP $$", "timeout": 1}, "timeout", ""),
-        ({"command": "(trap '' TERM; sleep 99) & sleep 99 &"}, "ok", "which were ended: "),
-        (
-            {"command": "python -c 'print(1234); import time; time.sleep(99)'", "timeout": 2},
-            "timeout",
-            "1234",
-        ),
-        (
-            {"command": "seq 100000"},
-            "ok",
-            "[The output was cut: this is the end of 588,895 bytes.]",
-        ),
-        ({"command": "exec >&- 2>&-; exit 4"}, "failed", "exit status 4"),
-        ({"command": "cat; kill 0"}, "failed", "signal 15"),
-        ({"command": "head -c 300000000 /dev/zero; echo end", "timeout": 60}, "ok", "\0end\n"),
-        ({"command": r"printf 'caf\351 \377'"}, "ok", "caf\ufffd \ufffd"),
-        ({"command": ["echo", "$HOME;", 5]}, "ok", "$HOME; 5"),
-        ({"command": ["no-such-program"]}, "failed", "no-such-program can't be run"),
-        ({"command": "true", "cwd": "nowhere"}, "failed", "nowhere, can't be entered"),
-        ({"command": "true", "env": {"A": "${UNSET}"}}, "failed", "${UNSET} is not set"),
-    ],
-)
-def test_contained(site, keys, outcome, text):
+TROUBLE = [
+    ({"call": "jobs:hard_exit", "args": {"code": 3}}, "failed", "exit status 3"),
+    ({"call": "jobs:hard_exit", "args": {"code": 0}}, "failed", "before returning"),
+    ({"call": "jobs:soft_exit", "args": {"code": 0}}, "ok", ""),
+    ({"call": "jobs:soft_exit", "args": {"code": "no stock"}}, "failed", "no stock"),
+    ({"call": "jobs.py:raises"}, "failed", "KeyError: 'no such order'"),
+    ({"call": "jobs:segfault"}, "failed", "signal 11"),
+    ({"call": "jobs:spin", "timeout": 1}, "timeout", "of 1 second"),
+    ({"call": "jobs:stubborn", "timeout": 1}, "timeout", "not yet"),
+    ({"call": "jobs:read"}, "ok", ""),
+    ({"call": "jobs:thread"}, "ok", "left threads running"),
+    ({"call": "jobs:pool"}, "ok", "left threads running"),
+    ({"call": "jobs:process"}, "ok", ""),
+    ({"call": "jobs:grouped"}, "rescheduled", ""),
+    ({"call": "jobs:generator"}, "failed", "generator"),
+    ({"call": "jobs:absent"}, "failed", "absent"),
+    ({"call": "absent:job"}, "failed", "No module named 'absent'"),
+    ({"command": "trap '' TERM; sleep 99", "timeout": 1}, "timeout", ""),
+    ({"command": "trap 'exit 0' TERM; sleep 99", "timeout": 1}, "timeout", ""),
+    ({"command": "kill -STOP $$", "timeout": 1}, "timeout", ""),
+    ({"command": "(trap '' TERM; sleep 99) & sleep 99 &"}, "ok", "which were ended: "),
+    (
+        {"command": "python -c 'print(1234); import time; time.sleep(99)'", "timeout": 2},
+        "timeout",
+        "1234",
+    ),
+    (
+        {"command": "seq 100000"},
+        "ok",
+        "[The output was cut: this is the end of 588,895 bytes.]",
+    ),
+    ({"command": "exec >&- 2>&-; exit 4"}, "failed", "exit status 4"),
+    ({"command": "cat; kill 0"}, "failed", "signal 15"),
+    ({"command": "head -c 300000000 /dev/zero; echo end", "timeout": 60}, "ok", "\0end\n"),
+    ({"command": r"printf 'caf\351 \377'"}, "ok", "caf\ufffd \ufffd"),
+    ({"command": ["echo", "$HOME;", 5]}, "ok", "$HOME; 5"),
+    ({"command": ["no-such-program"]}, "failed", "no-such-program can't be run"),
+    ({"command": "true", "cwd": "nowhere"}, "failed", "nowhere, can't be entered"),
+    ({"command": "true", "env": {"A": "${UNSET}"}}, "failed", "${UNSET} is not set"),
+]
+
+
+@pytest.mark.parametrize("action", ["call", "command"])
+def test_contained(site, action):
     site.write("jobs.py", JOBS)
-    site.tasks(task("first", **keys), task("next"), budget=90)
-    assert site.outcomes() == [("first", outcome), ("next", "ok")]
-    [entry] = site.history("first")
-    assert text in entry.message + entry.output and len(entry.output.encode()) <= 8192
+    rows = [row for row in TROUBLE if action in row[0]] + [({}, "ok", "")]
+    entries = site.run_each(keys for keys, _, _ in rows)
+    for entry, (keys, outcome, text) in zip(entries, rows, strict=True):
+        assert entry.outcome == outcome and text in entry.message + entry.output, keys
+        assert len(entry.output.encode()) <= 8192
     site.wait_for_runners()
 
 

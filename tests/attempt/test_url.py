@@ -3,8 +3,6 @@
 import json
 from urllib.parse import urlencode
 
-import pytest
-
 from tests.support.harness import (
     task,
 )
@@ -28,41 +26,45 @@ def test_a_page_is_checked_and_its_alert_has_its_text(site, web):
     assert entry.output.splitlines() == ["Oops", "Error establishing a database connection"]
 
 
-@pytest.mark.parametrize(
-    ("target", "outcome"),
-    [
-        ("/login.php", "failed"),
-        ("/login_form.php", "failed"),
-        ("/wp-login.php?redirect_to=x", "failed"),
-        ("/users/sign_in", "failed"),
-        ("/?html=<input+type=password>", "failed"),
-        ("/done.php", "ok"),
-        ("/blogin-tips", "ok"),
-    ],
-)
-def test_a_redirect_is_named_and_one_to_a_login_fails(site, web, target, outcome):
-    entry = site.run_one(url=f"{web.url}/cron.php?{urlencode({'to': target})}")
-    assert entry.outcome == outcome and web.url + target.partition("?")[0] in entry.message
+REDIRECTS = [
+    ("/login.php", "failed"),
+    ("/login_form.php", "failed"),
+    ("/wp-login.php?redirect_to=x", "failed"),
+    ("/users/sign_in", "failed"),
+    ("/?html=<input+type=password>", "failed"),
+    ("/done.php", "ok"),
+    ("/blogin-tips", "ok"),
+]
 
 
-@pytest.mark.parametrize(
-    ("path", "outcome", "message"),
-    [
-        ("/?code=204", "ok", ""),
-        ("/?code=404", "failed", "HTTP 404 Not Found"),
-        ("/?code=304", "failed", "HTTP 304 Not Modified"),
-        ("/?hops=5", "ok", "it followed a redirect to /"),
-        ("/?hops=6", "failed", "more than 5 redirects"),
-        ("/trickle?to=/", "ok", "it followed a redirect to /"),
-        ("/trickle", "timeout", 'stopped at its "timeout" of 3 seconds'),
-    ],
-)
-def test_urls(site, web, path, outcome, message):
-    site.tasks(
-        task("url", url=web.url + path, timeout=3 if outcome == "timeout" else 15), task("next")
-    )
-    assert site.outcomes() == [("url", outcome), ("next", "ok")]
-    assert site.history("url")[0].message.replace(web.url, "").partition(". ")[0] == message
+def test_a_redirect_is_named_and_one_to_a_login_fails(site, web):
+    urls = [f"{web.url}/cron.php?{urlencode({'to': target})}" for target, _ in REDIRECTS]
+    entries = site.run_each({"url": url} for url in urls)
+    for entry, (target, outcome) in zip(entries, REDIRECTS, strict=True):
+        assert entry.outcome == outcome and web.url + target.partition("?")[0] in entry.message
+
+
+REPLIES = [
+    ("/?code=204", "ok", ""),
+    ("/?code=404", "failed", "HTTP 404 Not Found"),
+    ("/?code=304", "failed", "HTTP 304 Not Modified"),
+    ("/?hops=5", "ok", "it followed a redirect to /"),
+    ("/?hops=6", "failed", "more than 5 redirects"),
+    ("/trickle?to=/", "ok", "it followed a redirect to /"),
+    ("/trickle", "timeout", 'stopped at its "timeout" of 3 seconds'),
+]
+
+
+def test_urls(site, web):
+    rows = [
+        {"url": web.url + path, "timeout": 3 if outcome == "timeout" else 15}
+        for path, outcome, _ in REPLIES
+    ]
+    *entries, last = site.run_each([*rows, {}])
+    for entry, (path, outcome, message) in zip(entries, REPLIES, strict=True):
+        assert entry.outcome == outcome, path
+        assert entry.message.replace(web.url, "").partition(". ")[0] == message
+    assert last.outcome == "ok"
 
 
 def test_methods_bodies_and_headers(site, web):
@@ -84,32 +86,30 @@ def test_a_project_file_cannot_shadow_what_a_url_task_imports(site, web):
     assert site.run_one(url=web.url).outcome == "ok"
 
 
-@pytest.mark.parametrize(
-    ("path", "keys", "outcome", "message"),
-    [
-        (
-            "/folder",
-            {"body": "a=1"},
-            "failed",
-            "/folder/ dropped the body of the POST: use that as",
-        ),
-        ("/folder?full=1", {}, "ok", "dropped the query"),
-        ("/folder", {"method": "POST"}, "failed", "dropped the method POST"),
-        ("/form?to=/done", {"body": "a=1"}, "ok", "/done dropped the body of the POST"),
-        ("/?to=http://localhost:PORT/x", {"headers": {"X-Key": "k"}}, "ok", "the header X-Key"),
-        ("/folder", {"headers": {"Cookie": "a=1"}}, "ok", ""),
-    ],
-)
-def test_a_redirect_that_drops_something_is_never_a_plain_ok(
-    site, web, path, keys, outcome, message
-):
-    entry = site.run_one(url=web.url + path.replace("PORT", str(web.server_port)), **keys)
-    assert (
-        entry.outcome == outcome
-        and message in entry.message
-        and bool(message) == bool(entry.message)
+LOSSES = [
+    (
+        "/folder",
+        {"body": "a=1"},
+        "failed",
+        "/folder/ dropped the body of the POST: use that as",
+    ),
+    ("/folder?full=1", {}, "ok", "dropped the query"),
+    ("/folder", {"method": "POST"}, "failed", "dropped the method POST"),
+    ("/form?to=/done", {"body": "a=1"}, "ok", "/done dropped the body of the POST"),
+    ("/?to=http://localhost:PORT/x", {"headers": {"X-Key": "k"}}, "ok", "the header X-Key"),
+    ("/folder", {"headers": {"Cookie": "a=1"}}, "ok", ""),
+]
+
+
+def test_a_redirect_that_drops_something_is_never_a_plain_ok(site, web):
+    entries = site.run_each(
+        {"url": web.url + path.replace("PORT", str(web.server_port)), **keys}
+        for path, keys, _, _ in LOSSES
     )
-    assert message or web.requests[-1].headers["Cookie"] == "a=1"
+    for entry, (path, _, outcome, message) in zip(entries, LOSSES, strict=True):
+        assert entry.outcome == outcome and message in entry.message, path
+        assert bool(message) == bool(entry.message)
+    assert web.requests[-1].headers["Cookie"] == "a=1"  # The last row's, after its redirect.
 
 
 def test_a_text_body_gets_the_type_that_fits(site, web):

@@ -62,12 +62,12 @@ def program(name, *folders):
     return shutil.which(name, path=path) or pytest.skip(f"{name} is not installed")
 
 
-def process_table():
-    """The state and the parent of each process, by id."""
+def process_table(*pids):
+    """The state and the parent of these processes, or of all, by id."""
     if not Path("/proc/self/stat").exists():
         pytest.skip("needs Linux's /proc")
     table = {}
-    for pid in filter(str.isdigit, os.listdir("/proc")):
+    for pid in pids or filter(str.isdigit, os.listdir("/proc")):
         with suppress(OSError, ValueError):
             state, parent = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[:2]
             table[int(pid)] = state, int(parent)
@@ -75,11 +75,11 @@ def process_table():
 
 
 def alive(pid):
-    return process_table().get(pid, "Z")[0] != "Z"
+    return process_table(pid).get(pid, "Z")[0] != "Z"
 
 
 def parent_of(pid):
-    return process_table().get(pid, (None, None))[1]
+    return process_table(pid).get(pid, (None, None))[1]
 
 
 def children_of(pid):
@@ -171,13 +171,11 @@ class Site:
 
     def processes(self):
         """The runners, watchdogs and tasks of this site."""
-        found = []
-        for environ in Path("/proc").glob("[0-9]*"):
-            with suppress(OSError):
-                if f"SITE={self.folder}".encode() in (environ / "environ").read_bytes().split(
-                    b"\0"
-                ):
-                    found.append(int(environ.name))
+        found, variable = [], f"SITE={self.folder}".encode()
+        for pid in filter(str.isdigit, os.listdir("/proc")):
+            with suppress(OSError), open(f"/proc/{pid}/environ", "rb", buffering=0) as environ:
+                if variable in environ.read().split(b"\0"):
+                    found.append(int(pid))
         return found
 
     def timers(self):
@@ -219,6 +217,16 @@ class Site:
         self.tasks(task("one", **keys))
         assert len(self.outcomes()) == 1
         return self.history("one")[0]
+
+    def run_each(self, rows):
+        """Runs a task for each dict of keys, all in one pass. Returns their history, in order."""
+        tasks = [task(f"row {number}", **keys) for number, keys in enumerate(rows)]
+        self.tasks(*tasks, budget=120)
+        outcomes = self.outcomes()
+        entries = sorted(self.history(), key=lambda entry: int(entry.task.split()[1]))
+        assert [entry.task for entry in entries] == [one["name"] for one in tasks]
+        assert outcomes == [(entry.task, entry.outcome) for entry in entries]
+        return entries
 
     def update_state(self, edit):
         with self.store() as store:
