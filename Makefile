@@ -9,8 +9,9 @@ run: .venv/has-postgres
 	@$(BIN)/webcron init
 	@exec $(BIN)/webcron serve --port $(or $(PORT),8000) --ping 5s
 
+# EXAMPLES sets how long the random searches are. `make test-all` has 100.
 test: .venv/has-test
-	$(PYTEST) -m 'not slow'
+	EXAMPLES=$(or $(EXAMPLES),25) $(PYTEST) -m 'not slow'
 
 test-all: .venv/has-test .venv/has-test-all
 	$(PYTEST) $(ARGS)

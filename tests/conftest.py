@@ -1,8 +1,13 @@
+import gc
+import hashlib
 import os
 import tarfile
 import threading
+from functools import cache
 from http.server import ThreadingHTTPServer
 
+import flask
+import jinja2
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -27,6 +32,27 @@ for name in [name for name in os.environ if name.startswith("WEBCRON_")]:
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ["WEBCRON_TESTING"] = "off"  # These tests are about the real store.
 os.environ["no_proxy"] = "127.0.0.1,localhost"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the garbage collector from scanning the imported modules again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _share_work_between_apps(tmp_path_factory):
+    """Each test's app would compile the same templates and derive the same session key."""
+    templates = jinja2.FileSystemBytecodeCache(tmp_path_factory.mktemp("templates"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(flask.Flask.jinja_options, "bytecode_cache", templates)
+        patch.setattr(hashlib, "pbkdf2_hmac", cache(hashlib.pbkdf2_hmac))
+        yield
 
 
 # A test is slow if it has one of these as a fixture, as a parameter, or as a name in its body.

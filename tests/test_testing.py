@@ -37,11 +37,12 @@ TEST = """
 @pytest.fixture
 def in_test_run(monkeypatch):
     monkeypatch.delenv("WEBCRON_TESTING")
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")  # They take long to import.
     yield
     webcron.testing.clear()
 
 
-@pytest.mark.parametrize("command", ["-m pytest", "-m pytest -n 1", "-m unittest"])
+@pytest.mark.parametrize("command", ["-m pytest", "-m pytest -p xdist -n 1", "-m unittest"])
 def test_under_a_test_runner_no_store_is_touched(site, in_test_run, command):
     site.tasks(job(), task("scheduled"))
     site.write("shop.py", APP)

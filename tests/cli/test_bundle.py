@@ -163,6 +163,7 @@ def test_the_script_says_what_is_missing(bundle, tmp_path):
     assert reply.startswith("Status: 503") and "needs Python 3.99" in reply
 
 
+@pytest.mark.slow
 def test_bad_input(site, tmp_path):
     def refused(*arguments, code=1):
         done = site.cli("bundle", *arguments, code=code, env=offline(tmp_path))

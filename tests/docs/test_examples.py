@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 
+import pytest
 import requests
 
 import webcron
@@ -79,6 +80,7 @@ def test_every_link_of_the_manual_leads_somewhere():
     assert broken == []
 
 
+@pytest.mark.slow
 def test_the_tutorial(site):
     """test_bundle.py runs its `webcron bundle` and its steps on the host."""
     env = os.environ | {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}

@@ -64,6 +64,7 @@ def test_a_page_without_its_text_fails(recipe, web):
     assert "Add to basket" in recipe("page", **{"https://example.org/": f"{web.url}/?html=Oops"})
 
 
+@pytest.mark.slow
 def test_a_certificate_that_expires_soon_fails(site, recipe):
     def check(days):
         openssl, port = program("openssl"), free_port()

@@ -11,7 +11,6 @@ from contextlib import ExitStack
 from socket import create_connection
 from urllib.parse import quote
 
-import fastapi
 import flask
 import pytest
 import requests
@@ -202,6 +201,8 @@ def test_a_visitor_who_leaves_during_a_long_reply_holds_no_thread(site, monkeypa
 
 
 def test_the_wrong_class_names_the_right_one():
+    import fastapi  # Here, or each of pytest's workers would pay for it.
+
     app = fastapi.FastAPI()
     app.add_middleware(WebcronMiddleware)
     with pytest.raises(TypeError, match="use WebcronASGIMiddleware"):
