@@ -14,6 +14,7 @@ from click.testing import CliRunner
 
 from webcron.cli import main
 
+PYTHONPATH = os.environ.get("PYTHONPATH")
 CachedFunction = type(cache(len))
 # Before Click 8.2, the two streams are mixed unless this says otherwise.
 STREAMS = {"mix_stderr": False} if "mix_stderr" in inspect.signature(CliRunner).parameters else {}
@@ -26,6 +27,8 @@ def run_webcron(folder, arguments, **options):
         or "serve" in arguments  # It replaces its process.
         or threading.current_thread() is not threading.main_thread()  # Threads share one cwd.
         or not inspect.isbuiltin(time.time)  # The test has frozen its own clock.
+        or os.environ.get("PYTHONPATH") != PYTHONPATH  # Only a new interpreter reads it.
+        or sys.modules.keys() & {"uvicorn", "gunicorn.arbiter"}  # It would count as a server.
     ):
         command = [sys.executable, "-m", "webcron", *arguments]
         return subprocess.run(command, cwd=folder, capture_output=True, text=True, **options)
