@@ -90,6 +90,8 @@ class Project:
             self.append("mysite/settings.py", snippet("django.md", "console"))
         if package == "django_tasks":
             self.append("mysite/settings.py", "INSTALLED_APPS += ['django_tasks']")
+        else:
+            self.append("mysite/settings.py", snippet("django.md", "checks"))
 
     def write(self, name, text):
         self.site.write(name, text.replace("django.tasks", self.package))

@@ -6,6 +6,10 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Any, Literal
 
+from webcron.core.schedules import YEARS, truncate_to_ms
+from webcron.text import parse_duration
+from webcron.zones import first_instant, time_zone
+
 
 @dataclass(kw_only=True)
 class Run:
@@ -77,9 +81,6 @@ class GiveUp(BaseException):
 def due_time(
     after: str | float | timedelta | None, at: datetime | None, zone: str, now: float
 ) -> float:
-    from webcron.core.schedules import YEARS, truncate_to_ms
-    from webcron.zones import first_instant, time_zone
-
     if at is None:
         return truncate_to_ms(now + _seconds(after))
     if after is not None or not isinstance(at, datetime):
@@ -90,8 +91,6 @@ def due_time(
 
 
 def _seconds(after: str | float | timedelta | None) -> float:
-    from webcron.tasks_file.values import duration
-
     after = after.total_seconds() if isinstance(after, timedelta) else after or 0
     # A delay that is computed from a target time can be just below zero.
-    return duration(max(after, 0) if isinstance(after, int | float) else after)
+    return parse_duration(max(after, 0) if isinstance(after, int | float) else after)

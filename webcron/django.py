@@ -5,60 +5,47 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
-from functools import cache
-from importlib import import_module
 from importlib.util import find_spec
-from traceback import format_exception, walk_stack
-from types import FrameType, SimpleNamespace
+from traceback import walk_stack
 from typing import Any
 from weakref import WeakValueDictionary
 
 from django.conf import settings
 from django.core import checks
 from django.db import connections, transaction
-from django.utils import timezone
 from django.utils.module_loading import import_string
 from msgspec.structs import replace
 
-from webcron.api import GiveUp, Reschedule
-from webcron.attempt.functions import failure_of, value_as_json
+from webcron.attempt.django_task import (
+    PACKAGES,
+    api_of_package,
+    api_of_task,
+    execute,
+    new_result,
+    set_fields,
+)
 from webcron.queue.api import AppQueue, result_of
 from webcron.tasks_file import django_project
 
-_PACKAGES = ("django.tasks", "django_tasks")
 _STATUSES = {"waiting": "READY", "running": "RUNNING", "done": "SUCCESSFUL"}
-# By result id. A rollback drops the only other reference.
+# By result id. A rollback drops the on_commit callback, and so the entry here.
 _uncommitted: WeakValueDictionary[str, "_AfterCommit"] = WeakValueDictionary()
 
 
-@cache
-def _api(package: str) -> SimpleNamespace:
-    """The two packages have the same names, but each has its own classes and signals."""
-    modules = ("base", "exceptions", "signals", "backends.base")
-    names = [vars(import_module(f"{package}.{module}")) for module in modules]
-    return SimpleNamespace(**{name: value for some in names for name, value in some.items()})
+_DEFAULT_PACKAGE = next(filter(find_spec, PACKAGES), PACKAGES[1])
 
 
-def _api_of(task: object) -> SimpleNamespace | None:
-    """None unless it is a function with @task."""
-    modules = {kind.__module__ for kind in type(task).__mro__ if kind.__name__ == "Task"}
-    return next((_api(one) for one in _PACKAGES if f"{one}.base" in modules), None)
-
-
-_DEFAULT_PACKAGE = next(filter(find_spec, _PACKAGES), _PACKAGES[1])
-
-
-class WebcronBackend(_api(_DEFAULT_PACKAGE).BaseTaskBackend):  # type: ignore[misc]
+class WebcronBackend(api_of_package(_DEFAULT_PACKAGE).BaseTaskBackend):  # type: ignore[misc]
     supports_defer = supports_async_task = supports_get_result = supports_priority = True
 
     def __init__(self, alias: str, params: dict[str, Any]) -> None:
         super().__init__(alias, params)
         # A site can use both packages, as Wagtail's do on Django 6. Each makes its own backend.
-        frames = [frame for frame, _ in walk_stack(inspect.currentframe())]
-        callers = (frame.f_globals.get("__name__") for frame in frames)
-        package = next((one for one in callers if one in _PACKAGES), _DEFAULT_PACKAGE)
-        _join_running_checks(frames, import_module(f"{package}.checks").check_tasks)
-        self._api = _api(package)
+        callers = (
+            frame.f_globals.get("__name__") for frame, _ in walk_stack(inspect.currentframe())
+        )
+        package = next((one for one in callers if one in PACKAGES), _DEFAULT_PACKAGE)
+        self._api = api_of_package(package)
         self.task_class = self._api.Task
 
     def validate_task(self, task: Any) -> None:
@@ -73,7 +60,7 @@ class WebcronBackend(_api(_DEFAULT_PACKAGE).BaseTaskBackend):  # type: ignore[mi
         self.validate_task(task)
         _load_task(task.module_path)
         queue, key = self._queue(), os.urandom(16).hex()
-        result = _new_result(task, key, args, kwargs)
+        result = new_result(task, key, args, kwargs)
         call = {"function": task.module_path, "args": result.args, "kwargs": result.kwargs}
         using = {
             "backend": self.alias,
@@ -110,7 +97,7 @@ class WebcronBackend(_api(_DEFAULT_PACKAGE).BaseTaskBackend):  # type: ignore[mi
             cause = "it was cancelled" if found.state == "cancelled" else found.error or ""
             errors.append(self._task_error("", cause, ""))
         starts = [error.started for error in run.error_list] + [run.started]
-        _set(
+        set_fields(
             result,
             status=self._api.TaskResultStatus(status),
             started_at=_moment(starts[0]),
@@ -124,7 +111,7 @@ class WebcronBackend(_api(_DEFAULT_PACKAGE).BaseTaskBackend):  # type: ignore[mi
 
     def _task_error(self, path: str, message: str, output: str) -> Any:
         """`path` is empty if the attempt ended with no exception."""
-        path = path or f"builtins.{'TimeoutError' if 'timeout' in message else 'RuntimeError'}"
+        path = path or "builtins.RuntimeError"
         traceback = output if message in output else output + message
         return self._api.TaskError(exception_class_path=path, traceback=traceback)
 
@@ -134,18 +121,8 @@ class WebcronBackend(_api(_DEFAULT_PACKAGE).BaseTaskBackend):  # type: ignore[mi
             yield checks.Error(problem, hint=cure, obj=f"TASKS[{self.alias!r}]", id="webcron.E001")
 
 
-def _join_running_checks(frames: list[FrameType], check_tasks: object) -> None:
-    """Django registers its check of the backends on import, which is too late if that import is
-    the work of another check, as when only the views import tasks."""
-    for frame in frames:
-        if frame.f_globals.get("__name__") == "django.core.checks.registry":
-            running = frame.f_locals.get("checks")
-            if isinstance(running, list) and check_tasks not in running:
-                running.append(check_tasks)
-
-
 class _AfterCommit:
-    """Our store is outside the app's transactions, so the run must wait for each open one."""
+    """Calls `save` once each open transaction is committed, since our store is outside them."""
 
     def __init__(self, save: Callable[[], None], result: Any) -> None:
         self._save, self.result = save, result
@@ -179,34 +156,10 @@ def _moment(timestamp: float | None) -> datetime | None:
     )
 
 
-def _set(result: Any, **fields: Any) -> None:
-    for name, value in fields.items():
-        object.__setattr__(result, name, value)  # It is frozen. Django's own backends do the same.
-
-
 def _load_task(path: str) -> Any:
-    if not _api_of(task := import_string(path)):
+    if not api_of_task(task := import_string(path)):
         raise ValueError(f"{path} is not a function with @task, so the backend doesn't run it.")
     return task
-
-
-def _new_result(task: Any, key: str, args: Any, kwargs: Any) -> Any:
-    api = _api_of(task)
-    assert api
-    return api.TaskResult(
-        task=task,
-        id=key,
-        status=api.TaskResultStatus.READY,
-        enqueued_at=timezone.now(),
-        started_at=None,
-        last_attempted_at=None,
-        finished_at=None,
-        args=args,
-        kwargs=kwargs,
-        backend=task.backend,
-        errors=[],
-        worker_ids=[],
-    )
 
 
 def _stored_result(
@@ -218,58 +171,15 @@ def _stored_result(
     times: dict[str, float],
 ) -> Any:
     task = _load_task(function).using(**using, run_after=_moment(times.get("run_after")))
-    _set(result := _new_result(task, id, args, kwargs), enqueued_at=_moment(times["enqueued_at"]))
+    set_fields(
+        result := new_result(task, id, args, kwargs), enqueued_at=_moment(times["enqueued_at"])
+    )
     return result
 
 
 def run_task(**stored: Any) -> object:
     """The `call` of the task that runs a queue of Django's."""
     result = _stored_result(**stored)
-    if (attempt := int(os.environ.get("WEBCRON_ATTEMPT", 1))) > 1:
+    if int(os.environ.get("WEBCRON_ATTEMPT", 1)) > 1:
         result.refresh()  # For the errors of its earlier attempts.
-    return _run(result, attempt)
-
-
-def periodic(task: Any) -> Callable[..., object]:
-    """For a `call` that names a function with @task."""
-    return lambda **kwargs: _run(
-        _new_result(task, os.urandom(16).hex(), [], kwargs),
-        int(os.environ.get("WEBCRON_ATTEMPT", 1)),
-    )
-
-
-def _run(result: Any, attempt: int) -> object:
-    task, api, now = result.task, _api_of(result.task), timezone.now()
-    assert api
-    sender = type(task.get_backend())
-    _set(result, status=api.TaskResultStatus.RUNNING, started_at=result.started_at or now)
-    _set(result, last_attempted_at=now, worker_ids=[str(os.getpid())] * attempt)
-    api.task_started.send(sender, task_result=result)
-    try:
-        context = [api.TaskContext(task_result=result)] if task.takes_context else []
-        value = _storable(api, task.call(*context, *result.args, **result.kwargs))
-    except Reschedule:
-        raise
-    except BaseException as error:
-        path, text = failure_of(error).error_type, "".join(format_exception(error))
-        result.errors.append(api.TaskError(exception_class_path=path, traceback=text))
-        _set(result, status=api.TaskResultStatus.FAILED, finished_at=timezone.now())
-        api.task_finished.send(sender, task_result=result)
-        if isinstance(error, SystemExit):  # To Django it is a failure, whatever its code.
-            raise RuntimeError(f"the task called sys.exit({error.code!r})") from error
-        raise
-    _set(result, status=api.TaskResultStatus.SUCCESSFUL, finished_at=timezone.now())
-    _set(result, _return_value=value)
-    api.task_finished.send(sender, task_result=result)
-    return value
-
-
-def _storable(api: SimpleNamespace, returned: object) -> object:
-    """A retry would only repeat work that is done, so this gives up."""
-    try:
-        value = json.loads(json.dumps(api.normalize_json(returned), allow_nan=False))
-    except (TypeError, ValueError, RecursionError) as error:
-        raise GiveUp(f"it ran, but its return value is not JSON: {error}") from None
-    if value_as_json(value) is None:
-        raise GiveUp("it ran, but its return value is over the limit of 16 KB: return an id")
-    return value
+    return execute(result)

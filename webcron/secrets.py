@@ -70,7 +70,7 @@ def public_url(url: str) -> str:
 
 
 def secrets_of_shell_variable(name: str, value: str) -> list[str]:
-    """A command's $NAME can be anything, such as $HOME, so its name must say that it is secret."""
+    """What to mask of a command's $NAME. The name decides, since $HOME is no secret."""
     if re.search(r"(?i)key|token|secret|pass|credential|_pwd|auth|webhook|dsn", name):
         return [value, *secret_parts(value)]
     return passwords_in(value)
@@ -105,7 +105,7 @@ class Masker:
         return "".join([*pieces, text[keep_from:]])
 
     def in_json(self, text: str) -> str:
-        """Value by value, so that the result is JSON too."""
+        """Mask value by value, so that the result is still JSON."""
         import json
 
         def mask_value(found: re.Match[str]) -> str:
@@ -148,7 +148,7 @@ def _encodings(secret: str) -> list[str]:
 
 @cache
 def _character_pattern(character: str) -> str:
-    """Servers escape characters one by one, and each in its own way: URL, JSON, HTML or shell."""
+    """A pattern for the character, plain or escaped as in a URL, JSON, HTML or a shell."""
     if character.isascii() and character.isalnum():
         return character
     code, raw = ord(character), character.encode()

@@ -1,4 +1,4 @@
-"""Formatting times, durations and users' text for display."""
+"""Times and durations as text, and users' text made safe to display."""
 
 import re
 from datetime import datetime
@@ -9,6 +9,16 @@ FLAG_WORDS = {"true": True, "yes": True, "on": True, "1": True}
 FLAG_WORDS |= {"false": False, "no": False, "off": False, "0": False}
 
 _UNITS = (("day", 86400), ("hour", 3600), ("minute", 60), ("second", 1))
+_TYPED_UNITS = {
+    "w|wks?|weeks?": 604800,
+    "d|dys?|days?": 86400,
+    "h|hrs?|hours?": 3600,
+    "m|mins?|minutes?": 60,
+    "s|secs?|seconds?": 1,
+    "ms|msecs?|millis|milliseconds?": 0.001,
+}
+_DURATION = r"\+? ?" + "".join(rf"(?:(\d*\.?\d+) ?(?:{names}) ?[,/]? ?)?" for names in _TYPED_UNITS)
+MAX_DURATION = 3660 * 86400
 _CONTROLS = r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]"
 
 
@@ -27,6 +37,42 @@ def format_time(moment: float, zone: str = "UTC") -> str:
 
 def plural(count: float, noun: str) -> str:
     return f"{count:,.10g} {noun}{'' if count == 1 else 's'}"
+
+
+def collapse_spaces(value: object) -> str:
+    """Collapse all kinds of space. The length is capped, so that no pattern can be slow."""
+    return " ".join(str(value).split())[:100]
+
+
+def parse_duration(value: float | str) -> float:
+    """In seconds. A ValueError says what to write instead."""
+    text = collapse_spaces(value)
+    if ":" in text:
+        raise ValueError(f'{quoted(text)} is ambiguous: write the units, as in "1h30m" or "1m30s"')
+    if re.search(r"\d ?M(?![a-zA-Z])", text):
+        raise ValueError(f'{quoted(text)} is ambiguous: write "min" for minutes, or "30 days"')
+    if re.search(r"\d ?(mo|mth|y)|month|year|annual", text.lower()):
+        raise ValueError(
+            'months and years differ in length: write days ("30 days"), or use "cron": "@monthly"'
+        )
+    seconds = _seconds(text.lower())
+    if seconds is None or not 0 <= seconds <= MAX_DURATION:
+        raise ValueError(
+            f'{quoted(text)} is not a duration of up to ten years: write "90s", "10 min" or "1h30m"'
+        )
+    return round(float(seconds), 3)
+
+
+def _seconds(text: str) -> float | None:
+    try:
+        return float(text)
+    except ValueError:
+        found = re.fullmatch(_DURATION, text)
+    if not found or not any(found.groups()):
+        return None
+    return sum(
+        float(n or 0) * size for n, size in zip(found.groups(), _TYPED_UNITS.values(), strict=True)
+    )
 
 
 def format_duration(seconds: float, units: int = 4) -> str:

@@ -15,7 +15,7 @@ def find_zone(name: str) -> tzinfo | None:
 
 
 def time_zone(name: str) -> tzinfo:
-    """A task whose stored zone the host has dropped doesn't run, but its past is still read."""
+    """The zone, or UTC if the host lacks it, so that a task's history can still be shown."""
     return find_zone(name) or UTC
 
 

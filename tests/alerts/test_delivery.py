@@ -11,7 +11,6 @@ from tests.support.webhooks import bodies, hook, titles
 from webcron.alerts.delivery import _fitting_length, _max_body_length, destinations
 from webcron.alerts.messages import compose
 from webcron.alerts.models import Alert
-from webcron.alerts.rules import OUTPUT_HEADING
 
 
 @pytest.fixture
@@ -186,8 +185,8 @@ def test_a_refusal_counts_whatever_the_url_says_and_several_recipients_are_named
 
 def test_the_end_of_the_output_survives_a_services_escaping():
     [telegram] = destinations(["tgram://123456789:abcdefg_hijklmnop/12345"], {})
-    body = f"job ran{OUTPUT_HEADING}" + '    File "job.py", in <module>\n' * 200 + "END"
-    due = [Alert("job", "job ran", body, 0, 0)]
+    output = '    File "job.py", in <module>\n' * 200 + "END"
+    due = [Alert("job", "job ran", "job ran", 0, 0, output=output)]
     [message] = compose(due, _fitting_length(telegram.service, due))
     sent = convert_between("text", "html", message.body)
     assert sent.endswith("END") and 2000 < len(sent) <= telegram.service.body_maxlen

@@ -245,8 +245,8 @@ def test_notify_on(notify_on, titles):
 
 
 def test_a_digest_names_every_task_and_keeps_the_end_of_an_output():
-    body = f"it failed{alert_rules.OUTPUT_HEADING}{'x' * 2000}the end"
-    failures = [Alert(f"t{n}", f"t{n} failed", body, 0, 0) for n in range(20)]
+    output = "x" * 2000 + "the end"
+    failures = [Alert(f"t{n}", f"t{n} failed", "it failed", 0, 0, output=output) for n in range(20)]
     [one], [all_of_them] = compose(failures[:1], 300), compose(failures, 1000)
     assert (
         len(one.body) == 300 and one.body.startswith("it failed") and one.body.endswith("the end")

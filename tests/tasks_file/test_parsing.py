@@ -18,6 +18,7 @@ from webcron.tasks_file import values
 from webcron.tasks_file.cron import parse_cron
 from webcron.tasks_file.keys import SCHEDULES, TASK_KEYS, TOP_KEYS, json_schema
 from webcron.tasks_file.parse import parse_file
+from webcron.text import parse_duration
 
 GOOD = {"name": "good", "every": "1h", "command": "echo é"}
 CLEAN = json.dumps({"tasks": [GOOD | {"retries": 2}]}, indent=2, ensure_ascii=False)
@@ -32,7 +33,7 @@ CLEAN = json.dumps({"tasks": [GOOD | {"retries": 2}]}, indent=2, ensure_ascii=Fa
     + [("1 week, 1 day", 691200), ("2mins 1sec", 121), ("10.", 10), ("0", 0)],
 )
 def test_durations(typed, seconds):
-    assert values.duration(typed) == seconds
+    assert parse_duration(typed) == seconds
 
 
 @pytest.mark.parametrize(
@@ -56,7 +57,7 @@ def test_durations(typed, seconds):
 )
 def test_refused_durations_say_what_to_write(typed):
     with pytest.raises(ValueError, match="write"):
-        values.duration(typed)
+        parse_duration(typed)
 
 
 @pytest.mark.parametrize(
@@ -277,7 +278,7 @@ def test_fuzz_bytes(position, length, inserted):
 def test_every_duration_of_the_first_release_keeps_its_meaning(parts):
     text = " ".join("".join(parts).split())
     if not re.search(r"\.\d*\.|\.\D", text) and 0 <= (pytimeparse2.parse(text) or -1) < 10**8:
-        assert values.duration(text) == round(pytimeparse2.parse(text), 3)
+        assert parse_duration(text) == round(pytimeparse2.parse(text), 3)
 
 
 @pytest.mark.parametrize(

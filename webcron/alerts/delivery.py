@@ -1,14 +1,14 @@
 """Delivering alerts through Apprise: to all destinations at once, under a time limit."""
 
 import hashlib
+import logging
 import os
 import re
 import smtplib
-import socket
 import threading
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import apprise
@@ -19,20 +19,17 @@ from msgspec.structs import replace
 from webcron.alerts import delivery_errors
 from webcron.alerts import rules as alert_rules
 from webcron.alerts import urls as alert_urls
-from webcron.alerts.messages import Origin, compose
+from webcron.alerts.messages import Origin, compose, origin_of
 from webcron.alerts.models import Alert
 from webcron.attempt.messages import ask_runner
 from webcron.attempt.process_group import ProcessGroup
 from webcron.attempt.supervisor import Supervisor
 from webcron.core.request_state import RequestState
-from webcron.core.state import State
 from webcron.secrets import UnsetVariable, expand
 from webcron.store import StoreError
 from webcron.store.request_state import read_request_state
 from webcron.store.state import StateStore
-from webcron.text import one_line
 
-TEST_TIMEOUT = 20
 # A redirect would turn the POST into an empty GET, and its 200 would count as a delivery.
 # With a time limit of its own, Apprise sends from a small pool, where slow URLs hold up others.
 _ASSET = apprise.AppriseAsset(app_id="webcron", http_redirects=False, service_timeout=0)
@@ -54,7 +51,19 @@ def _auth_plain(self: smtplib.SMTP, challenge: object = None) -> str:
     return _Utf8(f"\0{self.user}\0{self.password}")
 
 
-smtplib.SMTP.auth_plain = _auth_plain  # type: ignore[method-assign]
+@contextmanager
+def _without_log_lines() -> Iterator[None]:
+    """Drop this thread's Apprise log lines, which can quote a URL. The host app keeps its own."""
+    logger, own_thread = logging.getLogger("apprise"), threading.get_ident()
+
+    def is_from_other_thread(_: logging.LogRecord) -> bool:
+        return threading.get_ident() != own_thread
+
+    logger.addFilter(is_from_other_thread)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_from_other_thread)
 
 
 class Destination(NamedTuple):
@@ -64,11 +73,7 @@ class Destination(NamedTuple):
     label: str  # For messages, which must never show the URL.
     service: apprise.NotifyBase | None
     error: str = ""
-    hint: str = ""  # In case it fails.
-
-    def has(self, alert: Alert) -> bool:
-        # Format 1 noted a delivery for the whole entry.
-        return self.id in alert.sent_to or self.id.partition("/")[0] in alert.sent_to
+    hint: str = ""  # Added to the cause of a failed delivery.
 
     def explain(self, cause: str) -> str:
         """Why an alert didn't arrive. Apprise gives one result for all recipients of a URL."""
@@ -78,10 +83,11 @@ class Destination(NamedTuple):
         return f"{self.label}: {self.error or cause}{advice}"
 
 
-# The text is the cause, if the alerts were refused.
+# Called after each message. The text says why it was refused, and is empty if it arrived.
 Report = Callable[[Destination, list[Alert], str], None]
 
 
+@_without_log_lines()
 def destinations(entries: list[str], variables: Mapping[str, str]) -> list[Destination]:
     found = []
     for number, entry in enumerate(entries, 1):
@@ -108,8 +114,9 @@ def destinations(entries: list[str], variables: Mapping[str, str]) -> list[Desti
     return found
 
 
+@_without_log_lines()
 def misread_recipients(mail_url: str, addresses: list[str]) -> list[str]:
-    """Apprise drops some valid addresses, and cuts others: o'neil@ becomes neil@."""
+    """The addresses that Apprise drops or cuts, as it turns o'neil@ into neil@."""
     service = apprise.Apprise.instantiate(mail_url, suppress_exceptions=True)
     read = {address.lower() for _, address in getattr(service, "targets", ())}
     return [one for one in addresses if service is not None and one.lower() not in read]
@@ -128,22 +135,18 @@ def _prepare(service: apprise.NotifyBase, timeout: float) -> apprise.Apprise:
     return apprise.Apprise(service, asset=_ASSET)
 
 
-def origin_of(state: State, requests: RequestState, tasks_path: str) -> Origin:
-    machine = f"{socket.gethostname()} {os.path.dirname(tasks_path)}"
-    return Origin(state.options.site or requests.host or one_line(machine), requests.address)
-
-
-def send_test(targets: list[Destination], alert: Alert, origin: Origin) -> list[tuple[str, str]]:
-    """For each: its label, and why the alert didn't arrive. That is empty if it did."""
+def send_test(
+    targets: list[Destination], alert: Alert, origin: Origin, timeout: float
+) -> list[tuple[str, str]]:
+    """Send `alert`. Returns each target's label and error, which is empty if it arrived."""
     errors = {one.id: one.error or delivery_errors.TIMED_OUT for one in targets}
-    due = [origin.with_link(alert)]
 
     def report(target: Destination, _: list[Alert], cause: str) -> None:
         errors[target.id] = cause and cause + target.hint
 
-    # A little longer than each socket waits, because that gives the better cause.
-    deadline = time.monotonic() + TEST_TIMEOUT + 2
-    for thread in _start_sending(targets, due, origin.name, TEST_TIMEOUT, report):
+    # Wait a little longer than the sockets do, because their own errors say more.
+    deadline = time.monotonic() + timeout + 2
+    for thread in _start_sending(targets, [origin.with_link(alert)], origin.name, timeout, report):
         thread.join(max(0, deadline - time.monotonic()))
     return [(one.label, errors[one.id]) for one in targets]
 
@@ -151,6 +154,12 @@ def send_test(targets: list[Destination], alert: Alert, origin: Origin) -> list[
 def _start_sending(
     targets: list[Destination], due: list[Alert], site: str, timeout: float, report: Report
 ) -> list[threading.Thread]:
+    """Start a thread for each target.
+
+    This changes smtplib and Apprise's logger, so call it only in a process that exists to send.
+    """
+    smtplib.SMTP.auth_plain = _auth_plain  # type: ignore[method-assign]
+    delivery_errors.listen()
     threads = [
         threading.Thread(target=_send_all, args=(one, due, site, timeout, report), daemon=True)
         for one in targets
@@ -168,7 +177,7 @@ def _max_body_length(service: apprise.NotifyBase) -> int:
 
 
 def _fitting_length(service: apprise.NotifyBase, due: list[Alert]) -> int:
-    """Apprise escapes text for services such as Telegram, and would then cut off its end."""
+    """The longest body that still fits once Apprise has escaped it, as it does for Telegram."""
     limit = length = _max_body_length(service)
     form = service.resolve_format(_TEXT)
     while length > 100 and any(
@@ -216,22 +225,19 @@ def deliver(
         cause = f"no process could be started to send it: {error.strerror}"
     tried = []
     for alert in due_now:
-        errors = (one.explain(refusals.get(one.id, cause)) for one in targets if not one.has(alert))
+        missed = (one for one in targets if one.id not in alert.sent_to)
+        errors = (one.explain(refusals.get(one.id, cause)) for one in missed)
         tried.append(replace(alert, error=next(errors, "")))
     state_store.update(lambda state: alert_rules.record_delivery(state, tried, time.time()))
 
 
 def _send_all(
-    target: Destination,
-    due: list[Alert],
-    site: str,
-    timeout: float,
-    report: Report,
+    target: Destination, due: list[Alert], site: str, timeout: float, report: Report
 ) -> None:
     if (service := target.service) is None:
         return
     deadline, slowest = time.monotonic() + timeout, 0.0
-    missing = [alert for alert in due if not target.has(alert)]
+    missing = [alert for alert in due if target.id not in alert.sent_to]
     sender, length = _prepare(service, timeout), _fitting_length(service, missing)
     refused = set[str]()
     length = max(length - len(site), 60)  # Some services put the title into the body.
@@ -242,11 +248,10 @@ def _send_all(
             began = time.monotonic()
             if began + slowest > deadline:  # Cut off in mid-send, it might arrive twice.
                 return
-            # A report is little without its output, so its first refusal may be a passing one.
+            # The summary has no output, so a report falls back to it only on a later try.
             may_shorten = any(alert.error or not alert.is_report for alert in one.alerts)
-            bodies = [one.body, one.summary][
-                : 1 + (may_shorten and len(one.summary) < len(one.body))
-            ]
+            has_fallback = may_shorten and len(one.summary) < len(one.body)
+            bodies = [one.body, one.summary] if has_fallback else [one.body]
             kind = _GOOD if one.good_news else _BAD
             delivery_errors.take_cause()
             title = f"{site}: {one.title}"

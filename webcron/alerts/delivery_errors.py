@@ -29,14 +29,16 @@ class _Listener(logging.Handler):
         _seen.cause = getattr(_seen, "cause", "") or next(iter(causes), "")
 
 
-_logger = logging.getLogger("apprise")
-_logger.propagate = False
-_logger.setLevel(logging.DEBUG)
-_logger.addHandler(_Listener())
+def listen() -> None:
+    """Take over Apprise's logger for the rest of this process."""
+    logger = logging.getLogger("apprise")
+    logger.propagate = False
+    logger.setLevel(logging.DEBUG)
+    logger.addHandler(_Listener())
 
 
 def take_cause() -> str:
-    """Of this thread's last message."""
+    """Return and forget why this thread's last message was refused."""
     cause, _seen.cause = getattr(_seen, "cause", ""), ""
     return cause or NO_ANSWER
 

@@ -1,5 +1,7 @@
 """Turning queued alerts into the messages that one destination gets."""
 
+import os
+import socket
 from collections import Counter
 from typing import NamedTuple
 from urllib.parse import quote
@@ -7,11 +9,13 @@ from urllib.parse import quote
 from msgspec.structs import replace
 
 from webcron.alerts.models import Alert
-from webcron.alerts.rules import OUTPUT_HEADING
-from webcron.text import shorten
+from webcron.core.request_state import RequestState
+from webcron.core.state import State
+from webcron.text import one_line, shorten
 
 MAX_SEPARATE_REPORTS = 3
 SUMMARY_LENGTH = 400
+OUTPUT_HEADING = "\n\nThe end of its output:\n"
 
 
 class Message(NamedTuple):
@@ -29,16 +33,19 @@ class Origin(NamedTuple):
     address: str
 
     def with_link(self, alert: Alert) -> Alert:
-        head, heading, output = alert.body.partition(OUTPUT_HEADING)
         page = f"task?name={quote(alert.subject, safe='')}" if alert.subject else ""
-        link = f"\n{self.address}/{page}" if self.address else ""
-        # An alert that an earlier release queued has this prefix.
-        title = alert.title.removeprefix("webcron: ")
-        return replace(alert, title=title, body=head + link + heading + output)
+        return (
+            replace(alert, body=f"{alert.body}\n{self.address}/{page}") if self.address else alert
+        )
+
+
+def origin_of(state: State, requests: RequestState, tasks_path: str) -> Origin:
+    machine = f"{socket.gethostname()} {os.path.dirname(tasks_path)}"
+    return Origin(state.options.site or requests.host or one_line(machine), requests.address)
 
 
 def compose(alerts: list[Alert], max_length: int) -> list[Message]:
-    """Alerts that failed before get a message of their own, so that they block no new one."""
+    """Group alerts into messages. Those that failed before go apart, so they block no new one."""
     groups: list[list[Alert]] = []
     for has_failed_before in (True, False):
         batch = [alert for alert in alerts if bool(alert.error) == has_failed_before]
@@ -48,11 +55,11 @@ def compose(alerts: list[Alert], max_length: int) -> list[Message]:
 
 
 def _pack(reports: list[Alert], max_length: int) -> list[list[Alert]]:
-    """Reports share a message only if there are many, and only where all their output fits."""
+    """Group reports. They share a message only if there are many, and all their output fits."""
     groups: list[list[Alert]] = []
     room = 0
     for report in reports:
-        size = len(report.title) + len(report.body) + 4
+        size = len(report.title) + len(_whole_text(report)) + 4
         if size > room or len(reports) <= MAX_SEPARATE_REPORTS:
             groups.append([])
             room = max_length
@@ -64,8 +71,8 @@ def _pack(reports: list[Alert], max_length: int) -> list[list[Alert]]:
 def _message(alerts: list[Alert], max_length: int) -> Message:
     if len(alerts) == 1:
         [alert] = alerts
-        summary = _summary(alert.body.partition(OUTPUT_HEADING)[0], max_length)
-        return Message(alerts, alert.title, _fit(alert.body, max_length), summary, alert.good_news)
+        summary = _summary(alert.body, max_length)
+        return Message(alerts, alert.title, _fit(alert, max_length), summary, alert.good_news)
     # By kind too, so that a recovery doesn't hide the failure before it.
     latest = {(alert.subject, _kind(alert)): alert for alert in alerts}.values()
     # The names come first, because a service with a small limit shows little else.
@@ -73,7 +80,7 @@ def _message(alerts: list[Alert], max_length: int) -> Message:
     kinds = Counter(map(_kind, latest))
     title = ", ".join(kind.format(n, "" if n == 1 else "s") for kind, n in kinds.items())
     share = max((max_length - len(names)) // len(alerts) - 2, 100)
-    body = "\n\n".join([names, *(_fit(alert.body, share) for alert in alerts)])
+    body = "\n\n".join([names, *(_fit(alert, share) for alert in alerts)])
     summary = _summary(names, max_length)
     is_good = all(alert.good_news for alert in latest)
     return Message(alerts, title, shorten(body, max_length), summary, is_good)
@@ -92,10 +99,14 @@ def _kind(alert: Alert) -> str:
     )
 
 
-def _fit(body: str, length: int) -> str:
-    """Cuts the beginning of the output first, because its end says most."""
-    head, heading, output = body.partition(OUTPUT_HEADING)
-    room = length - len(head) - len(heading) - 3
-    if len(body) <= length or room <= 0:
-        return shorten(body if len(body) <= length else head, length)
-    return f"{head}{heading}...{output[-room:]}"
+def _whole_text(alert: Alert) -> str:
+    return alert.body + OUTPUT_HEADING + alert.output if alert.output.strip() else alert.body
+
+
+def _fit(alert: Alert, length: int) -> str:
+    """Its text, cut to `length`. The output loses its beginning first, as its end says most."""
+    if len(whole := _whole_text(alert)) <= length:
+        return whole
+    head = f"{alert.body}{OUTPUT_HEADING}..."
+    room = length - len(head)
+    return head + alert.output[-room:] if room > 0 else shorten(alert.body, length)

@@ -30,4 +30,5 @@ class Alert(Struct, frozen=True, omit_defaults=True):
     good_news: bool = False
     is_report: bool = False  # Of a run, because of "notify_on".
     sent_to: list[str] = field(default_factory=list)  # The destinations that have it.
-    error: str = ""
+    error: str = ""  # Why its last delivery failed.
+    output: str = ""  # The end of what the task printed.

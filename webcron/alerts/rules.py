@@ -18,23 +18,23 @@ MAX_ALERTS, MAX_QUEUE_SIZE = 1000, 2_000_000
 MIN_RETRY_DELAY, MAX_RETRY_DELAY = 60, 900
 MAX_OUTPUT_SHOWN = 1000
 MAX_PROBLEMS_SHOWN = 20
-OUTPUT_HEADING = "\n\nThe end of its output:\n"
 # A failed task has an alert of its own. The others are over by the time an alert can be sent.
 _NOT_ALERTED = ("failed", "no hit", "overdue", "alerts")
 
 
-def add(state: State, subject: str, title: str, body: str, now: float, **flags: bool) -> None:
+def add(state: State, alert: Alert) -> None:
     if not state.options.notify:
         return
-    alert = replace(Alert(subject, title, body, now, now), **flags)
     queue = state.alerts = [*state.alerts, alert]
-    while len(queue) > MAX_ALERTS or sum(len(one.body) for one in queue) > MAX_QUEUE_SIZE:
+    while (
+        len(queue) > MAX_ALERTS or sum(len(a.body) + len(a.output) for a in queue) > MAX_QUEUE_SIZE
+    ):
         # The oldest stays, because its age tells that alerts are not arriving.
         queue.remove(next((one for one in queue[1:] if one.is_report), queue[1]))
 
 
 def _went_wrong(told: AlertState, now: float) -> tuple[AlertState, bool]:
-    """Also returns whether to alert. Only recovery notices are held back, never a new failure."""
+    """Note a failure, and say whether to alert. Flapping delays only the recovery notice."""
     if told.alerted_at is None or told.recovery:
         is_flapping = told.began_at is not None and 0 <= now - told.began_at < FLAPPING_WITHIN
         told = AlertState(told.alerted_at, now, now + FLAPPING_WITHIN if is_flapping else 0)
@@ -52,7 +52,7 @@ def _send_recovery(state: State, subject: str, told: AlertState, now: float) -> 
         return told
     if subject and state.tasks[subject].id in state.queue.failed:
         return told
-    add(state, subject, *told.recovery, now, good_news=True)
+    add(state, Alert(subject, *told.recovery, now, now, good_news=True))
     return AlertState(began_at=told.began_at)
 
 
@@ -100,19 +100,19 @@ def after_retries_ended(
 def _add_failure(
     state: State, record: TaskState, attempts: int, cause: str, now: float, output: str = ""
 ) -> None:
-    body = failure_body(state, record, attempts, cause, now) + output_section(output)
-    add(state, record.task.name, f"{record.task.name} failed", body, now)
+    name, body = record.task.name, failure_body(state, record, attempts, cause, now)
+    add(state, Alert(name, f"{name} failed", body, now, now, output=output))
 
 
 def failure_body(state: State, record: TaskState, attempts: int, cause: str, now: float) -> str:
     when = format_time(record.last_run.started or now, record.task.timezone)
     return (
-        f"{record.task.name} failed: {cause}{about(state, record)}\n"
+        f"{record.task.name} failed: {cause}{task_details(state, record)}\n"
         f"Failed run: {when}, after {plural(attempts, 'attempt')}"
     )
 
 
-def about(state: State, record: TaskState) -> str:
+def task_details(state: State, record: TaskState) -> str:
     """The lines that follow an alert's cause."""
     task, due = record.task, next_due(state, record)
     if due is not None:
@@ -142,18 +142,14 @@ def add_report(
     now: float,
     run: str = "",
 ) -> None:
-    """The message for "notify_on". `run` names a queued run."""
+    """Queue the message that "notify_on" asks for. `run` names a queued run."""
     if wants_report(task := record.task, result):
         when = format_time(attempt.started, task.timezone) + (run and f", for its queued run {run}")
         body = f"{task.name} ran at {when}: {result.outcome}. {result.message}".rstrip()
-        body += about(state, record) if result.outcome in FAILURES else ""
-        flags = {"is_report": True, "good_news": result.outcome not in FAILURES}
+        body += task_details(state, record) if result.outcome in FAILURES else ""
         title = f"{task.name} ran: {result.outcome}"
-        add(state, task.name, title, body + output_section(result.output), now, **flags)
-
-
-def output_section(output: str) -> str:
-    return OUTPUT_HEADING + output if output.strip() else ""
+        report = Alert(task.name, title, body, now, now, is_report=True, output=result.output)
+        add(state, replace(report, good_news=result.outcome not in FAILURES))
 
 
 def _recovery_text(name: str, when: str, result: AttemptResult) -> tuple[str, str]:
@@ -196,7 +192,7 @@ def add_due(state: State, problems: list[Problem], now: float) -> None:
             meta.problems_alerted = sorted({*current, *([] if is_due else meta.problems_alerted)})
             lines = list(dict.fromkeys(current.values()))
             body = "\n".join(lines[:MAX_PROBLEMS_SHOWN])
-            add(state, "", plural(len(lines), "problem"), body, now)
+            add(state, Alert("", plural(len(lines), "problem"), body, now, now))
     elif told.alerted_at is not None:
         body = f"No problem is left at {format_time(now, state.options.timezone)}."
         told = replace(told, recovery=told.recovery or ("recovered", body))
@@ -217,7 +213,7 @@ def next_work(state: State, problems: list[Problem], now: float) -> float | None
 
 
 def _wait_until(time: float, now: float) -> float:
-    """No wait here is over an hour. A later time means that the clock was set back."""
+    """`time`, or `now` if it is over an hour away, which means that the clock was set back."""
     return now if time > now + 3600 else time
 
 

@@ -1,24 +1,29 @@
 """A test alert, which looks like that of a real failure."""
 
+import os
+import socket
+
+import msgspec
 from msgspec.structs import replace
 
 from webcron.alerts import rules as alert_rules
+from webcron.alerts.messages import Origin, origin_of
 from webcron.alerts.models import Alert
 from webcron.core.state import Definition, Position, TaskState
 from webcron.core.task import Task
 from webcron.manage.status import Status
+from webcron.runner.spawn import spawn
 from webcron.secrets import literal
 from webcron.settings import Settings
 from webcron.store import StoreError
 from webcron.tasks_file import TasksFile
 
+TIMEOUT = 20
 _EXAMPLE = Task("example", description="This is a test from webcron. Nothing has failed.")
 
 
 def send_test_alert(settings: Settings, url: str | None = None) -> list[tuple[str, str]]:
-    """To `url`, or else to each of "notify". Returns each one's label and error, if any."""
-    from webcron.alerts.delivery import destinations, origin_of, send_test
-
+    """Send to `url`, or else to each of "notify". Returns each one's label and error, if any."""
     status = Status(settings)
     state, now = status.state, status.now
     if not url and (parsed := TasksFile(settings.tasks).parse()).options is None:
@@ -31,9 +36,33 @@ def send_test_alert(settings: Settings, url: str | None = None) -> list[tuple[st
     task = replace(_EXAMPLE, timezone=state.options.timezone)
     record = TaskState(Definition(task, {}), Position(now))
     body = alert_rules.failure_body(state, record, 1, "exit status 1: this is only a test", now)
-    body += alert_rules.output_section("The last lines that the task printed are here.")
-    return send_test(
-        destinations(entries, settings.read_variables()),
-        Alert("", "example failed (a test)", body, now, now),
-        origin_of(state, status.requests, str(settings.tasks)),
-    )
+    output = "The last lines that the task printed are here."
+    alert = Alert("", "example failed (a test)", body, now, now, output=output)
+    origin = origin_of(state, status.requests, str(settings.tasks))
+    # Sending changes smtplib and a logger, so it can't happen in the host app's process.
+    own_end, child_end = socket.socketpair()
+    try:
+        with own_end, child_end:
+            spawn(settings, __name__, str(child_end.fileno()), [child_end.fileno()]).close()
+            child_end.close()
+            own_end.sendall(msgspec.json.encode((entries, alert, origin, TIMEOUT)) + b"\n")
+            return msgspec.json.decode(
+                own_end.makefile("rb").readline(), type=list[tuple[str, str]]
+            )
+    except (OSError, msgspec.DecodeError):
+        raise StoreError(
+            "The process that sends the test gave no answer. Check WEBCRON_PYTHON, and the host's "
+            "limits on processes and memory."
+        ) from None
+
+
+def main(descriptor: str) -> None:
+    """In the new process: read the test from the socket, send it, and write back the results."""
+    from webcron.alerts.delivery import destinations, send_test
+
+    with socket.socket(fileno=int(descriptor)) as parent:
+        entries, alert, origin, timeout = msgspec.json.decode(
+            parent.makefile("rb").readline(), type=tuple[list[str], Alert, Origin, float]
+        )
+        results = send_test(destinations(entries, os.environ), alert, origin, timeout)
+        parent.sendall(msgspec.json.encode(results) + b"\n")

@@ -50,7 +50,7 @@ def url_from_mail_fields(fields: Mapping[str, str]) -> str:
 
 
 def readable(url: str) -> str:
-    """One URL that Apprise reads, in characters that .env leaves alone."""
+    """Check that Apprise reads `url`, and escape the characters that .env would change."""
     from webcron.alerts.delivery import destinations
 
     if re.search(r"\s\w+://", url.strip()):
@@ -74,7 +74,7 @@ def describe(entry: str, environment: Mapping[str, str]) -> str:
 
 
 def add_destination(settings: Settings, url: str) -> str:
-    """Returns the variable that holds it."""
+    """Save `url` in .env, and add it to "notify". Returns the name of its variable."""
     editor, environment = TasksFileEditor(settings.tasks), settings.read_variables()
     options = editor.options
     names = (f"ALERT_URL_{n}".removesuffix("_1") for n in count(1))

@@ -13,7 +13,7 @@ from webcron.text import utf8
 
 
 def _digest(state: State, environment: Mapping[str, str]) -> str:
-    """Too short to help anyone guess a URL's password."""
+    """A checksum of the URLs, too short to help anyone guess a password in them."""
     entries = state.options.notify
     values = [environment.get(name) for name in variables(entries)]
     return f"{zlib.crc32(utf8(repr([entries, values]))) % 2**24:x}" if entries else ""
@@ -33,7 +33,12 @@ def notify_problems(entries: list[str], environment: Mapping[str, str]) -> list[
     from webcron.alerts.delivery import destinations
 
     return [
-        Problem("notify", f"{one.label}: {one.error}. No alert reaches it.", key=one.label)
+        Problem(
+            "notify",
+            f"{one.label}: {one.error}. No alert reaches it.",
+            key=one.label,
+            in_settings=True,
+        )
         for one in destinations(entries, environment)
         if one.error
     ]

@@ -13,7 +13,7 @@ ESCAPE_ADVICE = "In a login or password, write @ as %40, / as %2F, # as %23 and 
 def mail_url(
     server: str, port: str, encryption: str, login: str, password: str, sender: str, to: str
 ) -> str:
-    """With "smtp", Apprise doesn't replace these with its own ideas about a known provider."""
+    """Build a mail URL. Its "smtp" key stops Apprise from applying a known provider's defaults."""
     account = f"{quote(login, safe='')}:{quote(password, safe='')}@" if login else ""
     # Apprise decodes "from" twice.
     query = {"smtp": server, "mode": encryption, "from": sender.replace("%", "%25"), "to": to}
@@ -28,7 +28,7 @@ def needs_escaping(url: str) -> bool:
 
 
 def advice(url: str, *, is_secret: bool) -> str:
-    """For a URL that Apprise can't read."""
+    """How to correct a URL that Apprise can't read."""
     scheme, _, rest = url.strip().partition("://")
     if not (right := _SCHEMES.get(scheme.lower())):
         example = "Write it like mailtos://login:password@smtp.example.org?to=you@example.org"

@@ -53,7 +53,7 @@ def serve_jobs(
             return
         _flush_files(files)
         report(result)
-        # Threads that are still at work must end with their run, and so the process must.
+        # The process is not reused if threads are left: only its end can stop them.
         if not task.reuse_process or _unfinished_threads() or not (following := _next_job()):
             break
         prepare(job := following)
@@ -83,7 +83,7 @@ def _run_job(
     get_app: Callable[[], object],
     get_function: Callable[[], Callable[..., object]],
 ) -> tuple[AttemptResult, Callable[[AttemptResult], object]]:
-    """Also returns the function that reports the result."""
+    """Call the task's function. Returns the result, and the function that reports it."""
     report: Callable[[AttemptResult], object] = _report
     # A copy, because a function may change its arguments. The queued ones stay unexpanded.
     args = deepcopy(args) | msgspec.json.decode(job.queued_args or "{}")
@@ -111,14 +111,14 @@ def _prepare_interpreter(name: str) -> None:
         io.FileIO(1, "w", closefd=False), "utf-8", "backslashreplace", write_through=True
     )
     sys.argv = [name]
-    gc.freeze()  # Or looking at the runner's objects would copy every page that we share with it.
+    gc.freeze()  # A collection would copy every memory page that we share with the runner.
     # A cached module would hide an edit that keeps the file's size, made in the same second.
     sys.dont_write_bytecode = True
     atexit._clear()
 
 
 def _flush_files(known: WeakSet[Any]) -> None:
-    """The process ends with os._exit, which doesn't flush the files that a task left open."""
+    """Flush the files that a task left open, because os._exit doesn't."""
     kinds = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
     known.update(candidate for candidate in gc.get_objects() if type(candidate) in kinds)
     for file in known:

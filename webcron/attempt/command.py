@@ -12,7 +12,10 @@ _PIPEFAIL_IF_KNOWN = "(set -o pipefail) 2>/dev/null && set -o pipefail; "
 
 @cache
 def find_bash() -> str | None:
-    """Call it before a task's own PATH is set. A server's PATH often has only its virtualenv."""
+    """Look in PATH and in the usual folders, since a server's PATH may have only its virtualenv.
+
+    Call it before a task's own PATH is set.
+    """
     paths = (os.path.join(folder, "bash") for folder in (*os.get_exec_path(), *_USUAL_FOLDERS))
     return next((path for path in paths if os.path.isabs(path) and os.access(path, os.X_OK)), None)
 

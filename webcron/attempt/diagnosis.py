@@ -12,11 +12,8 @@ from contextlib import suppress
 from functools import cache
 
 from webcron.attempt.command import find_bash
-from webcron.core.state import Definition
 from webcron.core.task import Task
 from webcron.tasks_file import shell
-
-_USE_SH = 'write "shell": "sh"'
 
 
 def explain_exit(task: Task, code: int, output: str, site: str) -> str | None:
@@ -27,15 +24,13 @@ def explain_exit(task: Task, code: int, output: str, site: str) -> str | None:
     if is_cut_off and _has_pipefail(task):
         return (
             "a stage of its pipeline got SIGPIPE, because a later one, such as head or grep -q, "
-            f"stopped reading. If that is normal, {_USE_SH}, "
+            'stopped reading. If that is normal, write "shell": "sh", '
             "or put that stage in `{ ... || true; }`"
         )
     return None
 
 
-def command_warnings(definition: Definition, site: str, *, is_upgrade: bool) -> Iterator[str]:
-    """`is_upgrade` says that the store was last used by a release that ran commands in sh."""
-    task = definition.task
+def command_warnings(task: Task, site: str) -> Iterator[str]:
     if fault := _fault_of_first_program(task, site):
         yield fault
     if _has_pipefail(task) and not (find_bash() or _sh_has_pipefail()):
@@ -43,21 +38,6 @@ def command_warnings(definition: Definition, site: str, *, is_upgrade: bool) -> 
             "this host has no bash, and its sh has no pipefail, so a pipeline succeeds whenever "
             "its last stage does. Use a file between the stages, joined by &&"
         )
-    elif is_upgrade and (change := change_from_sh(definition)):
-        yield change
-
-
-def change_from_sh(definition: Definition) -> str | None:
-    task = definition.task
-    if not isinstance(task.command, str) or definition.raw_entry.get("shell"):
-        return None
-    if _has_pipefail(task):
-        return f"since 0.3.0, its pipeline fails if any stage does. If a stage may fail, {_USE_SH}"
-    if shell.has_echo_escape(task.command):
-        return (
-            f"since 0.3.0 it runs in bash, whose echo prints \\n as it is. Use printf, or {_USE_SH}"
-        )
-    return None
 
 
 def _has_pipefail(task: Task) -> bool:

@@ -28,12 +28,8 @@ class RunEnvironment:
         for name in options.shell_variables:
             hidden += secrets.secrets_of_shell_variable(name, self.variables.get(name, ""))
         self.mask = Masker(hidden)
-        # The changes to each task's environment. Work is slower in a fork, so it is done here.
-        left_out = (
-            *secrets.OWN_SECRETS,
-            secrets.FROM_ENV_FILE,
-            interpreter.AHEAD_OF_STDLIB,
-        )
+        # The changes to each task's environment are computed once, since work is slower in a fork.
+        left_out = (*secrets.OWN_SECRETS, secrets.FROM_ENV_FILE, interpreter.AHEAD_OF_STDLIB)
         self.removed = [name for name in left_out if name in self.variables] + ["WEBCRON_ARGS"]
         self.added = interpreter.path_variables(store) | {
             # Not WEBCRON_STORE, which would also apply if the task works on another tasks file.

@@ -13,11 +13,9 @@ from types import ModuleType
 from typing import Any, cast
 
 from webcron.api import GiveUp
-from webcron.attempt.messages import TaskError, failed
+from webcron.attempt.messages import MAX_VALUE_SIZE, TaskError, class_path, failed
 from webcron.core.attempts import AttemptResult
 from webcron.store.user_state import check_json
-
-MAX_VALUE_SIZE = 16 * 1024
 
 
 def call(function: Callable[..., object], args: dict[str, Any], reference: str) -> object:
@@ -43,7 +41,9 @@ def value_as_json(value: object) -> str | None:
 def load_function(reference: str, folder: str = "") -> Callable[..., object]:
     found = _load(reference, folder)
     if not callable(found) and hasattr(found, "get_backend"):  # One of Django's tasks.
-        found = importlib.import_module("webcron.django").periodic(found)
+        from webcron.attempt.django_task import as_function
+
+        return as_function(found)
     return cast(Callable[..., object], found)
 
 
@@ -85,10 +85,8 @@ def _load_script(where: str, base: str) -> ModuleType:
 
 
 def failure_of(error: BaseException) -> AttemptResult:
-    kind = type(error)
     if isinstance(error, GiveUp | TaskError):
         message = str(error) or "it gave up"
     else:
-        message = f"{kind.__name__}: {error}".removesuffix(": ")
-    path = f"{kind.__module__}.{kind.__qualname__}"
-    return failed(message, gave_up=isinstance(error, GiveUp), error_type=path)
+        message = f"{type(error).__name__}: {error}".removesuffix(": ")
+    return failed(message, gave_up=isinstance(error, GiveUp), error_type=class_path(error))

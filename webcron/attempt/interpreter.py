@@ -8,7 +8,7 @@ import msgspec
 
 from webcron.store.machine_folder import local_folder
 
-# The folders that the server searches before the standard library. Only functions do the same.
+# Holds the folders that the server searches before the standard library. A `call` gets them too.
 AHEAD_OF_STDLIB = "WEBCRON_RUNNER_AHEAD"
 
 # PYTHONPATH is set here and not for the whole task, where it would break any other Python.
@@ -35,7 +35,7 @@ def path_variables(store: str) -> dict[str, str]:
 
 
 def has_packages(folder: str) -> bool:
-    """Not a standard library: with WEBCRON_PYTHON, sys.path has the server's too."""
+    """Whether it exists and is no standard library. With WEBCRON_PYTHON, sys.path has two."""
     is_standard = folder.endswith("lib-dynload") or os.path.exists(f"{folder}/os.py")
     return os.path.exists(folder) and not is_standard
 

@@ -144,7 +144,9 @@ class Attempt:
             frozen = f"the host froze it for {format_duration(round(group.frozen_for), 2)}"
             return AttemptResult("interrupted", f"{frozen}, past its limit. {_FREEZE_ADVICE}")
         if is_timeout:
-            return AttemptResult("timeout", self._timeout_message())
+            return AttemptResult(
+                "timeout", self._timeout_message(), error_type="builtins.TimeoutError"
+            )
         if group.stop_reason == "request":
             return STOPPED
         if group.stop_reason or (shutting_down and code):
@@ -156,7 +158,7 @@ class Attempt:
         if not code:
             return AttemptResult("ok")
         cause = None
-        with suppress(ImportError):  # An upgrade must not cost the outcome.
+        with suppress(ImportError):  # During an upgrade, the outcome is recorded without a cause.
             from webcron.attempt.diagnosis import explain_exit
 
             cause = explain_exit(self._task, code, output, self._environment.folder)
@@ -244,5 +246,5 @@ def _request(task: Task, variables: dict[str, str]) -> AttemptResult:
 
 
 def _load_failure(error: Exception) -> AttemptResult:
-    """The packages or the time zones are being upgraded, or are incomplete."""
+    """The result when packages or time zones are missing, as they can be during an upgrade."""
     return never_began(f"webcron can't load what it needs ({type(error).__name__}: {error})")

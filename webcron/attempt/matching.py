@@ -33,7 +33,7 @@ class OutputCheck:
             self._end = window[-self._overlap :]
 
     def fault(self, outcome: Outcome) -> str | None:
-        """A run that has rescheduled itself is not finished, so nothing is expected of it yet."""
+        """Why the output fails the run. "expect" is not applied to a run that was rescheduled."""
         subject = "the reply" if self._task.url else "its output"
         for text in self._task.fail_if if outcome in ("ok", "rescheduled") else ():
             if utf8(text) not in self._unseen:

@@ -6,6 +6,7 @@ from msgspec import Struct, field
 from webcron.core.attempts import AttemptResult, RunningAttempt
 
 CHANNEL = 3  # The descriptor on which a task's process talks to the runner.
+MAX_VALUE_SIZE = 16 * 1024  # Of what a function returns, as JSON.
 MAX_SENT_MESSAGE = 100_000  # Far more than is stored, so that a secret is masked before the cut.
 
 
@@ -51,6 +52,10 @@ class ChildMessage(Struct, omit_defaults=True):
 def failed(message: str, *, gave_up: bool = False, error_type: str = "") -> AttemptResult:
     text = message[:MAX_SENT_MESSAGE].encode(errors="replace").decode()
     return AttemptResult("failed", text, gave_up=gave_up, error_type=error_type)
+
+
+def class_path(error: BaseException) -> str:
+    return f"{type(error).__module__}.{type(error).__qualname__}"
 
 
 def never_began(cause: str) -> AttemptResult:

@@ -127,7 +127,7 @@ class Supervisor:
             os._exit(1)
 
     def close(self) -> None:
-        """In a forked helper: the watchdog must not take it for the runner."""
+        """Drop the link to the watchdog, which would take a forked helper for the runner."""
         if self._watchdog:
             self._watchdog.socket.close()
             os.close(self._watchdog.liveness_writer)
@@ -177,7 +177,7 @@ class Supervisor:
             self._poll(group, min(left, HEARTBEAT_EVERY / 2))
 
     def _start_heartbeat(self, group: ProcessGroup) -> None:
-        """In a thread, because a slow store must not keep us from reading the task's output."""
+        """Run the heartbeat in a thread, so that a slow store can't hold up the task's output."""
         if self._heartbeat and self._heartbeat.is_alive():
             return
 
@@ -234,7 +234,7 @@ class Supervisor:
             group.close_channel()
 
     def _send_answers(self, group: ProcessGroup) -> None:
-        """As much as fits, because waiting for a task to read would suspend its time limit."""
+        """Send only what fits, because waiting for a task to read would suspend its time limit."""
         if group.channel and self._unsent:
             try:
                 self._unsent = self._unsent[group.channel.send(self._unsent, socket.MSG_DONTWAIT) :]
@@ -252,7 +252,7 @@ class Supervisor:
 
 
 def guard_own_group(timeout: float) -> None:
-    """In a task's process, for the case that neither the runner nor the watchdog can end it."""
+    """Have the kernel end this task if neither the runner nor the watchdog can."""
     signal.alarm(int(timeout) + KILL_DELAY + 2)  # If both are frozen. It survives exec.
     # If both are gone, the liveness pipe closes. Some sandboxes lack these calls.
     with suppress(OSError, AttributeError):

@@ -39,7 +39,7 @@ class _Session(requests.Session):
         self.redirect_note = ""
 
     def rebuild_auth(self, prepared_request: Any, response: Any) -> None:
-        """requests calls this last when it prepares to follow a redirect."""
+        """Decide which headers follow a redirect. This is the last hook that requests calls."""
         old, new = response.request, prepared_request
         sent = [name for name in (*self.own_headers, "Authorization") if name in old.headers]
         # On the way to another host, requests drops Authorization but keeps custom secret headers.
@@ -73,7 +73,7 @@ class _Session(requests.Session):
 
 
 def _skip_redirect_body(response: requests.Response, **_: object) -> None:
-    """requests would read all of it into memory."""
+    """Close a redirect's body, which requests would read into memory."""
     if response.is_redirect:
         response.raw.close()
 
@@ -130,7 +130,7 @@ def request_url(task: Task, variables: Mapping[str, str]) -> AttemptResult:
 
 
 def _print_body(response: requests.Response) -> str:
-    """As UTF-8, whatever its declared charset. Returns its beginning."""
+    """Print the reply as UTF-8, whatever its charset. Returns its beginning."""
     is_declared = "charset=" in response.headers.get("Content-Type", "").lower()
     try:
         b"a".decode(response.encoding or "", "replace")
@@ -150,14 +150,14 @@ def _page_of(url: str) -> tuple[str, str, str]:
 
 
 def _is_login(task: Task, asked: str, reached: str, page: str) -> bool:
-    # Any page can have a login box, so with "expect" that decides.
+    # Any page can have a login box, so a password field counts only if there is no "expect".
     has_password_field = not task.expect and re.search(r"""(?i)type\s*=\s*["']?password""", page)
     words = {*_LOGIN.findall(reached)} - {*_LOGIN.findall(asked.partition("?")[0])}
     return bool(words or has_password_field)
 
 
 def _explain(error: BaseException) -> str:
-    """The library's messages quote the URL and headers, which may hold a variable's value."""
+    """Why a request failed. The library's own message may quote a secret in the URL or headers."""
     if isinstance(error, requests.TooManyRedirects):
         return f"more than {MAX_REDIRECTS} redirects"
     if isinstance(error, ValueError):

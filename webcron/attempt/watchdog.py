@@ -70,7 +70,7 @@ def _watch_runner(runner: socket.socket) -> ProcessGroup | None:
             continue
         try:
             message, descriptors, _, _ = socket.recv_fds(runner, WATCHDOG_MESSAGE.size, 1)
-        except ConnectionResetError:  # It died with our note unread.
+        except ConnectionResetError:  # The runner died before it read our message.
             return group
         if not message:
             return group

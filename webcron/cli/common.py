@@ -33,8 +33,8 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, 
 def load_settings() -> Settings:
     context = click.get_current_context()
     settings = Settings(context.meta.get("tasks"))
-    # Otherwise a command would work on the last good tasks, without a word.
-    if context.command.name not in _LIST_PROBLEMS_THEMSELVES and "said" not in context.meta:
+    # Say that the file is broken, or the command would silently use the last good tasks.
+    if context.command.name not in _LIST_PROBLEMS_THEMSELVES and "printed" not in context.meta:
         parsed = TasksFile(settings.tasks).parse()
         is_broken = parsed.options is None and not parsed.missing
         print_other_problems([parsed.problems[0].message] if is_broken else [])
@@ -42,11 +42,11 @@ def load_settings() -> Settings:
 
 
 def print_other_problems(problems: list[str]) -> None:
-    """Beside a command's own output, and each once."""
-    said = click.get_current_context().meta.setdefault("said", [])
+    """Print each problem once, to stderr, so that it stays out of the command's own output."""
+    printed = click.get_current_context().meta.setdefault("printed", [])
     for problem in problems:
-        if problem not in said:
-            said.append(problem)
+        if problem not in printed:
+            printed.append(problem)
             click.echo(f"Problem: {one_line(problem)}", err=True)
 
 
@@ -61,7 +61,7 @@ def print_json(value: Any) -> None:
 
 
 def print_json_list(items: Iterable[str]) -> None:
-    """An item at a time, because the whole list may not fit into memory."""
+    """Print an item at a time, because the whole list may not fit into memory."""
     click.echo("[", nl=False)
     for index, item in enumerate(items):
         click.echo(f"{',' * bool(index)}\n  {item}", nl=False)

@@ -7,7 +7,6 @@ from itertools import islice
 
 import click
 
-from webcron.attempt.diagnosis import change_from_sh
 from webcron.cli.common import (
     json_option,
     load_settings,
@@ -27,14 +26,23 @@ from webcron.queue.health import run_name
 from webcron.store.base import HISTORY_LENGTH
 from webcron.tasks_file import values
 from webcron.tasks_file.keys import json_schema
-from webcron.text import format_relative, format_time, iso, plural, quoted, with_last_line
+from webcron.text import format_relative, format_time, iso, plural, with_last_line
 
 
-def _running(status: Status, record: TaskState) -> dict[str, str] | None:
+def _task_as_json(status: Status, record: TaskState) -> dict[str, object]:
+    zone, due, last = record.task.timezone, status.next_run(record), status.state.last_run(record)
     output, attempt = status.live_output(record), status.state.running(record)
-    if output is None or attempt is None:
-        return None
-    return {"started": iso(attempt.started, record.task.timezone), "output": output}
+    running = attempt and {"started": iso(attempt.started, zone), "output": output}
+    return {
+        "name": record.task.name,
+        "schedule": record.task.schedule_text,
+        "next_due": due and iso(due, zone),
+        "last_run": last.started and iso(last.started, zone),
+        "last_outcome": last.outcome,
+        "paused": record.position.paused,
+        "lane": record.task.lane,
+        "running": None if output is None else running,
+    }
 
 
 def _next_in_words(status: Status, record: TaskState) -> str:
@@ -61,12 +69,7 @@ def check(as_json: bool) -> None:
             for name, one in good.items()
         )
         print_table(["TASK", "SCHEDULE", "NEXT"], rows)
-        print_problems(problems, warnings := status.warnings())
-        for name, record in good.items():
-            if (change := change_from_sh(record.definition)) and not any(
-                change in w for w in warnings
-            ):
-                click.echo(f"Note: task {quoted(name)}: {change}")
+        print_problems(problems, status.warnings())
         if not status.state.options.notify and not status.state.file_error:
             click.echo(
                 "Note: no alerts are set up, "
@@ -110,27 +113,15 @@ def status_command(as_json: bool) -> None:
     problems, last_hit, now = status.problems(), status.requests.last_hit, status.now
     created = status.state.meta.created
     if as_json:
-        tasks = [
-            {
-                "name": name,
-                "schedule": record.task.schedule_text,
-                "next_due": (due := status.next_run(record)) and iso(due, record.task.timezone),
-                "last_run": (last := status.state.last_run(record)).started
-                and iso(last.started, record.task.timezone),
-                "last_outcome": last.outcome,
-                "paused": record.position.paused,
-                "lane": record.task.lane,
-                "running": _running(status, record),
-            }
-            for name, record in status.tasks.items()
-        ]
-        verdict: dict[str, object] = {
+        report = {
             "healthy": not problems,
             "problems": problems,
             "warnings": status.warnings(),
+            "last_hit": last_hit and iso(last_hit),
+            "tasks": [_task_as_json(status, record) for record in status.tasks.values()],
+            "store_since": iso(created) if created else None,
         }
-        verdict |= {"last_hit": last_hit and iso(last_hit), "tasks": tasks}
-        print_json(verdict | {"store_since": iso(created) if created else None})
+        print_json(report)
     else:
         since = status.last_hit_in_words()
         click.echo(f"{'Unhealthy' if problems else 'Healthy'}. Last hit: {since}.")
@@ -162,6 +153,15 @@ def _entry_as_json(entry: HistoryEntry, zone: str) -> dict[str, object]:
     return fields | {"slot": iso(entry.slot, zone), "started": iso(entry.started, zone)}
 
 
+def _message(entry: HistoryEntry) -> str:
+    parts = [
+        entry.missed and format_missed(entry.missed),
+        entry.key and f"run {run_name(entry)}",
+        with_last_line(entry.message, entry.output if entry.outcome in FAILURES else ""),
+    ]
+    return "; ".join(part for part in parts if part)
+
+
 @click.command()
 @click.argument("name", required=False)
 @json_option
@@ -169,7 +169,7 @@ def history(name: str | None, as_json: bool) -> None:
     """List attempts, newest first."""
     settings = load_settings()
     status = Status(settings)
-    # With damaged state the names are unknown, and the history matters all the more.
+    # If the state is damaged, the task can't be looked up, but its history can still be listed.
     found: Iterable[HistoryEntry]
     if name and not status.store_error:
         found = status.history([find_task(status.state, name, removed_too=True)])
@@ -187,16 +187,7 @@ def history(name: str | None, as_json: bool) -> None:
             str(e.attempt),
             e.outcome,
             f"{e.seconds:.2f}",
-            "; ".join(
-                filter(
-                    None,
-                    [
-                        format_missed(e.missed) if e.missed else "",
-                        f"run {run_name(e)}" if e.key else "",
-                        with_last_line(e.message, e.output if e.outcome in FAILURES else ""),
-                    ],
-                )
-            ),
+            _message(e),
         ]
         for e in entries[:HISTORY_LENGTH]
     )

@@ -18,7 +18,6 @@ from webcron.core.schedules import After
 from webcron.core.state import Meta, State, TaskState
 from webcron.text import format_time, plural, quoted
 
-NO_HIT = "No hit has come yet: point an uptime monitor or a page at webcron."
 _PINGER_QUESTION = "has the pinger stopped?"
 OVERRUN = 5  # An attempt that is this many seconds past its limit has lost its runner.
 START_TIMEOUT = 30
@@ -50,17 +49,17 @@ def assess(
         late_after = hit_gaps.LATE_AFTER + hit_gaps.usual_gap(requests)
     running = {one.lane: record for record, one in state.all_running() if is_live(one, now)}
 
-    def overdue(record: TaskState, due: float) -> Problem:
+    def overdue(record: TaskState, due: float, subject: str) -> Problem:
         blocker = chains.chain_blocker(state, record, now)
         reason = _waiting_for(record, blocker, running.get(record.task.lane))
-        return _overdue(record, due, late_after, reason, requests, now)
+        return _overdue(record, subject, due, late_after, reason, requests, now)
 
     for record in state.tasks.values():
         if record.is_active:
             problems += _run_problems(record)
-            # A task that will be overdue needs no forecast: a hit finds it due before that.
+            # Only tasks that are overdue now: a hit finds the others due before they get so.
             if (due := _overdue_from(state, record)) is not None and due + late_after <= now:
-                problems.append(overdue(record, due))
+                problems.append(overdue(record, due, "Task"))
     of_queue = list(_waiting_run_problems(state, late_after, overdue, now))
     if state.queue.size or state.queue.error:
         from webcron.queue import health as queue_health
@@ -71,14 +70,14 @@ def assess(
 
 
 def summarized(problems: list[Problem]) -> list[Problem]:
-    """A stopped pinger is one problem, however many tasks are overdue because of it."""
-    late = [one for one in problems if one.message.endswith(_PINGER_QUESTION)]
-    others = [one for one in problems if not one.message.endswith(_PINGER_QUESTION)]
+    """Merge all that a stopped pinger causes into one problem."""
+    late = [one for one in problems if one.pinger_stopped]
+    others = [one for one in problems if not one.pinger_stopped]
     if not late:
         return problems
     first, count = min(late, key=lambda one: one.since), len({one.task for one in late} - {None})
     more = f" {count} tasks are overdue." if count > 1 else ""
-    return [*others, Problem("no hit", first.message + more)]
+    return [*others, Problem("no hit", first.message + more, pinger_stopped=True)]
 
 
 def _file_conflict(meta: Meta, now: float) -> list[Problem]:
@@ -99,10 +98,13 @@ def _file_conflict(meta: Meta, now: float) -> list[Problem]:
 
 def _pinger_problem(state: State, requests: RequestState) -> Problem:
     if not requests.last_hit:
-        return Problem("no hit", NO_HIT)
+        return Problem(
+            "no hit", "No hit has come yet: point an uptime monitor or a page at webcron."
+        )
     when = format_time(requests.last_hit, state.options.timezone)
     message = f"No hit has come since {when}: {_PINGER_QUESTION}"
-    return Problem("no hit", message, since=requests.last_hit + hit_gaps.stopped_after(requests))
+    since = requests.last_hit + hit_gaps.stopped_after(requests)
+    return Problem("no hit", message, since=since, pinger_stopped=True)
 
 
 def _run_problems(record: TaskState) -> Iterator[Problem]:
@@ -119,11 +121,12 @@ def _run_problems(record: TaskState) -> Iterator[Problem]:
     elif last_run.skips and record.next_slot is None and not isinstance(record.schedule, After):
         message = f'Task {quoted(name)} did not run: its last slot was older than its "max_late".'
         yield Problem("skipped", message, name, level="warning")
-    if last_run.recent and (message := _missed_slots_message(record)):
-        yield Problem("missed", message, name, level="warning")
+    if last_run.recent:
+        yield from _missed_slots_warning(record)
 
 
-def _missed_slots_message(record: TaskState) -> str:
+def _missed_slots_warning(record: TaskState) -> Iterator[Problem]:
+    warning = Problem("missed", "", record.task.name, level="warning")
     recent, name = record.last_run.recent, quoted(record.task.name)
     missed = [count for count, _ in recent if count]
     [(blocker, times)] = Counter(by for _, by in recent if by).most_common(1) or [("", 0)]
@@ -134,14 +137,16 @@ def _missed_slots_message(record: TaskState) -> str:
     elif _outlasts_its_slot(record):
         cure = "It runs for longer than its slots are apart: schedule it less often."
     else:
+        warning = replace(warning, in_settings=True)
         cure = (
             "Hits come less often than its slots, or just before them. Ping more often, or set "
             '"stay_awake" to a little more than the time between hits.'
         )
     if len(missed) >= OFTEN:
-        slots = f"{sum(missed):,} slots"
-        return f"Task {name} missed {slots} in {len(missed)} of its last {RECENT_RUNS} runs. {cure}"
-    return f"Task {name} starts late. {cure}" if times >= OFTEN else ""
+        slots = f"{sum(missed):,} slots in {len(missed)} of its last {RECENT_RUNS} runs"
+        yield replace(warning, message=f"Task {name} missed {slots}. {cure}")
+    elif times >= OFTEN:
+        yield replace(warning, message=f"Task {name} starts late. {cure}")
 
 
 def _outlasts_its_slot(record: TaskState) -> bool:
@@ -159,6 +164,7 @@ def _waiting_for(record: TaskState, in_chain: TaskState | None, in_lane: TaskSta
 
 def _overdue(
     record: TaskState,
+    subject: str,
     due: float,
     late_after: float,
     waiting_for: str,
@@ -167,21 +173,20 @@ def _overdue(
 ) -> Problem:
     name, last_hit = record.task.name, requests.last_hit or 0
     hits_arrive = last_hit >= due and now - last_hit <= late_after
-    if waiting_for:
-        reason = waiting_for
-    elif hits_arrive:
-        reason = 'hits arrive, but no pass has reached it. Raise "budget", or ping more often.'
-    else:
-        reason = _PINGER_QUESTION
-    when = format_time(due, record.task.timezone)
-    # Right after an outage much is overdue, and it fixes itself. "starved" doesn't, so it alerts.
+    # "overdue" follows an outage and passes by itself. "starved" lasts, so only that alerts.
     cause = "starved" if hits_arrive and now - requests.resumed_at > late_after else "overdue"
-    message = f"Task {quoted(name)} is overdue since {when}: {reason}"
-    return Problem(cause, message, name, since=due + late_after)
+    text = f"{subject} {quoted(name)} is overdue since {format_time(due, record.task.timezone)}:"
+    since = due + late_after
+    if waiting_for:
+        return Problem(cause, f"{text} {waiting_for}", name, since=since)
+    if hits_arrive:
+        text += ' hits arrive, but no pass has reached it. Raise "budget", or ping more often.'
+        return Problem(cause, text, name, since=since, in_settings=True)
+    return Problem(cause, f"{text} {_PINGER_QUESTION}", name, since=since, pinger_stopped=True)
 
 
 def _waiting_run_problems(
-    state: State, late_after: float, overdue: Callable[[TaskState, float], Problem], now: float
+    state: State, late_after: float, overdue: Callable[[TaskState, float, str], Problem], now: float
 ) -> Iterator[Problem]:
     for task_id, runs in state.queue.waiting.items():
         record, name = state.by_id(task_id), state.name_for_id(task_id)
@@ -196,10 +201,7 @@ def _waiting_run_problems(
             if now < first_due + late_after:
                 yield Problem("removed", message, name, level="warning")
         elif (due := next_queued_start(state, record)) is not None:
-            problem = overdue(record, max(due, first_due))
-            yield replace(
-                problem, message=f"The queue of task{problem.message.removeprefix('Task')}"
-            )
+            yield overdue(record, max(due, first_due), "The queue of task")
 
 
 def _undelivered_alerts(state: State, now: float) -> list[Problem]:
@@ -208,9 +210,10 @@ def _undelivered_alerts(state: State, now: float) -> list[Problem]:
     error = next((alert.error for alert in reversed(state.alerts) if alert.error), None)
     cause = error or "No pass has had the time to send it: does the host end background work?"
     message = f"{plural(len(state.alerts), 'alert')} not delivered yet. {cause}{'.' * bool(error)}"
-    problem = Problem("alerts", message, since=state.alerts[0].created + UNDELIVERED_AFTER)
-    is_warning = error and now < problem.since
-    return [problem, Problem("alerts", message, level="warning")] if is_warning else [problem]
+    since = state.alerts[0].created + UNDELIVERED_AFTER
+    problem = Problem("alerts", message, since=since, in_settings=bool(error))
+    warning = replace(problem, level="warning", since=0)
+    return [problem, warning] if error and now < since else [problem]
 
 
 def is_live(attempt: RunningAttempt | None, now: float) -> bool:

@@ -17,6 +17,9 @@ class Problem(Struct, frozen=True, omit_defaults=True):
     level: Level = "problem"
     since: float = 0  # When it begins to apply. It can be in the future.
     entry: int | None = None  # Its place in the file's list of tasks, from 1.
+    line: int | None = None  # Where the tasks file stops being JSON.
+    in_settings: bool = False  # A top-level key of the tasks file causes or cures it.
+    pinger_stopped: bool = False  # It is there only because no hit comes.
     in_queue: bool = False  # It is about the task's queued runs.
     # The failed attempt's last line. Like all output, it stays out of the replies to a pinger.
     last_line: str = ""

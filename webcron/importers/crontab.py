@@ -125,7 +125,7 @@ def read_crontab(text: str, result: ImportResult, *, has_user: bool) -> None:
 
 
 def _action(script: str, shell: str | None, *, has_input: bool) -> dict[str, Any]:
-    """A pipeline fails if any stage does, but not where that would change what the line means."""
+    """The keys "command" and "shell". pipefail is off where it would change the line's meaning."""
     is_bash = shell and shell.endswith("bash")
     if shell and not is_bash:
         return {"command": [shell, "-c", script]}
@@ -215,7 +215,7 @@ def _shell_doubt(script: str) -> str | None:
 
 
 def _script(number: int, command: str, shell: str | None, result: ImportResult) -> str | None:
-    """In a crontab, % is a line break, and what follows the first is the command's input."""
+    """The command as a shell script. In a crontab, what follows a bare % is the command's input."""
     unescaped = re.sub(r"\\.|%", lambda m: {"\\%": "%", "%": "\n"}.get(m[0], m[0]), command)
     script, has_input, given = unescaped.partition("\n")
     if not script.strip():

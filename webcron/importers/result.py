@@ -26,7 +26,7 @@ class ImportResult:
         self.note(line, f"left out: {why}")
 
     def add(self, line: int, *, doubt: str | None = None, **keys: Any) -> bool:
-        """The job passes the same checks as in a tasks file, or it is left out."""
+        """Add the job, unless it fails the checks of a tasks file. Returns whether it was added."""
         job = {key: value for key, value in keys.items() if value}
         _, diagnostics = parse_task(job, "UTC")
         for key, text in diagnostics.warnings.items():

@@ -24,13 +24,12 @@ from webcron.queue.models import QueuedRun
 from webcron.secrets import variables
 from webcron.settings import Settings
 from webcron.settings.environment import read_environment
-from webcron.settings.hosts import release_link_above
+from webcron.settings.hosts import deploy_link_above
 from webcron.settings.mistakes import setting_mistakes
 from webcron.store import Store, StoreError, running_attempt
 from webcron.store.base import HISTORY_LENGTH
 from webcron.store.machine_folder import local_folder
 from webcron.store.request_state import read_request_state
-from webcron.store.snapshot import FORMAT
 from webcron.store.state import StateStore
 from webcron.tasks_file import TasksFile
 from webcron.text import format_duration, format_relative, quoted
@@ -47,13 +46,11 @@ class Status:
         self.state, self.requests = State(), RequestState()
         self._environment = read_environment(settings.env_file)
         self.store_error: str | None = None
-        self._format = FORMAT
         self._live_output: dict[str, str] = {}
         errors = [self._environment.error]
         try:
             with settings.open_store() as store:
-                self.requests, state_store = read_request_state(store), StateStore(store)
-                self.state, self._format = state_store.state, state_store.format
+                self.requests, self.state = read_request_state(store), StateStore(store).state
                 errors.append(_write_error(store))
                 for record, attempt in self.state.all_running():
                     self._live_output[record.id] = running_attempt.read_output(store, attempt)
@@ -84,7 +81,7 @@ class Status:
         return health.condition(self.state, record, self._causes[record.task.name], self.now)
 
     def live_output(self, record: TaskState) -> str | None:
-        """None unless it is running."""
+        """What it has printed so far, or None unless it is running."""
         return (
             self._live_output.get(record.id)
             if health.is_live(self.state.running(record), self.now)
@@ -120,7 +117,7 @@ class Status:
         return "it starts when the runs before it have ended, or at the next hit"
 
     def last_hit_in_words(self) -> str:
-        """Not every hit is recorded, so a recent time is only an upper bound."""
+        """When the last hit came. Not every hit is recorded, so a recent time is approximate."""
         if not (last_hit := self.requests.last_hit):
             return "never"
         minutes = max(2, math.ceil((self.now - last_hit) / 60))
@@ -145,7 +142,7 @@ class Status:
         return (replace(entry, task=name_for_id(entry.task)) for entry in entries)
 
     def next_run(self, record: TaskState) -> float | None:
-        """On its schedule, from the queue, or by request."""
+        """When it next starts: on its schedule, from the queue, or by request."""
         times = [next_due(self.state, record), next_queued_start(self.state, record)]
         times.append(requested_at(record))
         return min((time for time in times if time is not None), default=None)
@@ -159,26 +156,32 @@ class Status:
         return list(dict.fromkeys(texts))
 
     def warnings(self) -> list[str]:
-        own = [problem.text for problem in self.current if problem.level == "warning"]
-        folder, is_upgrade = self._settings.tasks.parent, self._format < FORMAT
-        for record in self.tasks.values():
+        return [warning.text for warning in self.find_warnings()]
+
+    def find_warnings(self) -> Iterator[Problem]:
+        for text in self._environment_warnings():
+            yield Problem("host", text, level="warning")
+        for text in self._option_warnings():
+            yield Problem("file", text, level="warning", in_settings=True)
+        yield from (problem for problem in self.current if problem.level == "warning")
+        for name, record in self.tasks.items():
             if record.task.command and not record.definition.broken:
-                found = command_warnings(record.definition, str(folder), is_upgrade=is_upgrade)
-                own += [f'Task {quoted(record.task.name)}, key "command": {one}' for one in found]
-        return [*self._settings_warnings(), *own]
+                for text in command_warnings(record.task, str(self._settings.tasks.parent)):
+                    message = f'Task {quoted(name)}, key "command": {text}'
+                    yield Problem("file", message, name, level="warning")
 
     def _is_frequent(self, record: TaskState) -> bool:
         slots = record.upcoming_slots(self.now, 30) if record.is_active else []
         return len(slots) == 30 and slots[-1] - slots[0] <= 29 * 600
 
-    def _settings_warnings(self) -> Iterator[str]:
+    def _environment_warnings(self) -> Iterator[str]:
         settings, options = self._settings, self.state.options
         yield from self._environment.warnings
         yield from setting_mistakes(self._environment)
         if settings.has_empty_store_setting and not settings.errors:
             yield "WEBCRON_STORE is empty, so .webcron/ is used: give it a value, or remove it."
         is_folder = settings.store and not settings.in_database
-        if link := is_folder and release_link_above(Path(settings.store), settings.tasks):
+        if link := is_folder and deploy_link_above(Path(settings.store), settings.tasks):
             yield (
                 f"The store is inside {link}, which is a link. A deploy that moves the link starts "
                 "a fresh store, and finished tasks run again. Set WEBCRON_STORE to a folder "
@@ -190,6 +193,19 @@ class Status:
                     f"${{{name}}} is not set, so what uses it will fail: add it to the "
                     "environment or .env."
                 )
+        if ".neon.tech" in settings.store and any(map(self._is_frequent, self.tasks.values())):
+            yield (
+                "A task that runs every 10 minutes or more often keeps this Neon database awake. "
+                "On the free plan, that can use up the month's hours, and then nothing runs."
+            )
+        if not settings.proxies and self.now - self.requests.proxy_seen < PROXY_WARNING_SECONDS:
+            yield (
+                "Requests come through a proxy, so all visitors look like one address: "
+                "set WEBCRON_PROXIES to the number of proxies in front."
+            )
+
+    def _option_warnings(self) -> Iterator[str]:
+        settings, options = self._settings, self.state.options
         for name, record in self.tasks.items():
             if not settings.background and record.task.timeout > options.budget:
                 yield (
@@ -207,16 +223,6 @@ class Status:
             yield (
                 f'With background off, a "budget" above {MAX_WAIT}s can outlast the timeout of '
                 "pingers and servers: lower it."
-            )
-        if ".neon.tech" in settings.store and any(map(self._is_frequent, self.tasks.values())):
-            yield (
-                "A task that runs every 10 minutes or more often keeps this Neon database awake. "
-                "On the free plan, that can use up the month's hours, and then nothing runs."
-            )
-        if not settings.proxies and self.now - self.requests.proxy_seen < PROXY_WARNING_SECONDS:
-            yield (
-                "Requests come through a proxy, so all visitors look like one address: "
-                "set WEBCRON_PROXIES to the number of proxies in front."
             )
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from webcron.alerts import rules as alert_rules
-from webcron.alerts.models import QueueAlertState
+from webcron.alerts.models import Alert, QueueAlertState
 from webcron.core.attempts import HistoryEntry
 from webcron.core.problems import Level, Problem
 from webcron.core.state import State, TaskState
@@ -88,12 +88,14 @@ def add_due_alerts(state: State, now: float) -> None:
         told, failed = record.failure.queue_alert, state.queue.failed.get(record.id)
         if failed:
             title = f"{name} failed" + f" in {failed.count:,} queued runs" * (failed.count > 1)
-            alert_rules.add(state, name, title, _alert_body(state, record, failed), now)
+            body = _alert_body(state, record, failed)
+            output = failed.newest[0].last_output[-alert_rules.MAX_OUTPUT_SHOWN :]
+            alert_rules.add(state, Alert(name, title, body, now, now, output=output))
             sent_at = [*told.sent_at, now][-ALERTS_AN_HOUR:]
             told = QueueAlertState(_failures(state, record), sent_at, awaits_recovery=True)
         else:
             body = f"{name} has no failed run left in the queue."
-            alert_rules.add(state, name, f"{name} recovered", body, now, good_news=True)
+            alert_rules.add(state, Alert(name, f"{name} recovered", body, now, now, good_news=True))
             told = replace(told, awaits_recovery=False)
         state.tasks[name] = record.with_failure(queue_alert=told)
 
@@ -106,8 +108,6 @@ def _alert_body(state: State, record: TaskState, failed: FailedRuns) -> str:
             f"Before it, {run_name(run)}: "
             f"{with_last_line(shorten(run.message, 200), run.last_output)}"
         )
-    lines[-1] += alert_rules.about(state, record)
+    lines[-1] += alert_rules.task_details(state, record)
     lines.append("`webcron queue` and the dashboard list the failed runs, to retry or cancel.")
-    return "\n".join(lines) + alert_rules.output_section(
-        last.last_output[-alert_rules.MAX_OUTPUT_SHOWN :]
-    )
+    return "\n".join(lines)

@@ -25,7 +25,7 @@ TasksPath = str | os.PathLike[str] | None
 
 
 def working_folder() -> str | None:
-    """None if it was deleted, as an old release's folder is after a deploy."""
+    """None if it was deleted, as an old deploy's folder is after a deploy."""
     try:
         return os.getcwd()
     except OSError:
@@ -42,7 +42,7 @@ def _is_same_path(one: str | Path, other: str) -> bool:
 
 
 def _unquoted(value: str) -> str:
-    """People paste a shell's line into a host's form, quotes and all."""
+    """Strip the quotes that come along when a shell's line is pasted into a host's form."""
     return value[1:-1] if len(value) > 1 and value[0] == value[-1] in "'\"" else value
 
 
@@ -95,13 +95,13 @@ class Settings:
 
     def is_testing(self) -> bool:
         """Whether page hits are to do nothing, and the queue is to be in memory."""
-        # What a real pass starts is real, unless it is itself a test run.
+        # A task that a runner started ignores WEBCRON_TESTING=on, unless it runs tests itself.
         if self.testing is None or (self.testing and self.is_in_own_task):
             return is_test_run()
         return self.testing
 
     def read_variables(self) -> dict[str, str]:
-        """With .env as it is now, which is what a task gets."""
+        """The variables that a task would get now, with .env read afresh."""
         variables, _, _, error = read_environment(self.env_file)
         if error:
             raise StoreError(error)

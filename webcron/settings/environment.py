@@ -72,7 +72,7 @@ def _is_malformed(line: Binding) -> bool:
 
 
 def _unset_references(lines: list[Binding], environment: dict[str, str]) -> list[str]:
-    """The name stays out of the message, because it may be a piece of a password."""
+    """Warn of each unset ${NAME}, without naming it: it may be a piece of a password."""
     known, warnings = set(environment), []
     for line in lines:
         parts = parse_variables(line.value or "") if line.key != "WEBCRON_STORE" else ()

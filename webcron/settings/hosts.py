@@ -69,10 +69,10 @@ def _may_be_a_volume(host: str, store: Path, environment: Mapping[str, str]) -> 
     return not is_temporary or not os.path.isabs(environment["WEBCRON_STORE"].strip())
 
 
-def release_link_above(store: Path, tasks: Path) -> Path | None:
-    """A link such as `current`. When a deploy moves it, the store stays behind."""
+def deploy_link_above(store: Path, tasks: Path) -> Path | None:
+    """The link, such as `current`, that the store is under. Moving it leaves the store behind."""
     given = [folder for folder in tasks.parents if folder == tasks.parent or folder.name in _LINKS]
-    # The working folder has its links resolved, so look beside the release's folder too.
+    # The working folder has its links resolved, so look beside the deploy's folder too.
     nearby = [
         folder / name for folder in Path(os.path.realpath(tasks)).parents[1:4] for name in _LINKS
     ]

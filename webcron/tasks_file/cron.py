@@ -2,7 +2,6 @@
 
 import re
 from calendar import monthrange
-from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -10,8 +9,7 @@ from typing import Any, NamedTuple
 from cronsim import CronSim, CronSimError
 
 from webcron.core.schedules import Cron
-from webcron.tasks_file import values
-from webcron.text import quoted
+from webcron.text import parse_duration, quoted
 
 MAX_LENGTH = 500
 _MACROS = {
@@ -99,7 +97,7 @@ def parse_cron(text: str, zone: str, *, both_days: bool = False) -> tuple[Cron, 
 
 
 def _either_day_warnings(first: int, last: int, weekdays: set[Any]) -> list[str]:
-    """Celery and systemd want both day fields to match, so a week of days means the nth weekday."""
+    """Warn of seven days and a weekday: in Celery and systemd, that means the nth weekday."""
     if last - first != 6:
         return []
     day = next(
@@ -129,7 +127,7 @@ def _split(text: str) -> list[str]:
     lower = text.strip().lower()
     if lower == "@reboot":
         raise ValueError("@reboot has no meaning here, as no process stays up: use a schedule")
-    if advice := _other_key(text.strip()[:MAX_LENGTH]):
+    if advice := _advice_for_other_key(text.strip()[:MAX_LENGTH]):
         raise ValueError(f"{quoted(text)} is not five fields of cron: {advice}")
     if lower.startswith("@") and lower not in _MACROS:
         raise ValueError(f"{quoted(text)} is not one of {', '.join(_MACROS)}")
@@ -147,24 +145,14 @@ def _split(text: str) -> list[str]:
     return parts
 
 
-def _other_key(text: str) -> str | None:
-    """For other schedulers' spellings, which belong in another key."""
+def _advice_for_other_key(text: str) -> str | None:
+    """What to write in place of another scheduler's spelling that belongs in another key."""
     if zone := re.fullmatch(r"(?i)(?:CRON_)?TZ=(\S+)\s+(.*)", text):
         return f'write "timezone": {quoted(zone[1])}, "cron": {quoted(zone[2])}'
-    inner = re.sub(
-        r"(?i)^(?:rate|at)\((.*)\)$|^(?:@?every|every day|daily)\s+(?:at\s+)?(.*)", r"\1\2", text
-    )
-    inner = re.sub(r"(?i)^day\s+(at\s+)?", "", inner)
-    readers: dict[str, Callable[[str], object]] = {
-        "every": values.duration,
-        "daily": values.time_of_day,
-        "once": lambda value: values.moment(value, "UTC"),
-    }
-    for key, read in readers.items():
-        for value in (inner, f"1 {inner}") if inner[:1].isalpha() else (inner,):
-            with suppress(ValueError):
-                read(value)
-                return f'write "{key}": {quoted(value)} in its place'
+    if period := re.fullmatch(r"(?i)(?:rate\(|@?every )(.*?)\)?", text):
+        with suppress(ValueError):
+            parse_duration(period[1])
+            return f'write "every": {quoted(period[1])} in its place'
     return None
 
 
@@ -202,18 +190,12 @@ def _canonical(parsed: CronSim, zone: str, either: bool) -> Cron:
 
 
 def _error_message(text: str, written: list[str], parts: list[str]) -> str:
-    """cronsim's own message leaves out the value, so each field is tried alone."""
+    """Name the bad field, by trying each alone. cronsim's own message leaves out the value."""
     for position, field in enumerate(_FIELDS):
         alone = [part if index == position else "*" for index, part in enumerate(parts)]
         try:
             CronSim(" ".join(alone), datetime.min)
         except CronSimError:
-            if position == 2 and re.search(r"\dw|l-", written[2]):
-                return (
-                    f"{quoted(written[2])} is not a valid {field.label}: write L for the last day, "
-                    'LW for the last business day, or a range such as 15-17 with "day_and_weekday" '
-                    "and let the task pick its day"
-                )
             values = f"{field.values[0]} to {field.values[-1]}"
             return (
                 f"{quoted(written[position])} is not a valid {field.label}: "

@@ -36,6 +36,13 @@ _CAUSES_BY_ERROR = {
 }
 
 
+class SyntaxMistake(ValueError):
+    def __init__(self, text: str, position: int, cause: str) -> None:
+        lines = re.split(r"\r\n?|\n", text[:position])
+        self.line = len(lines)
+        super().__init__(f"line {self.line}, column {len(lines[-1]) + 1}: {cause}")
+
+
 class _Object(dict[str, Any]):
     def __init__(self, pairs: list[tuple[str, Any]]) -> None:
         super().__init__(pairs)
@@ -49,10 +56,6 @@ def _finite(text: str) -> float:
     return number
 
 
-def encoding_of(raw: bytes) -> str:
-    return json.detect_encoding(raw)
-
-
 def parse(raw: bytes | str) -> Any:
     too_deep = f"it is nested more than {MAX_DEPTH} levels deep"
     text = raw if isinstance(raw, str) else _decode(raw)
@@ -60,7 +63,7 @@ def parse(raw: bytes | str) -> Any:
     try:
         value = json.loads(plain, object_pairs_hook=_Object, parse_float=_finite)
     except json.JSONDecodeError as error:
-        raise _error_at(text, *_cause(error)) from None
+        raise SyntaxMistake(text, *_cause(error)) from None
     except RecursionError:
         raise ValueError(too_deep) from None
     except ValueError:
@@ -68,9 +71,13 @@ def parse(raw: bytes | str) -> Any:
     # The json module lets these through, but they can't be stored.
     for token in _TEXT_OR_CONSTANT.finditer(plain):
         if not token[1]:
-            raise _error_at(text, token.start(), f"{token[0]} is not a number: put it in quotes")
+            raise SyntaxMistake(
+                text, token.start(), f"{token[0]} is not a number: put it in quotes"
+            )
         if re.search(r"[\ud800-\udfff]", json.loads(token[1]) if "\\u" in token[1] else token[1]):
-            raise _error_at(text, token.start(), "this text has half a character: type it again")
+            raise SyntaxMistake(
+                text, token.start(), "this text has half a character: type it again"
+            )
     level = [value]
     for _ in range(MAX_DEPTH + 1):
         level = [child for parent in level for child in _children(parent)]
@@ -81,10 +88,12 @@ def parse(raw: bytes | str) -> Any:
 
 def _decode(raw: bytes) -> str:
     try:
-        return raw.decode(encoding_of(raw))
+        return raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         before = error.object[: error.start].decode(error.encoding, "replace")
-        raise _error_at(before, len(before), "this is not UTF-8: save the file as UTF-8") from None
+        raise SyntaxMistake(
+            before, len(before), "this is not UTF-8: save the file as UTF-8"
+        ) from None
 
 
 def _blank(match: re.Match[str]) -> str:
@@ -110,11 +119,6 @@ def _cause(error: json.JSONDecodeError) -> tuple[int, str]:
         position = len(text[:position].rstrip())
     causes = (cause for start, cause in _CAUSES_BY_ERROR.items() if error.msg.startswith(start))
     return position, next(causes, error.msg.lower())
-
-
-def _error_at(text: str, position: int, cause: str) -> ValueError:
-    lines = re.split(r"\r\n?|\n", text[:position])
-    return ValueError(f"line {len(lines)}, column {len(lines[-1]) + 1}: {cause}")
 
 
 def repeated_keys(value: Any, *, deep: bool) -> list[str]:

@@ -13,7 +13,7 @@ from msgspec import Meta
 from webcron.core.hit_gaps import MAX_STAY_AWAKE
 from webcron.tasks_file import values
 from webcron.tasks_file.cron import WEEKDAY_NAMES
-from webcron.text import FLAG_WORDS, format_duration, one_line, quoted
+from webcron.text import FLAG_WORDS, MAX_DURATION, format_duration, one_line, parse_duration, quoted
 
 MAX_NAME_LENGTH = 100
 MAX_LANE_LENGTH = 30
@@ -21,8 +21,8 @@ MAX_DAILY_TIMES = 100
 MAX_TIMEOUT = 3600
 MAX_PHRASES, MAX_PHRASE_LENGTH = 20, 1000
 SHELLS = ("bash", "sh")
-# For people. Any other unknown key may have been meant to limit the task.
-PEOPLES_KEYS = "description|owner|tags|comment|notes?|_.*|x[-_].*"
+# Keys for notes, which webcron ignores. Any other unknown key is a mistake.
+NOTE_KEYS = "description|owner|tags|comment|notes?|_.*|x[-_].*"
 METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE", "HEAD", "OPTIONS")
 NOTIFY_ON = ("failure", "output", "always", "never")
 NAMED_PERIODS = {"hourly": "1h", "daily": "1d", "weekly": "1w"}
@@ -113,9 +113,9 @@ def _number(kind: type[float], minimum: int, maximum: int) -> Callable[[float | 
     return read
 
 
-def _duration(minimum: float, maximum: float = values.MAX_DURATION) -> Callable[[Duration], float]:
+def _duration(minimum: float, maximum: float = MAX_DURATION) -> Callable[[Duration], float]:
     def read(value: Duration) -> float:
-        seconds = values.duration(value)
+        seconds = parse_duration(value)
         if not minimum <= seconds <= maximum:
             bound = (
                 f"at least {format_duration(minimum)}"
@@ -342,7 +342,7 @@ def json_schema() -> dict[str, Any]:
     limits = _schema_limits()
     # An editor marks any other key, as `webcron check` does.
     closed: dict[str, Any] = {"type": "object", "additionalProperties": False}
-    closed |= {"patternProperties": {f"^({PEOPLES_KEYS})$": {}}}
+    closed |= {"patternProperties": {f"^({NOTE_KEYS})$": {}}}
 
     def properties(keys: dict[str, Key]) -> dict[str, Any]:
         return {

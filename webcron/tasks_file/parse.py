@@ -42,20 +42,21 @@ class Diagnostics:
         for level, found in levels.items():
             for key, text in found.items():
                 where = place if re.fullmatch(r"<\w+>", key) else f"{place}, key {quoted(key)}"
+                message = f"{where}: {text}"
                 parsed.problems.append(
-                    Problem("file", f"{where}: {text}", task, key, level, entry=entry)
+                    Problem("file", message, task, key, level, entry=entry, in_settings=not entry)
                 )
 
 
-def unusable_file(message: str, *, missing: bool = False) -> ParsedFile:
-    return ParsedFile(problems=[Problem("file", message)], missing=missing)
+def unusable_file(message: str, *, missing: bool = False, line: int | None = None) -> ParsedFile:
+    return ParsedFile(problems=[Problem("file", message, line=line)], missing=missing)
 
 
 def parse_file(raw: bytes, filename: str) -> ParsedFile:
     try:
         top = jsonc.parse(raw)
     except ValueError as error:
-        return unusable_file(f"{filename}: {error}")
+        return unusable_file(f"{filename}: {error}", line=getattr(error, "line", None))
     if not isinstance(top, dict):
         return unusable_file(f'{filename}: write it as {{"tasks": [ ... ]}}')
     parsed, diagnostics = ParsedFile(), Diagnostics()

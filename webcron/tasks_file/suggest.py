@@ -7,59 +7,19 @@ from functools import lru_cache
 from typing import Any
 
 from webcron.tasks_file import values
-from webcron.tasks_file.keys import PEOPLES_KEYS, TASK_KEYS, TOP_KEYS, Key, weekly_advice
+from webcron.tasks_file.keys import NOTE_KEYS, TASK_KEYS, TOP_KEYS, Key, weekly_advice
 from webcron.text import quoted
 
 _SYNONYMS_BY_KEY = {
-    "tasks": "jobs crons",
-    "name": "title",
-    "daily": "at time",
-    "every": "interval period frequency repeat hourly weekly minutes hours seconds",
-    "cron": "schedule crontab expression when monthly",
-    "once": "date run_at",
-    "start": "starts_at start_at start_date start_time from begin begins since not_before",
-    "command": "cmd run exec shell script",
-    "url": "uri endpoint webhook",
-    "body": "data payload json",
-    "call": "function func callable handler",
-    "args": "arguments kwargs params parameters",
-    "timeout": "time_limit max_runtime max_time",
-    "retries": "retry max_retries attempts max_attempts tries",
-    "retry_delay": "delay retry_after retry_interval",
-    "retry_backoff": "backoff",
-    "enabled": "disabled disable active inactive paused skip suspend suspended pause off",
-    "lane": "lanes",
-    "on_demand": "manual",
-    "until": "end_date end_at ends_at to end ends expires not_after",
-    "catch_up": "backfill",
-    "stay_awake": "keep_awake keep_alive keepalive",
-    "timezone": "tz zone",
-    "env": "environment environ",
-    "cwd": "dir directory workdir working_dir working_directory",
-    "notify": "alert alerts notification notifications mailto",
+    "every": "interval period",
+    "cron": "schedule",
+    "start": "from begin",
+    "until": "end",
+    "command": "cmd",
+    "enabled": "disabled active paused suspend",
 }
 _SYNONYMS = {word: key for key, words in _SYNONYMS_BY_KEY.items() for word in words.split()}
-
-# Advice for a key that has one of these words.
-_LIMIT_HINTS = {
-    "depends dependencies dependency requires needs upstream prerequisite prerequisites follows": (
-        'to follow another task, use "after" in place of the schedule'
-    ),
-    "between window during hours business office quiet blackout": (
-        'to limit the hours, use "cron", as in "*/10 8-17 * * *"'
-    ),
-    "days weekday weekdays weekend weekends dow months holidays": (
-        'to limit the days, use "daily" with "days", or "cron"'
-    ),
-    "until after before expires expiry end ends stop deadline since from": (
-        'to limit the dates, use "start" and "until"'
-    ),
-    "if unless only except exclude skip condition runs": (
-        'use "cron" for times, or test the condition in the task itself'
-    ),
-}
 _KNOWN = [*TOP_KEYS, *TASK_KEYS]
-_BY_LETTERS = {"".join(sorted(key)): key for key in _KNOWN}
 
 
 def _snake_case(key: str) -> str:
@@ -69,9 +29,9 @@ def _snake_case(key: str) -> str:
 @lru_cache(maxsize=1000)
 def similar_key(key: str) -> str | None:
     word = _snake_case(key)
-    # A looser match than 0.8 would take "tags" for "args". Swapped letters score below it.
+    # A looser match than 0.8 would take "tags" for "args".
     close = get_close_matches(word, _KNOWN, n=1, cutoff=0.8)
-    return _SYNONYMS.get(word) or _BY_LETTERS.get("".join(sorted(word))) or next(iter(close), None)
+    return _SYNONYMS.get(word) or next(iter(close), None)
 
 
 def _schedule_hint(key: str, value: object) -> str | None:
@@ -83,15 +43,8 @@ def _schedule_hint(key: str, value: object) -> str | None:
     }.get(_snake_case(key))
 
 
-def _limit_hint(key: str) -> str | None:
-    words = _snake_case(key).split("_")
-    return next(
-        (hint for some, hint in _LIMIT_HINTS.items() if set(some.split()) & set(words)), None
-    )
-
-
 def is_unknown(key: str, keys: dict[str, Key]) -> bool:
-    return key not in keys and not re.fullmatch(PEOPLES_KEYS, key)
+    return key not in keys and not re.fullmatch(NOTE_KEYS, key)
 
 
 def unknown_key_advice(key: str, value: object, keys: dict[str, Key]) -> str:
@@ -104,8 +57,6 @@ def unknown_key_advice(key: str, value: object, keys: dict[str, Key]) -> str:
     if meant and meant not in ("name", "description"):
         place = "at the top level" if in_task else "inside a task"
         return f"it has no effect here: `{meant}` belongs {place}"
-    if in_task and (hint := _limit_hint(key)):
-        return f"it is unknown: {hint}"
     return f"it is unknown. Remove it or, if it is a note for people, write {quoted(f'x-{key}')}"
 
 

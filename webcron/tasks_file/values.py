@@ -6,62 +6,24 @@ from functools import cache
 from zoneinfo import ZoneInfo, available_timezones
 
 from webcron.core.schedules import YEARS
-from webcron.text import quoted
+from webcron.text import collapse_spaces, parse_duration, quoted
 from webcron.zones import first_instant
 
-MAX_DURATION = 3660 * 86400
+duration = parse_duration
 
 _TIME = r"(\d\d?)(?:[:.h](\d\d)(?::(\d\d)(?:[.,](\d+))?)?)? ?(?:([ap])\.?m\.?)?"
 _DATE = r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:(?:t|,? )(.+?) ?(z|utc|[+-]\d\d(?::?\d\d)?)?)?"
-_UNITS = {
-    "w|wks?|weeks?": 604800,
-    "d|dys?|days?": 86400,
-    "h|hrs?|hours?": 3600,
-    "m|mins?|minutes?": 60,
-    "s|secs?|seconds?": 1,
-    "ms|msecs?|millis|milliseconds?": 0.001,
-}
-_DURATION = r"\+? ?" + "".join(rf"(?:(\d*\.?\d+) ?(?:{names}) ?[,/]? ?)?" for names in _UNITS)
 _NAMED_TIMES = {"midnight": time(0), "24:00": time(0), "noon": time(12)}
 
 
-def _normalize(value: object) -> str:
-    """Collapse all kinds of space. The length is capped, so that no pattern can be slow."""
-    return " ".join(str(value).split())[:100]
-
-
-def duration(value: float | str) -> float:
-    text = _normalize(value)
-    if ":" in text:
-        raise ValueError(f'{quoted(text)} is ambiguous: write the units, as in "1h30m" or "1m30s"')
-    if re.search(r"\d ?M(?![a-zA-Z])", text):
-        raise ValueError(f'{quoted(text)} is ambiguous: write "min" for minutes, or "30 days"')
-    if re.search(r"\d ?(mo|mth|y)|month|year|annual", text.lower()):
-        raise ValueError(
-            'months and years differ in length: write days ("30 days"), or use "cron": "@monthly"'
-        )
-    seconds = _seconds(text.lower())
-    if seconds is None or not 0 <= seconds <= MAX_DURATION:
-        raise ValueError(
-            f'{quoted(text)} is not a duration of up to ten years: write "90s", "10 min" or "1h30m"'
-        )
-    return round(float(seconds), 3)
-
-
-def _seconds(text: str) -> float | None:
-    try:
-        return float(text)
-    except ValueError:
-        found = re.fullmatch(_DURATION, text)
-    if not found or not any(found.groups()):
-        return None
-    return sum(
-        float(n or 0) * size for n, size in zip(found.groups(), _UNITS.values(), strict=True)
-    )
-
-
 def time_of_day(value: str) -> time:
-    text = _normalize(value).lower()
+    if (found := _read_time(value)) is None:
+        raise ValueError(f'{quoted(value)} is not a time of day: write "02:40" or "2:40 pm"')
+    return found
+
+
+def _read_time(value: str) -> time | None:
+    text = collapse_spaces(value).lower()
     if text in _NAMED_TIMES:
         return _NAMED_TIMES[text]
     found = re.fullmatch(_TIME, text)
@@ -70,11 +32,11 @@ def time_of_day(value: str) -> time:
         if hour < (13 if found[5] else 24) and minute < 60 and second < 60:
             hour = hour % 12 + 12 * (found[5] == "p") if found[5] else hour
             return time(hour, minute, second, int((found[4] or "")[:3].ljust(6, "0")))
-    raise ValueError(f'{quoted(value)} is not a time of day: write "02:40" or "2:40 pm"')
+    return None
 
 
 def moment(value: str, zone: str) -> float:
-    text, example = _normalize(value).lower(), 'write the year first, as in "2027-03-01 02:56"'
+    text, example = collapse_spaces(value).lower(), 'write the year first, as in "2027-03-01 02:56"'
     if re.match(r"\d\d?[-/.]\d\d?[-/.]\d", text):
         raise ValueError(f"{quoted(value)} is ambiguous: {example}")
     try:
@@ -82,20 +44,20 @@ def moment(value: str, zone: str) -> float:
         if not found or int(found[1]) not in YEARS:
             raise ValueError(f"it needs a year from {YEARS[0]} to {YEARS[-1]}, a month and a day")
         day = datetime(int(found[1]), int(found[2]), int(found[3]))
-        wall = datetime.combine(day, time_of_day(found[4] or "0:00"))
-        wall += timedelta(days=found[4] == "24:00")
+        if (clock := _read_time(found[4] or "0:00")) is None:
+            raise ValueError(f"{quoted(found[4])} is not a time of day")
+        wall = datetime.combine(day, clock) + timedelta(days=found[4] == "24:00")
         if not found[5]:
             return first_instant(wall, ZoneInfo(zone))
         return wall.replace(tzinfo=_offset(found[5])).timestamp()
     except ValueError as error:
-        cause = str(error).partition(": write")[0]
-        raise ValueError(f"{quoted(value)} is not a date and time ({cause}): {example}") from None
+        raise ValueError(f"{quoted(value)} is not a date and time ({error}): {example}") from None
 
 
 def end_moment(value: str, zone: str) -> float:
     """A date with no time stands for the end of that day."""
-    start, found = moment(value, zone), re.fullmatch(_DATE, _normalize(value).lower())
-    return start if found and found[4] else moment(f"{_normalize(value)} 24:00", zone) - 0.001
+    start, found = moment(value, zone), re.fullmatch(_DATE, collapse_spaces(value).lower())
+    return start if found and found[4] else moment(f"{collapse_spaces(value)} 24:00", zone) - 0.001
 
 
 def _offset(text: str) -> timezone:
@@ -123,7 +85,7 @@ def zone_warning(name: str) -> str | None:
 
 
 def zone(value: str) -> str:
-    name = _normalize(value).replace(" ", "_")
+    name = collapse_spaces(value).replace(" ", "_")
     try:
         return ZoneInfo(name).key
     except (KeyError, ValueError, OSError):

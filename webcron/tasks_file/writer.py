@@ -1,7 +1,6 @@
 """Changing the text of a tasks file. What isn't changed stays as it was typed."""
 
 import json
-import re
 import stat
 from contextlib import suppress
 from pathlib import Path
@@ -32,7 +31,7 @@ def to_json(value: Any) -> str:
 def decode(raw: bytes) -> tuple[str, str]:
     """The text, and the encoding to save it in. A file in an old Windows encoding becomes UTF-8."""
     with suppress(UnicodeError):
-        return raw.decode(encoding := jsonc.encoding_of(raw)), encoding
+        return raw.decode(encoding := json.detect_encoding(raw)), encoding
     return raw.decode("cp1252", errors="replace"), "utf-8"
 
 
@@ -41,13 +40,13 @@ def previous_path(path: Path) -> Path:
 
 
 def save_file(file: TasksFile, raw: bytes) -> None:
-    """Refused unless the file on disk is still `file`."""
+    """Replace the file with `raw`, unless someone has changed it since `file` was read."""
     path = Path(file.path).resolve()
     if len(raw) > MAX_FILE_SIZE:
         raise EditRefused("The tasks file was not saved, because it would be over 1 MB.")
     try:
         mode = 0o644 if file.missing else stat.S_IMODE(path.stat().st_mode)
-        # The folder, because saving replaces the file and with it any lock on the file.
+        # Lock the folder: a lock on the file would be lost when the file is replaced.
         with files.locked(path.parent):
             if TasksFile(file.path).digest != file.digest:
                 raise FileChanged
@@ -60,8 +59,8 @@ def save_file(file: TasksFile, raw: bytes) -> None:
 
 def line_of(problem: Problem, text: str) -> int | None:
     """The line of `text` that a problem of that text is about."""
-    if problem.entry is None and (found := re.search(r": line (\d+), column", problem.message)):
-        return int(found[1])
+    if problem.line:
+        return problem.line
     with suppress(ValueError, LookupError, StopIteration):
         jsonc.parse(text)
         position, container = 0, Container(text)
@@ -76,7 +75,6 @@ def line_of(problem: Problem, text: str) -> int | None:
 class TasksFileEditor:
     def __init__(self, path: Path) -> None:
         self._file = file = TasksFile(path)
-        self.version = file.digest
         self.parsed = parse_file(NO_TASKS.encode(), path.name) if file.missing else file.parse()
         if self.parsed.options is None:
             raise EditRefused(f"Fix the tasks file first. {self.parsed.problems[0].message}")
@@ -92,15 +90,15 @@ class TasksFileEditor:
     def entries(self) -> list[Any]:
         return list(jsonc.parse(self._text)["tasks"])
 
-    def index_of(self, name: str | None, key: str = "name") -> int | None:
-        found = (index for index, entry in enumerate(self.entries) if name_of(entry, key) == name)
+    def index_of(self, name: str | None) -> int | None:
+        found = (index for index, entry in enumerate(self.entries) if name_of(entry) == name)
         return None if name is None else next(found, None)
 
     def add(self, entries: list[dict[str, Any]]) -> None:
         self._text = self._tasks().extended([*map(to_json, entries)])
 
     def set_option(self, key: str, value: Any) -> None:
-        """A key of the top level. None removes it."""
+        """Set a key of the top level. None removes it."""
         top = Container(self._text)
         if (member := top.member(key)) is None and value is not None:
             self._text = top.inserted(0, f"{to_json(key)}: {to_json(value)}")
@@ -110,14 +108,14 @@ class TasksFileEditor:
             self._change_value(member.value, member.end, jsonc.parse(self._text)[key], value)
 
     def remove(self, index: int) -> str:
-        """Returns the entry's text."""
+        """Remove an entry, and return its text."""
         tasks = self._tasks()
         item, old_text = tasks.items[index], self._text
         self._text = tasks.without(item)
         return old_text[item.start : item.end]
 
     def put_back(self, index: int, text: str) -> None:
-        """If nothing has changed since it was removed, the file becomes exactly what it was."""
+        """Insert a removed entry. With no other change since, the file is restored exactly."""
         with suppress(OSError, ValueError, LookupError, TypeError):
             previous = decode(previous_path(Path(self._file.path)).read_bytes())[0]
             if jsonc.parse(previous)["tasks"][index] == jsonc.parse(text):
@@ -132,7 +130,7 @@ class TasksFileEditor:
         self._change_value(item.value, item.end, self.entries[index], entry)
 
     def _change_value(self, start: int, end: int, old: Any, new: Any) -> None:
-        """Member by member, so that the comments inside stay."""
+        """Replace a value member by member, so that the comments inside it stay."""
         if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
             for index in range(len(new)):
                 item = Container(self._text, start).items[index]
@@ -149,7 +147,7 @@ class TasksFileEditor:
             self._text = self._text[:start] + to_json(new) + self._text[end:]
 
     def _remove_other_members(self, start: int, kept: dict[str, Any]) -> None:
-        """Also the earlier uses of a repeated key."""
+        """Remove the members that are not in `kept`, and the earlier uses of a repeated key."""
         while True:
             members = Container(self._text, start)
             others = (i for i in members.items if i.key not in kept or i != members.member(i.key))

@@ -11,7 +11,7 @@ from webcron.text import utf8
 
 
 def visitor_address(environ: WSGIEnvironment, proxies: int) -> str:
-    """A client can forge all of X-Forwarded-For but what the trusted proxies have appended."""
+    """The address that the trusted proxies saw. A client can forge the rest of X-Forwarded-For."""
     hops = environ.get("HTTP_X_FORWARDED_FOR", "").split(",")
     forwarded = hops[-proxies].strip() if 0 < proxies <= len(hops) else ""
     return str(forwarded or environ.get("REMOTE_ADDR", ""))

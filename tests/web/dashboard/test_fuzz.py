@@ -16,7 +16,7 @@ from webcron.attempt.diagnosis import command_warnings
 from webcron.backup.file import read_backup
 from webcron.core import health, reconcile
 from webcron.core.request_state import RequestState
-from webcron.core.state import Definition, State
+from webcron.core.state import State
 from webcron.importers import read_jobs
 from webcron.store import StoreError
 from webcron.web.dashboard.form_fields import FIELDS
@@ -141,7 +141,7 @@ def test_any_line_or_schedule_is_read_or_explained(line, schedule):
     parsed = parse(task("a", cron=" ".join(schedule), command=" ".join(["x", *line])))
     assert parsed.tasks or parsed.problems
     for one in parsed.tasks.values():
-        assert all(command_warnings(Definition(one, {}), "/", is_upgrade=True))
+        assert all(command_warnings(one, "/"))
 
 
 @settings(max_examples=40)

@@ -63,7 +63,7 @@ def test_an_import_that_changed_after_its_preview_adds_nothing(site, admin):
 
 def test_a_task_can_be_deleted_beside_a_nameless_entry(site, admin):
     site.tasks(task("a"), {"every": "1h"})
-    admin.post("/delete", name="a", version=admin.hidden("version", "/file"))
+    admin.post("/delete", name="a", base=html.unescape(admin.hidden("base", "/delete", name="a")))
     assert "Undelete" in admin.get("/task", name="a").text and "a" not in site.status().tasks
 
 

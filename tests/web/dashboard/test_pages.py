@@ -157,17 +157,11 @@ def test_an_error_stands_beside_its_field(site, admin, changes, field, message):
     assert re.search(f'id="{field}-help" class="error">[^<]*{message}', reply.text)
 
 
-def test_a_client_that_sends_only_the_files_version_cannot_overwrite_a_change(site, admin):
-    site.tasks(task("a"))
-    fields = fields_of(task("a")) | {
-        "version": admin.hidden("version", "/edit", name="a"),
-        "save": "",
-    }
+def test_a_client_that_sends_no_base_cannot_overwrite_a_change(site, admin):
     site.tasks(task("a", retries=1))
-    reply = admin.post("/edit", {"name": "a"}, **fields | {"description": "what I typed"})
-    assert reply.status_code == 409 and "what I typed" in reply.text
-    assert admin.post("/delete", name="a", version=fields["version"]).status_code == 409
-    assert json.loads(site.path.read_text())["tasks"] == [task("a", retries=1)]
+    assert admin.post("/edit", {"name": "a"}, **fields_of(task("a")), save="").status_code == 400
+    assert admin.post("/delete", name="a").status_code == 409
+    assert tasks_in(site) == [task("a", retries=1)]
 
 
 def test_only_a_deleted_task_can_be_purged(site, admin):

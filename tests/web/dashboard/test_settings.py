@@ -78,7 +78,7 @@ def test_a_login_and_password_take_any_characters(login, password):
 )
 def test_a_test_mail_gives_its_cause(site, monkeypatch, tls, fields, cause):
     site.tasks()
-    monkeypatch.setattr(delivery, "TEST_TIMEOUT", 2)
+    monkeypatch.setattr("webcron.alerts.send_test.TIMEOUT", 2)
     with MailServer(site.folder, LOGIN, SECRET, tls) as server:
         monkeypatch.setenv("SSL_CERT_FILE", str(server.certificate))
         port = str(free_port() if "port" in fields else server.port)

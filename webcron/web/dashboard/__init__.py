@@ -86,13 +86,11 @@ def _show_error(error: Exception) -> tuple[str, int]:
 
 
 def _keep_own_prefix(app: WSGIApplication) -> WSGIApplication:
-    """ProxyFix replaces the whole mount point, and with it the middleware's own `prefix`."""
+    """Put the middleware's `prefix` back after ProxyFix, which replaces the whole mount point."""
 
     def with_prefix(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        prefix, mount = (
-            environ.get("webcron.prefix", ""),
-            environ.get("SCRIPT_NAME", "").rstrip("/"),
-        )
+        prefix = environ.get("webcron.prefix", "")
+        mount = environ.get("SCRIPT_NAME", "").rstrip("/")
         environ["SCRIPT_NAME"] = mount.removesuffix(prefix) + prefix
         return app(environ, start_response)
 

@@ -102,7 +102,7 @@ def _has_typed_text() -> bool:
 
 
 def _show_typed_form(message: str, code: int) -> tuple[str, int] | None:
-    """Shows only what the request has brought, so it needs no login."""
+    """Show the posted text again. That needs no login, as it all comes from the request."""
     return (render_template("typed.html", message=message), code) if _has_typed_text() else None
 
 
@@ -117,12 +117,12 @@ def _show_stale_form(_: CSRFError) -> tuple[str, int]:
 
 
 def _session_key() -> str:
-    """Hashed, so that reading the store doesn't give a session away."""
+    """The session's id, hashed so that reading the store doesn't give a session away."""
     return hashlib.sha256(str(session.get("id")).encode()).hexdigest()[:32]
 
 
 def _is_logged_in() -> bool:
-    """The store lists the sessions, so that logging out also ends a copy of the cookie."""
+    """Whether the store lists this session. So logging out also ends a copy of the cookie."""
     if "id" not in session:
         return False
     key, now = _session_key(), time.time()
@@ -149,7 +149,7 @@ def _start_session(requests: RequestState, address: str, old_key: str) -> None:
 
 
 def _log_in() -> tuple[str, int] | None:
-    """Returns why not, with its status code."""
+    """Start a session if the password is right. Otherwise return the reason and status code."""
     address, offer = request.remote_addr or "", request.form.get("password", "").strip()
     try:
         with g.settings.open_store() as store:

@@ -19,7 +19,7 @@ from webcron.tasks_file.parse import MAX_LANES, chain_problem, name_of, parse_ta
 from webcron.tasks_file.writer import EditRefused, FileChanged, TasksFileEditor, to_json
 from webcron.text import quoted
 from webcron.web.dashboard import form_fields
-from webcron.web.dashboard.views import SLOTS, back_to_task
+from webcron.web.dashboard.views import SLOTS, back_to_task, current_name, posted_task
 
 blueprint = Blueprint("task_form", __name__)
 
@@ -40,7 +40,7 @@ class Page:
 
     fields: dict[str, str]
     base: dict[str, Any]  # The task as the person last saw it in the file. Empty for a new one.
-    version: str = ""
+    id: str = ""  # Empty for a new task, or an entry with no name.
     zone: str = "UTC"
     errors: dict[str, str] = field(default_factory=dict)
     question: str = ""  # Save again to go ahead.
@@ -54,10 +54,8 @@ def edit() -> ResponseReturnValue:
     if request.method == "GET":
         return _open_form()
     fields = request.form.to_dict() | {"days": ",".join(request.form.getlist("days"))}
-    page = Page(
-        fields, _posted_base(), fields.get("version", ""), dropped=request.form.getlist("drop")
-    )
-    page.confirmed = fields.get("confirmed", "")
+    page = Page(fields, _parse_base(request.form["base"]), fields.get("id", ""))
+    page.dropped, page.confirmed = request.form.getlist("drop"), fields.get("confirmed", "")
     for _ in range(3):  # A double click saves twice at once. The second then finds its own change.
         try:
             return _check_and_save(page) or (
@@ -74,7 +72,8 @@ def edit() -> ResponseReturnValue:
 def _open_form() -> ResponseReturnValue:
     editor = TasksFileEditor(g.settings.tasks)
     entries, number = editor.entries, request.args.get("number", 0, type=int)
-    index = number - 1 if 0 < number <= len(entries) else editor.index_of(request.args.get("name"))
+    name = current_name(request.args.get("name", ""))
+    index = number - 1 if 0 < number <= len(entries) else editor.index_of(name)
     if index is None and (number or "name" in request.args):
         raise EditRefused("The tasks file doesn't have that task any more.")
     base = {} if index is None else entries[index]
@@ -82,31 +81,38 @@ def _open_form() -> ResponseReturnValue:
     if not isinstance(base, dict) or jsonc.repeated_keys(base, deep=True):
         return redirect(url_for("file_text.edit"))
     fixed = form_fields.with_spelling_fixed(base)
-    page = Page(form_fields.fields_of(fixed), base, editor.version, editor.zone)
+    page = Page(form_fields.fields_of(fixed), base, _id_of(base), editor.zone)
     page.dropped = [key for key in base if key not in fixed]
     if index is not None:
         page.errors = _problems(editor, index, fixed, page.fields)
     return _render(page)
 
 
-def _posted_base() -> dict[str, Any]:
-    with suppress(ValueError, KeyError):
-        if isinstance(base := jsonc.parse(request.form["base"]), dict):
+def _id_of(entry: object) -> str:
+    record = Status(g.settings).state.tasks.get(name_of(entry) or "")
+    return record.id if record else ""
+
+
+def _parse_base(text: str) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(base := jsonc.parse(text), dict):
             return base
     return {}
 
 
 def _find(editor: TasksFileEditor, base: dict[str, Any]) -> int | None:
-    """Where the task that the form was opened for is now."""
-    entries, name = editor.entries, name_of(base) or request.args.get("name")
+    """The present index of the entry that the form was opened for."""
+    entries, name = editor.entries, name_of(base)
+    if name and (new_name := current_name(name)) != name:
+        return editor.index_of(new_name)
+    # A broken entry may lack a name or share one, so its form has its number.
     number = request.args.get("number", 0, type=int)
     same = [index for index, entry in enumerate(entries) if entry == base and (base or number)]
     if same:
         return number - 1 if number - 1 in same else same[0]
     if 0 < number <= len(entries) and name_of(entries[number - 1]) in (name, name_of(request.form)):
         return number - 1
-    index = editor.index_of(name)
-    return editor.index_of(name, "renamed_from") if index is None else index
+    return editor.index_of(name)
 
 
 def _check_and_save(page: Page) -> ResponseReturnValue | None:
@@ -114,16 +120,14 @@ def _check_and_save(page: Page) -> ResponseReturnValue | None:
     page.zone, page.file_error, index = editor.zone, "", _find(editor, page.base)
     found = {} if index is None else editor.entries[index]
     present = found if isinstance(found, dict) else {}
-    if "base" not in request.form and index is not None:  # A client that sends only the version.
-        if page.version != editor.version:
-            raise EditRefused(str(FileChanged()))
-        page.base = present
     entry, errors = form_fields.entry_of(page.fields, page.base, page.dropped)
     conflicts: list[str] = []
     if index is not None:
         entry, conflicts = form_fields.merge(page.base, entry, present)
     name = name_of(entry) or ""
-    if "save" in request.form and index is None and editor.parsed.raw_entries.get(name) == entry:
+    as_renamed = entry | {"renamed_from": name_of(page.base)}
+    is_saved_already = index is None and editor.parsed.raw_entries.get(name) in (entry, as_renamed)
+    if "save" in request.form and is_saved_already:
         return back_to_task(name, "Saved.")
     page.errors = _problems(editor, index, entry, page.fields) | errors
     if page.errors or "save" not in request.form:
@@ -132,7 +136,7 @@ def _check_and_save(page: Page) -> ResponseReturnValue | None:
         page.errors = {
             key: f"the file now has: {form_fields.other_version(present, key)}" for key in conflicts
         }
-        page.base, page.fields, page.version = present, form_fields.fields_of(entry), editor.version
+        page.base, page.fields = present, form_fields.fields_of(entry)
         page.question = "Someone else has changed the marked values too. Save again to keep yours."
         return None
     return _save(page, editor, index, entry)
@@ -186,8 +190,9 @@ def _save(
 def _problems(
     editor: TasksFileEditor, index: int | None, entry: dict[str, Any], fields: dict[str, str]
 ) -> dict[str, str]:
-    """By field."""
-    errors, name = parse_task(entry, editor.zone)[1].problems, name_of(entry)
+    """What is wrong with `entry`, by field."""
+    task, diagnostics = parse_task(entry, editor.zone)
+    errors, name = diagnostics.problems, name_of(entry)
     for group in CHOICES:
         if (chosen := fields.get(group, "")) in TASK_KEYS and errors.pop(f"<{group}>", ""):
             errors[chosen] = "it is needed"
@@ -197,7 +202,6 @@ def _problems(
     if old_name and old_name not in leaders:  # Its followers go along with a new name.
         leaders = {one: name if leader == old_name else leader for one, leader in leaders.items()}
     lanes = {one.lane for key, one in editor.parsed.tasks.items() if key != old_name}
-    task = parse_task(entry, editor.zone)[0]
     if task and len(lanes | {task.lane}) > MAX_LANES:
         errors["lane"] = f"a file may have {MAX_LANES} lanes: use one of {', '.join(sorted(lanes))}"
     if name in leaders:
@@ -230,7 +234,7 @@ def _render(page: Page) -> str:
 
 
 def _preview(entry: dict[str, Any], name: str | None, zone: str) -> dict[str, Any]:
-    """From the schedule alone, so that it shows while the rest of the form is still empty."""
+    """The coming slots. It reads only the schedule, so it works in a half-filled form."""
     timing = {
         k: v for k, v in entry.items() if PARENT_KEYS.get(k, (k,))[0] in (*SCHEDULES, "timezone")
     }
@@ -245,7 +249,8 @@ def _preview(entry: dict[str, Any], name: str | None, zone: str) -> dict[str, An
 
 @blueprint.route("/delete", methods=["GET", "POST"])
 def delete() -> ResponseReturnValue:
-    name, base = request.values.get("name"), _posted_base()
+    name = current_name(request.values.get("name", ""))
+    base = _parse_base(request.form.get("base", ""))
     editor = TasksFileEditor(g.settings.tasks)
     entries, number = editor.entries, request.args.get("number", 0, type=int)
     index = number - 1 if 0 < number <= len(entries) else editor.index_of(name)
@@ -253,11 +258,11 @@ def delete() -> ResponseReturnValue:
         index = entries.index(base) if base in entries else None
     if index is None:
         return _after_delete(name)
-    is_as_seen = entries[index] == base or request.form.get("version") == editor.version
-    if request.method == "GET" or not is_as_seen:
+    if request.method == "GET" or entries[index] != base:
         followers = [name_of(one) for one in entries if name and name_of(one, "after") == name]
+        entry = entries[index]
         page = render_template(
-            "delete.html", name=name, base=to_json(entries[index]), followers=followers
+            "delete.html", name=name, id=_id_of(entry), base=to_json(entry), followers=followers
         )
         return page, 200 if request.method == "GET" else 409
     file_sync.sync_tasks_file(g.settings)
@@ -270,17 +275,17 @@ def delete() -> ResponseReturnValue:
     return _after_delete(name)
 
 
-def _after_delete(name: str | None) -> ResponseReturnValue:
-    record = Status(g.settings).state.tasks.get(name or "")
+def _after_delete(name: str) -> ResponseReturnValue:
+    record = Status(g.settings).state.tasks.get(name)
     if record and record.is_removed:
-        return back_to_task(name or "", "Deleted. Its definition and history are kept for 30 days.")
+        return back_to_task(name, "Deleted. Its definition and history are kept for 30 days.")
     flash("That entry is deleted." + " Another has the same name, and stays." * bool(record))
     return redirect(url_for("views.overview"))
 
 
 @blueprint.post("/undelete")
 def undelete() -> ResponseReturnValue:
-    editor, name = TasksFileEditor(g.settings.tasks), request.form["name"]
+    editor, name = TasksFileEditor(g.settings.tasks), posted_task()
     definition = control.find_task(Status(g.settings).state, name, removed_too=True).definition
     if editor.index_of(name) is None:
         editor.put_back(
@@ -296,7 +301,7 @@ def undelete() -> ResponseReturnValue:
 
 @blueprint.post("/purge")
 def purge() -> ResponseReturnValue:
-    if request.form["name"] in Status(g.settings).state.tasks:
-        file_sync.purge(g.settings, request.form["name"])
-    flash(f"{quoted(request.form['name'])} and its history are gone for good.")
+    if (name := posted_task()) in Status(g.settings).state.tasks:
+        file_sync.purge(g.settings, name)
+    flash(f"{quoted(name)} and its history are gone for good.")
     return redirect(url_for("views.overview"))

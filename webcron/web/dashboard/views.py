@@ -7,6 +7,7 @@ import shlex
 import time
 import unicodedata
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 from flask import Blueprint, flash, g, redirect, render_template, request, url_for
@@ -73,13 +74,11 @@ def page_of(count: int) -> tuple[int, int]:
 def overview() -> str:
     status, search = Status(g.settings), request.args.get("q", "").strip()
     rows = [_row(status, record) for record in status.state.tasks.values()]
-    problems = _linked(
-        [
-            p
-            for p in health.summarized(status.current)
-            if p.level == "problem" and p.message != health.NO_HIT
-        ]
-    )
+    # Before the first hit, the headline and the snippets say what the problem "no hit" would.
+    found = [
+        p for p in health.summarized(status.current) if p.cause != "no hit" or p.pinger_stopped
+    ]
+    problems = _with_links(one for one in found if one.level == "problem")
     headline = _headline(status, len(problems), Counter(row["condition"] for row in rows))
     wanted = _searchable(search)
     rows = [r for r in rows if wanted in _searchable(f"{r['task'].name} {r['task'].description}")]
@@ -96,7 +95,7 @@ def overview() -> str:
         status=status,
         headline=headline,
         problems=problems,
-        warnings=[*map(_with_settings_link, status.warnings())],
+        warnings=_with_links(status.find_warnings()),
         rows=rows,
         recent=recent,
         shows_lanes=len({record.task.lane for record in status.tasks.values()}) > 1,
@@ -123,31 +122,26 @@ def _headline(status: Status, problems: int, conditions: Counter[str]) -> tuple[
     return "ok", "It is working"
 
 
-def _linked(problems: list[Problem]) -> list[tuple[str, str | None, str]]:
+def _with_links(
+    problems: Iterable[Problem], *, on_task_page: bool = False
+) -> list[tuple[str, str | None, str]]:
     """Each message once, with the link to its next step and that link's label."""
-    return [(message, *_next_step(one)) for message, one in {p.text: p for p in problems}.items()]
+    by_text = {problem.text: problem for problem in problems}
+    return [(text, *_next_step(problem, on_task_page)) for text, problem in by_text.items()]
 
 
-def _with_settings_link(text: str) -> tuple[str, str | None, str]:
-    names_a_setting = re.search(
-        r'"(stay_awake|budget|late_after|notify)"|json, key "timezone"', text
-    )
-    return (
-        text,
-        url_for("settings.index") if names_a_setting and g.settings.edit else None,
-        "Settings",
-    )
-
-
-def _next_step(problem: Problem) -> tuple[str | None, str]:
-    _, link, label = _with_settings_link(problem.message)
-    if link and problem.cause in ("notify", "alerts", "starved", "overdue"):
-        return link, label
-    if problem.cause == "file" and problem.entry and g.settings.edit:
+def _next_step(problem: Problem, on_task_page: bool) -> tuple[str | None, str]:
+    # A mistake in the file may keep the Settings page from opening.
+    is_file_mistake = problem.cause == "file" and problem.level == "problem"
+    if problem.in_settings and g.settings.edit and not is_file_mistake:
+        return url_for("settings.index"), "Settings"
+    if problem.level == "warning":
+        return None, ""
+    if is_file_mistake and problem.entry and g.settings.edit:
         return url_for("task_form.edit", number=problem.entry), "Fix it"
     if problem.in_queue:
         return url_for("queue.index"), "See the queue"
-    if problem.task and problem.cause != "file":
+    if problem.task and not (is_file_mistake or on_task_page):
         return url_for("views.task", name=problem.task), "See the task"
     endpoint, label = _NEXT_STEPS.get(problem.cause, (None, ""))
     return endpoint and url_for(endpoint), label
@@ -186,11 +180,8 @@ def task() -> str:
         status=status,
         **_row(status, record),
         action=_action(record.task),
-        problems=[
-            (message, None if label == "See the task" else link, label)
-            for message, link, label in _linked([one for one in own if one.level == "problem"])
-        ],
-        warnings=[_with_settings_link(one.text) for one in own if one.level == "warning"],
+        problems=_with_links((one for one in own if one.level == "problem"), on_task_page=True),
+        warnings=_with_links(one for one in own if one.level == "warning"),
         folder=os.path.normpath(g.settings.tasks.parent / os.path.expanduser(record.task.cwd)),
         slots=record.upcoming_slots(status.now, SLOTS),
         entries=status.history([record]),
@@ -206,6 +197,22 @@ def _action(task: Task) -> str:
     return task.command or task.call or ""
 
 
+def current_name(shown_name: str) -> str:
+    """The present name of the task that the request's `id` names.
+
+    A page can outlive a rename, and another task may have `shown_name` by now. That name counts
+    only if the id is unknown, as it can be for a task that was not stored yet.
+    """
+    # An id from format 2 or 3 can hold a line break, which a browser sends as CRLF.
+    task_id = request.values.get("id", "").replace("\r\n", "\n")
+    record = Status(g.settings).state.by_id(task_id) if task_id else None
+    return record.task.name if record else shown_name
+
+
+def posted_task() -> str:
+    return current_name(request.form["name"])
+
+
 def back_to_task(name: str, message: str | None) -> ResponseReturnValue:
     if message:
         flash(message)
@@ -214,7 +221,7 @@ def back_to_task(name: str, message: str | None) -> ResponseReturnValue:
 
 @blueprint.post("/run")
 def run() -> ResponseReturnValue:
-    name, token = request.form["name"], request.form.get("token", "")[:32]
+    name, token = posted_task(), request.form.get("token", "")[:32]
     reply = manual.request_run(g.settings, name, token, DEFAULT_WAIT)
     # While the run waits or goes on, the task's page says so itself.
     own = next(
@@ -227,7 +234,7 @@ def run() -> ResponseReturnValue:
 
 @blueprint.post("/stop")
 def stop() -> ResponseReturnValue:
-    name, asked_at = request.form["name"], time.time()
+    name, asked_at = posted_task(), time.time()
     has_ended = control.stop(g.settings, name, STOP_TIMEOUT)
     messages = {None: "It is no longer running.", True: "Stopped.", False: "It was asked to stop."}
     status = Status(g.settings)
@@ -237,7 +244,7 @@ def stop() -> ResponseReturnValue:
         flash(
             "That run was stopped, but the next one was due, so the task starts again. "
             "Pause holds it back.",
-            f"pause:{name}",
+            f"pause:{record.id}",
         )
         return back_to_task(name, None)
     return back_to_task(name, messages[has_ended])
@@ -245,14 +252,14 @@ def stop() -> ResponseReturnValue:
 
 @blueprint.post("/withdraw")
 def withdraw() -> ResponseReturnValue:
-    was_waiting = manual.withdraw_request(g.settings, name := request.form["name"])
+    was_waiting = manual.withdraw_request(g.settings, name := posted_task())
     too_late = "Nothing was cancelled: the manual run is no longer waiting."
     return back_to_task(name, "The manual run is cancelled." if was_waiting else too_late)
 
 
 @blueprint.post("/pause")
 def pause() -> ResponseReturnValue:
-    record = control.set_paused(g.settings, name := request.form["name"], True)
+    record = control.set_paused(g.settings, name := posted_task(), True)
     notes = ["Paused."]
     if manual.withdraw_request(g.settings, name):
         notes.append("The manual run that was waiting is cancelled.")
@@ -263,5 +270,5 @@ def pause() -> ResponseReturnValue:
 
 @blueprint.post("/resume")
 def resume() -> ResponseReturnValue:
-    control.set_paused(g.settings, request.form["name"], False)
-    return back_to_task(request.form["name"], "Resumed, from its next slot.")
+    control.set_paused(g.settings, name := posted_task(), False)
+    return back_to_task(name, "Resumed, from its next slot.")

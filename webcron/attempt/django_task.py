@@ -1,0 +1,101 @@
+"""Running a function that has Django's @task, with the signals that Django expects."""
+
+import json
+import os
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from traceback import format_exception
+from types import SimpleNamespace
+from typing import Any
+
+from django.utils import timezone
+
+from webcron.api import GiveUp, Reschedule
+from webcron.attempt.messages import MAX_VALUE_SIZE, class_path
+from webcron.store.user_state import check_json
+
+PACKAGES = ("django.tasks", "django_tasks")
+
+
+@cache
+def api_of_package(package: str) -> SimpleNamespace:
+    """The classes and signals of django.tasks, or of its backport, which has the same names."""
+    modules = ("base", "exceptions", "signals", "backends.base")
+    names = [vars(import_module(f"{package}.{module}")) for module in modules]
+    return SimpleNamespace(**{name: value for some in names for name, value in some.items()})
+
+
+def api_of_task(task: object) -> SimpleNamespace | None:
+    """Those of the package that made `task`. None unless it is a function with @task."""
+    modules = {kind.__module__ for kind in type(task).__mro__ if kind.__name__ == "Task"}
+    return next((api_of_package(one) for one in PACKAGES if f"{one}.base" in modules), None)
+
+
+def set_fields(result: Any, **fields: Any) -> None:
+    for name, value in fields.items():
+        object.__setattr__(result, name, value)  # It is frozen. Django's own backends do the same.
+
+
+def new_result(task: Any, key: str, args: Any, kwargs: Any) -> Any:
+    api = api_of_task(task)
+    assert api
+    return api.TaskResult(
+        task=task,
+        id=key,
+        status=api.TaskResultStatus.READY,
+        enqueued_at=timezone.now(),
+        started_at=None,
+        last_attempted_at=None,
+        finished_at=None,
+        args=args,
+        kwargs=kwargs,
+        backend=task.backend,
+        errors=[],
+        worker_ids=[],
+    )
+
+
+def as_function(task: Any) -> Callable[..., object]:
+    """Wrap a function with @task, so that a `call` can name it."""
+    return lambda **kwargs: execute(new_result(task, os.urandom(16).hex(), [], kwargs))
+
+
+def execute(result: Any) -> object:
+    """Run the task of a TaskResult, and return its value."""
+    attempt = int(os.environ.get("WEBCRON_ATTEMPT", 1))
+    task, api, now = result.task, api_of_task(result.task), timezone.now()
+    assert api
+    sender = type(task.get_backend())
+    set_fields(result, status=api.TaskResultStatus.RUNNING, started_at=result.started_at or now)
+    set_fields(result, last_attempted_at=now, worker_ids=[str(os.getpid())] * attempt)
+    api.task_started.send(sender, task_result=result)
+    try:
+        context = [api.TaskContext(task_result=result)] if task.takes_context else []
+        value = _storable(api, task.call(*context, *result.args, **result.kwargs))
+    except Reschedule:
+        raise
+    except BaseException as error:
+        path, text = class_path(error), "".join(format_exception(error))
+        result.errors.append(api.TaskError(exception_class_path=path, traceback=text))
+        set_fields(result, status=api.TaskResultStatus.FAILED, finished_at=timezone.now())
+        api.task_finished.send(sender, task_result=result)
+        if isinstance(error, SystemExit):  # To Django it is a failure, whatever its code.
+            raise RuntimeError(f"the task called sys.exit({error.code!r})") from error
+        raise
+    set_fields(result, status=api.TaskResultStatus.SUCCESSFUL, finished_at=timezone.now())
+    set_fields(result, _return_value=value)
+    api.task_finished.send(sender, task_result=result)
+    return value
+
+
+def _storable(api: SimpleNamespace, returned: object) -> object:
+    """The value as plain JSON. If it can't be stored, give up: a retry would repeat the work."""
+    try:
+        value = json.loads(json.dumps(api.normalize_json(returned), allow_nan=False))
+        size = len(check_json(value).encode())
+    except (TypeError, ValueError, RecursionError) as error:
+        raise GiveUp(f"it ran, but its return value is not JSON: {error}") from None
+    if size > MAX_VALUE_SIZE:
+        raise GiveUp("it ran, but its return value is over the limit of 16 KB: return an id")
+    return value
