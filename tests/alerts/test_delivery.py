@@ -190,3 +190,10 @@ def test_the_end_of_the_output_survives_a_services_escaping():
     [message] = compose(due, _fitting_length(telegram.service, due))
     sent = convert_between("text", "html", message.body)
     assert sent.endswith("END") and 2000 < len(sent) <= telegram.service.body_maxlen
+
+
+def test_an_alert_that_was_stored_with_its_output_in_its_body_arrives_whole():
+    body = "job failed\n\nThe end of its output:\nwhy"
+    old = Alert("job", "job failed", body, 0, 0)
+    new = Alert("job", "job failed", "job failed", 0, 0, output="why")
+    assert [compose([alert], 1000)[0].body for alert in (old, new)] == [body, body]

@@ -79,7 +79,7 @@ def plan_import(
     if any("timezone" not in job for job in found.jobs):
         zone = editor.zone if editor else "UTC, or the zone of the file that you add them to"
         notes.append(f'Times are taken as {zone}. If they were not, set "timezone".')
-    stays_awake = editor and editor.parsed.options and editor.parsed.options.stay_awake
+    stays_awake = editor and editor.options.stay_awake
     if not stays_awake and any(map(_is_frequent, tasks)):
         notes.append(
             'Tasks start only at a hit. For those that run more often, set "stay_awake" to more '

@@ -197,9 +197,11 @@ def _error_message(text: str, written: list[str], parts: list[str]) -> str:
             CronSim(" ".join(alone), datetime.min)
         except CronSimError:
             values = f"{field.values[0]} to {field.values[-1]}"
+            last = ". Or write L for the last day, or LW for the last business day"
             return (
                 f"{quoted(written[position])} is not a valid {field.label}: "
                 f"write * or {values}, as a list (1,3), a range (1-3) or a step (*/2)"
+                + (last if field.label == "day of the month" else "")
             )
     return _never_message(text)
 

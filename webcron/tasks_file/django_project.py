@@ -21,13 +21,13 @@ ENTRY = {
 
 
 def task_for_queue(queue: str, state: State) -> str:
-    """A queue with no task of its own shares the default one."""
+    """The task that runs a queue: its own, or else the default one."""
     own = state.tasks.get(f"{TASK_NAME}-{queue}")
     return own.task.name if own and not own.is_removed else TASK_NAME
 
 
 def is_project(folder: Path) -> bool:
-    """Flask projects can have a manage.py too."""
+    """Whether its manage.py is Django's. Flask projects can have one too."""
     manage = folder / "manage.py"
     return manage.is_file() and b"django" in manage.read_bytes().lower()
 
@@ -51,8 +51,7 @@ def set_up(tasks: Path) -> list[str]:
     if editor.index_of(TASK_NAME) is None:
         editor.add([ENTRY])
         added.append(f'the task "{TASK_NAME}"')
-    has_app = editor.parsed.options and editor.parsed.options.app
-    if app := None if has_app else find_app(tasks.parent):
+    if app := None if editor.options.app else find_app(tasks.parent):
         editor.set_option("app", app)
         added.append('the setting "app"')
     if added:
@@ -64,7 +63,7 @@ def set_up(tasks: Path) -> list[str]:
 
 
 def problems(tasks: Path, queues: list[str]) -> Iterator[tuple[str, str]]:
-    """Each with its cure. It reads only the file, so it works where the store is out of reach."""
+    """Each problem with its cure. It reads only the file, so it works without the store."""
     TasksFile(tasks).sync(state := State(), 0)
     if state.file_error:
         yield state.file_error, "`webcron init`, in the folder of manage.py, writes a missing file."
@@ -72,14 +71,14 @@ def problems(tasks: Path, queues: list[str]) -> Iterator[tuple[str, str]]:
     if not state.options.app:
         yield (
             f'{tasks} has no "app", so Django is not set up for a task.',
-            ('Add "app": "mysite.wsgi:application" at its top level, with your project\'s name.'),
+            'Add "app": "mysite.wsgi:application" at its top level, with your project\'s name.',
         )
     for name, queue in {task_for_queue(queue, state): queue for queue in queues}.items():
         record = state.tasks.get(name)
         if record is None:
             yield (
                 f'{tasks} has no task "{name}", to run the queue "{queue}".',
-                (f'Run `webcron init`, or add this to "tasks": {to_json(ENTRY)}'),
+                f'Run `webcron init`, or add this to "tasks": {to_json(ENTRY)}',
             )
         elif record.definition.broken:
             causes = (one.message for one in state.meta.file_problems if one.task == name)
@@ -87,5 +86,5 @@ def problems(tasks: Path, queues: list[str]) -> Iterator[tuple[str, str]]:
         elif record.task.call != ENTRY["call"]:
             yield (
                 f'The task "{name}" in {tasks} does not run the queue "{queue}".',
-                (f'Give it "call": "{ENTRY["call"]}", or another name.'),
+                f'Give it "call": "{ENTRY["call"]}", or another name.',
             )

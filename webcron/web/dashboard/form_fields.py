@@ -62,7 +62,7 @@ def applies(key: str, fields: Mapping[str, str]) -> bool:
 
 
 def other_keys(entry: Mapping[str, Any]) -> dict[str, str]:
-    """The keys that no field shows, with their values. They go only if the person says so."""
+    """The keys that no field shows, with their values. They stay unless the person drops them."""
     fields = fields_of(entry)
     hidden = (key for key in entry if key not in TASK_KEYS or not applies(key, fields))
     return {key: shown(entry[key]) for key in hidden if entry[key] is not None}
@@ -128,11 +128,9 @@ def _value(key: str, text: str) -> Any:
         return [line.strip() for line in text.split("\n") if line.strip()]
     if text and (key == "days" or (key == "daily" and "," in text)):
         return [part.strip() for part in text.split(",") if part.strip()]
-    return (
-        int(text)
-        if key in ("retries", "catch_up") and re.fullmatch("[0-9]{1,9}", text)
-        else text or None
-    )
+    if key in ("retries", "catch_up") and re.fullmatch("[0-9]{1,9}", text):
+        return int(text)
+    return text or None
 
 
 def _of_group(entry: Mapping[str, Any], group: str) -> dict[str, Any]:
@@ -150,7 +148,7 @@ def other_version(entry: Mapping[str, Any], key: str) -> str:
 def merge(
     base: Mapping[str, Any], mine: Mapping[str, Any], theirs: Mapping[str, Any]
 ) -> tuple[dict[str, Any], list[str]]:
-    """Both changes to `base`, and the keys that they set differently. Those get my value."""
+    """Apply both edits of `base`. Also returns the keys in conflict, where `mine` wins."""
     merged, conflicts, settled = dict(theirs), [], set[str]()
     for group in CHOICES:
         # Keys of different kinds of schedule, or of action, can't be mixed.

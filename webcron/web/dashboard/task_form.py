@@ -58,10 +58,9 @@ def edit() -> ResponseReturnValue:
     page.dropped, page.confirmed = request.form.getlist("drop"), fields.get("confirmed", "")
     for _ in range(3):  # A double click saves twice at once. The second then finds its own change.
         try:
-            return _check_and_save(page) or (
-                _render(page),
-                409 if page.question else 422 if page.errors else 200,
-            )
+            if saved := _check_and_save(page):
+                return saved
+            return _render(page), 409 if page.question else 422 if page.errors else 200
         except (EditRefused, StoreError) as refusal:
             page.file_error = str(refusal)
             if not isinstance(refusal, FileChanged):
@@ -176,15 +175,12 @@ def _save(
         file_sync.erase(g.settings, known)
     file_sync.sync_tasks_file(g.settings)
     record = Status(g.settings).state.tasks[name]
-    is_past = (
-        isinstance(record.schedule, Once) and (record.next_slot or time.time() + 1) <= time.time()
-    )
-    note = (
-        " Its date has passed, so it runs at once, at the next hit."
-        if is_past and record.is_active
-        else ""
-    )
-    return back_to_task(name, f"Saved.{note}")
+    is_due = record.is_active and record.next_slot is not None and record.next_slot <= time.time()
+    if is_due and isinstance(record.schedule, Once):
+        return back_to_task(
+            name, "Saved. Its date has passed, so it runs at once, at the next hit."
+        )
+    return back_to_task(name, "Saved.")
 
 
 def _problems(
