@@ -27,8 +27,7 @@ from webcron.core.state import State
 from webcron.core.task import Task
 from webcron.manage.control import find_task
 from webcron.queue import rules as queue_rules
-from webcron.queue.api import AppQueue, result_of
-from webcron.queue.memory import queues
+from webcron.queue.api import AppQueue, memory_queues, result_of
 from webcron.queue.models import QueuedRun
 from webcron.queue.table import RunFilter, new_token
 from webcron.secrets import expand
@@ -68,17 +67,18 @@ def run_queued() -> list[Result]:
 
 def clear() -> None:
     """Forget all runs, and their results."""
-    queues.clear()
+    memory_queues.clear()
 
 
 def _waiting() -> Iterator[tuple[str, State, QueuedRun]]:
-    for path, queue in list(queues.items()):
+    for path, queue in list(memory_queues.items()):
         state = AppQueue(Settings(path), in_memory=True).known_state()
         yield from ((path, state, run) for run in queue.by_due_time(_WAITING))
 
 
 def _run(path: str, state: State, seen: QueuedRun) -> Result | None:
-    queue, task = queues[path], replace(find_task(state, seen.task).task, retries=0)
+    record = state.owner(seen.task, [seen.name]) or find_task(state, seen.name)
+    queue, task = memory_queues[path], replace(record.task, retries=0)
     run = queue_rules.claimed(seen, task, new_token(), time.time(), PassRules())
     if not queue.claim(seen, run):  # An earlier run has cancelled or replaced it.
         return None

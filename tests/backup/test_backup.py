@@ -45,7 +45,7 @@ def test_a_bad_backup_changes_nothing(site):
     site.cli("backup", "good")
     good, before = (site.folder / "good").read_text(), contents(site)
     bad = ["", good[:-5], site.path.read_text(), good.replace('"outcome":"ok"', '"outcome":1')]
-    bad += [good.replace('"format":3', '"format":4'), good.replace('backup":3', 'backup":4')]
+    bad += [good.replace('"format":4', '"format":5'), good.replace('backup":4', 'backup":5')]
     for text in bad:
         assert "Nothing was changed" in site.cli("restore", site.write("bad", text), code=1).stderr
     assert "No such file" in site.cli("restore", "absent", code=1).stderr

@@ -144,9 +144,10 @@ def test_a_broken_task_catches_up_once_fixed(mistake):
 
 def test_a_removed_task_is_kept_for_thirty_days():
     simulator = Simulator(daily="02:40")
+    task_id = simulator.record.id
     simulator.load("01:00", parse())
     assert run_upkeep(simulator.state, at("2027-03-31 00:59")) == []
-    assert run_upkeep(simulator.state, at("2027-03-31 01:01")) == ["job"]
+    assert run_upkeep(simulator.state, at("2027-03-31 01:01")) == [task_id]
     assert simulator.state.tasks == {}
 
 

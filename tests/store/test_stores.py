@@ -79,7 +79,7 @@ def test_history_is_capped_and_apart_for_each_name(any_site):
         (lambda raw: b"[1]", "damaged"),
         (lambda raw: raw.replace(b'"tasks"', b'"tusks"'), "damaged"),
         (lambda raw: raw.replace(b'"outcome":"ok"', b'"outcome":5'), "damaged"),
-        (lambda raw: raw.replace(b'"format":3', b'"format":99'), "newer"),
+        (lambda raw: raw.replace(b'"format":4', b'"format":99'), "newer"),
     ],
 )
 def test_damaged_state_runs_nothing_and_is_left_as_it_is(any_site, damage, message):

@@ -17,9 +17,10 @@ from webcron import get_result
 from webcron.core.attempts import RunningAttempt
 from webcron.core.schedules import Every
 from webcron.store.base import STATE
+from webcron.store.snapshot import FORMAT
 
 FIXTURE = DATA / "format-1"
-VERSIONS = {1: "0.1.0", 2: "0.2.0"}
+VERSIONS = {1: "0.1.0", 2: "0.2.0", 3: "0.3.0"}
 COUNTER = "def count(run): run.state['n'] = run.shared['n'] = run.state.get('n', 0) + 1"
 
 
@@ -56,7 +57,7 @@ def open_whole(site, request):
             old.pop("kept", None)
             old.get("last_run", {}).pop("queued_end", None)  # It only served the lane's turns.
             assert [value for value in values_in(old) if value not in values_in(new)] == []
-        assert stored["meta"]["1"]["format"] == 3 and len(stored["alerts"]) == 1
+        assert stored["meta"]["1"]["format"] == FORMAT and len(stored["alerts"]) == 1
 
     return open_fixture
 
@@ -122,16 +123,38 @@ def test_a_site_goes_on_where_it_stood(any_site, release, web, format):
     for command in ("check", "history", "backup copy.json", "next count"):
         site.cli(*command.split())
     assert tasks_now() == before and stored_format(site) == format
-    site.cli("restore", "copy.json", env=old_release)
+    assert json.loads((site.folder / "copy.json").read_text())["webcron_backup"] == FORMAT
     with site.store() as store:
         old_state = store.read(STATE)
         assert site.outcomes() == [] and store.read(f"state.format-{format}.json") == old_state
-    assert tasks_now() == before and stored_format(site) == 3 and len(site.history()) == 5
+    assert tasks_now() == before and stored_format(site) == FORMAT and len(site.history()) == 5
     web.refuse = False
     site.make_alerts_due()
     site.make_due("count")
     assert site.outcomes() == [("count", "ok")] and site.user_state("count") == {"n": 2}
     assert b"failed failed" in web.requests[-1].body and web.requests[-1].code == 200
+    site.set(WEBCRON_STORE="fresh")
+    site.cli("restore", "copy.json")
+    assert tasks_now() == before and site.user_state("count") == {"n": 1}
+    assert not any(alert.title.startswith("webcron: ") for alert in site.status().state.alerts)
+
+
+def test_an_alert_of_format_1_is_not_sent_again_to_an_entry_that_has_it(site):
+    stored = json.loads((FIXTURE / "store" / STATE).read_text())
+    stored["alerts"]["1"]["sent_to"] = ["digest"]
+    site.write(f".webcron/{STATE}", json.dumps(stored))
+    site.update_state(lambda state: None)
+    [alert] = site.status().state.alerts
+    assert {"digest/0", "digest/1"} <= set(alert.sent_to) and "webcron: " not in alert.title
+
+
+def test_the_migration_turns_row_level_security_off(site, postgres):
+    site.set(WEBCRON_STORE=(url := postgres.new_database()))
+    postgres.query(url, (DATA / "format-2" / "database.sql").read_text())
+    count = "SELECT count(*) FROM pg_class WHERE relrowsecurity"
+    assert postgres.query(url, count) == [(5,)]
+    site.update_state(lambda state: None)
+    assert postgres.query(url, count) == [(0,)]
 
 
 @pytest.mark.parametrize("format", VERSIONS)
@@ -143,11 +166,11 @@ def test_the_migration_waits_for_an_old_runner(any_site, release, format):
     assert site.tick().status == "busy" and stored_format(site) == format
     site.write("go", "")
     site.wait_for_runners()
-    assert site.outcomes() == [] and stored_format(site) == 3
+    assert site.outcomes() == [] and stored_format(site) == FORMAT
     assert [entry.outcome for entry in site.history()] == ["ok"]
 
 
-QUEUE_OF_FORMAT_2 = """
+OLD_QUEUE = """
 import webcron
 webcron.enqueue("mail", [1], key="failed")
 webcron.enqueue("mail", [2], key="later", after="1d")
@@ -157,13 +180,14 @@ webcron.enqueue("long", key="waiting")
 
 
 @pytest.mark.parametrize("way", ["in place", "backup", "beside its runner"])
-def test_a_queue_of_format_2_goes_on_where_it_stood(any_site, release, request, way):
-    site, old = any_site, release("0.2.0")
+@pytest.mark.parametrize("format", [2, 3])
+def test_an_old_queue_goes_on_where_it_stood(any_site, release, request, way, format):
+    site, old = any_site, release(VERSIONS[format])
     if site.settings.in_database:  # Release 0.2.0 starts no queued run without this.
         postgres, url = request.getfixturevalue("postgres"), site.settings.store
         postgres.query(url, f"ALTER DATABASE {url.rpartition('/')[2]} SET extra_float_digits = 1")
     site.tasks(job("mail", command="false"), blocking_task("long", on_demand=True), budget=60)
-    subprocess.run([sys.executable, "-c", QUEUE_OF_FORMAT_2], cwd=site.folder, env=old, check=True)
+    subprocess.run([sys.executable, "-c", OLD_QUEUE], cwd=site.folder, env=old, check=True)
     site.task_pid()
     before = json.loads(site.cli("queue", "--json", env=old).stdout)
     assert site.json("queue") == before and len(site.status().state.all_running()) == 1
@@ -185,12 +209,14 @@ def test_a_queue_of_format_2_goes_on_where_it_stood(any_site, release, request, 
     wait_until(lambda: site.tick().status == "idle")
     interrupted = [] if way == "beside its runner" else [("running", "failed")]
     assert queued(site) == [("failed", "failed"), ("later", "waiting"), *interrupted]
-    assert len(site.lines("pid")) == 3 - len(interrupted) and stored_format(site) == 3
+    assert len(site.lines("pid")) == 3 - len(interrupted) and stored_format(site) == FORMAT
     assert len(site.status().problems()) == 1 + len(interrupted)
     if way != "backup" and site.settings.in_database:
-        assert postgres.query(url, "SELECT count(*) FROM webcron_queue_format_2") == [(4,)]
+        assert postgres.query(url, f"SELECT count(*) FROM webcron_queue_format_{format}") == [(4,)]
     elif way != "backup":
-        with closing(sqlite3.connect(site.state_file.with_name("queue.format-2.sqlite"))) as copy:
+        with closing(
+            sqlite3.connect(site.state_file.with_name(f"queue.format-{format}.sqlite"))
+        ) as copy:
             assert copy.execute("SELECT count(*) FROM webcron_queue").fetchone() == (4,)
 
 
@@ -214,7 +240,7 @@ StateStore(store).migrate()
 """
 
 
-@pytest.mark.parametrize(("format", "writes"), [(1, 4), (2, 3)])
+@pytest.mark.parametrize(("format", "writes"), [(1, 4), (2, 3), (3, 3)])
 def test_the_migration_survives_a_kill_before_each_write_and_a_race(
     any_site, release, format, writes
 ):
@@ -222,7 +248,7 @@ def test_the_migration_survives_a_kill_before_each_write_and_a_race(
     site.write("jobs.py", COUNTER)
     site.tasks(task("count", call="jobs:count"))
     site.cli("tick", env=old_release)
-    if format == 2:
+    if format > 1:
         site.cli("enqueue", "count", "--after", "1d", "--key", "later", env=old_release)
     for done in range(writes):
         killed = subprocess.run(
@@ -233,12 +259,12 @@ def test_the_migration_survives_a_kill_before_each_write_and_a_race(
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(site.update_state, [lambda state: None] * 4))
     assert site.user_state("count") == site.user_state(None) == {"n": 2} and site.outcomes() == []
-    assert len(site.json("queue")) == format - 1
+    assert len(site.json("queue")) == (format > 1)
 
 
 @pytest.mark.parametrize(
     ("any_site", "version"),
-    [("folder", "0.1.0"), ("folder", "0.2.0"), ("postgres", "0.2.0")],
+    [("folder", "0.1.0"), ("folder", "0.2.0"), ("postgres", "0.2.0"), ("folder", "0.3.0")],
     indirect=["any_site"],
 )
 def test_a_server_from_before_the_upgrade_asks_for_a_restart(any_site, release, tmp_path, version):

@@ -15,11 +15,10 @@ from webcron.backup.json_stream import read_members
 from webcron.core.attempts import HistoryEntry
 from webcron.core.state import State
 from webcron.queue.models import QueuedRun, QueueTotals, RunError
-from webcron.store import snapshot
+from webcron.store import snapshot, upgrade
 from webcron.store.base import Store, StoreError
 from webcron.store.request_state import read_request_state
-from webcron.store.state import StateStore
-from webcron.store.upgrade.format_1 import convert_format_1
+from webcron.store.state import StateStore, decode_snapshot
 from webcron.store.user_state import UserState
 from webcron.text import one_line, quoted, shorten
 
@@ -37,30 +36,27 @@ class _UserStateItem(Struct):
 
 
 def make_backup(store: Store, tasks_file: str | None) -> Iterator[bytes]:
-    """Takes no lock. The state is read now, and the rest while the chunks are consumed."""
-    state_store = StateStore(store)
-    state, format = state_store.state, state_store.format
-    # In the store's own format, so that the release which wrote it can restore it.
-    if format == 1:
-        return _chunks(_lines(store, format, state_store.snapshot_raw or b"", State(), tasks_file))
-    return _chunks(_lines(store, format, snapshot.encode(state, 0, format), state, tasks_file))
+    """A backup in the present format. The state is read now, and the rest as chunks are taken."""
+    stored = StateStore(store)
+    state = upgrade.converted(stored.state) if stored.format < snapshot.FORMAT else stored.state
+    inline = decode_snapshot(stored.snapshot_raw or b"").user_state if stored.format == 1 else {}
+    return _chunks(_lines(store, state, inline, tasks_file))
 
 
 def make_backup_without_state(store: Store, tasks_file: str | None) -> Iterator[bytes]:
-    empty = snapshot.encode(State(), 0)
-    return _chunks(_lines(store, snapshot.FORMAT, empty, State(), tasks_file))
+    return _chunks(_lines(store, State(), {}, tasks_file))
 
 
 def _lines(
-    store: Store, format: int, raw_state: bytes, state: State, tasks_file: str | None
+    store: Store, state: State, old_user_state: dict[str | None, str], tasks_file: str | None
 ) -> Iterator[bytes]:
     last_hit = msgspec.json.encode(read_request_state(store).last_hit)
-    yield b'{"webcron_backup":%d,"about":"%s",' % (format, CONTENTS.encode())
+    yield b'{"webcron_backup":%d,"about":"%s",' % (snapshot.FORMAT, CONTENTS.encode())
     yield b'"made_at":%r,"tasks_file":%s,' % (time.time(), msgspec.json.encode(tasks_file))
-    yield b'"last_hit":%s,\n"state":%s' % (last_hit, raw_state)
+    yield b'"last_hit":%s,\n"state":%s' % (last_hit, snapshot.encode(state, 0))
     user_state = UserState(store, state.meta.store_id)
     saved = (
-        _UserStateItem(task, user_state.read(task))
+        _UserStateItem(task, old_user_state.get(task) or user_state.read(task))
         for task in (None, *(record.id for record in state.tasks.values()))
     )
     lists: dict[str, Iterable[object]] = {
@@ -131,8 +127,7 @@ def read_backup(file: IO[bytes]) -> Backup:
         if head["webcron_backup"] > snapshot.FORMAT:
             raise ValueError
         raw, place = msgspec.json.encode(head["state"]), '"state"'
-        saved = snapshot.decode(raw)
-        user_state, place = convert_format_1(raw).user_state if saved.format == 1 else {}, ""
+        saved, place = decode_snapshot(raw), ""
         last_hit = convert(head["last_hit"], float | None)
         made_at = convert(head.get("made_at", last_hit or 1), float)
         tasks_file = convert(head.get("tasks_file"), str | None)
@@ -145,7 +140,8 @@ def read_backup(file: IO[bytes]) -> Backup:
             f"{cause}. Nothing was changed. "
             "Give a file that `webcron backup` or the dashboard wrote."
         ) from None
-    return Backup(file, saved.state, user_state, last_hit, made_at, tasks_file, counts)
+    state = upgrade.converted(saved.state) if saved.format < snapshot.FORMAT else saved.state
+    return Backup(file, state, saved.user_state, last_hit, made_at, tasks_file, counts)
 
 
 def _check_numbers(value: Any, key: str) -> None:
@@ -173,7 +169,7 @@ def _check_item(item: Struct) -> bool:
 
 
 def copy_to_file(chunks: Iterable[bytes]) -> IO[bytes]:
-    """A restore reads its backup more than once, so a pipe or a stored copy goes into a file."""
+    """Put a pipe or a stored copy into a file, because a restore reads it more than once."""
     temporary = tempfile.TemporaryFile()  # noqa: SIM115
     temporary.writelines(chunks)
     return temporary

@@ -51,7 +51,7 @@ def restore_backup(
         if (state_store := StateStore(store)).format < FORMAT:
             state_store.migrate()
     store.wait_for_locks(backup.state.lanes() | live_state(store).lanes(), lock_timeout)
-    store.restrict_access()
+    store.upgrade_tables()
     live, copies = live_state(store), _copy_present_data(store, tasks_file)
     state = restored_state(live, backup.state, backup.made_at, time.time())
     state.meta.store_id, with_queue = new_store_id(), not keeps_queue(store, live, backup)
@@ -72,7 +72,7 @@ def restore_backup(
 
 
 def _write_user_state(store: Store, backup: Backup, live: State, state: State) -> UserState:
-    """Under the new store id, so nothing reads it until the state is replaced."""
+    """Write it under the new store id, so that nothing reads it until the state is replaced."""
     user_state, old = UserState(store, state.meta.store_id), UserState(store, live.meta.store_id)
     in_backup = {one.id for one in backup.state.tasks.values()}
     for record in state.tasks.values():

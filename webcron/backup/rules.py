@@ -18,7 +18,7 @@ def is_related(live: State, saved: State) -> bool:
 
 
 def is_same_site(live: State, saved: State, made_at: float) -> bool:
-    """Not so if the live store is a copy, and the backup is a later one of the original."""
+    """Whether it is the live store's own past. A later backup of a copy's original is not."""
     is_in_the_past = saved.meta.copied_at == live.meta.copied_at or made_at <= live.meta.copied_at
     return is_in_the_past and is_related(live, saved)
 
@@ -33,7 +33,7 @@ def restored_state(live: State, saved: State, made_at: float, now: float) -> Sta
         old, present = old.with_last_run(running=None), live_by_id.get(old.id)
         if is_same and present:
             if present.task.name != name:  # So that the backup's tasks file finds it.
-                present = present.with_definition(former_name=name)
+                present = present.with_definition(former_name=name, renamed_at=None)
             state.tasks[present.task.name] = set_paused(present, old.position.paused, now)
         elif is_same:  # It was purged, so which of its slots have run is unknown.
             old = old.with_position(reschedule_at=None, triggers=[], held_triggers=[])
@@ -42,10 +42,7 @@ def restored_state(live: State, saved: State, made_at: float, now: float) -> Sta
         elif present and (present.last_run.scheduled_start or 0) > (
             old.last_run.scheduled_start or 0
         ):
-            definition = replace(
-                present.definition, task=replace(present.task, name=name), id=old.id
-            )
-            state.tasks[name] = replace(present, definition=definition)
+            state.tasks[name] = present.with_definition(task=replace(present.task, name=name))
         else:
             state.tasks[name] = old
     if not is_same:

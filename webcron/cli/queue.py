@@ -100,10 +100,14 @@ def _args_spelling(words: Sequence[str]) -> str:
     return f"--args {shlex.quote(json.dumps(meant))}" if pairs else _ARGS_EXAMPLE
 
 
-def _task_id(state: State, name: str | None) -> str | None:
-    if name in state.queue.waiting or name in state.queue.failed:  # Its record may have expired.
-        return state.tasks[name].id if name in state.tasks else name
-    return None if name is None else find_task(state, name, removed_too=True).id
+def _runs_of(state: State, name: str | None, states: Sequence[str]) -> RunFilter:
+    if name is None:
+        return RunFilter(states)
+    # The task's record may have expired, and left its runs behind.
+    ids = [one for one in state.queue.names if state.name_for_id(one) == name]
+    if name in state.tasks or not ids:
+        ids.insert(0, find_task(state, name, removed_too=True).id)
+    return RunFilter(states, ids[0], unadopted=ids[1:])
 
 
 def _as_json(run: QueuedRun, state: State) -> str:
@@ -133,7 +137,7 @@ def list_queue(task: str | None, key: str | None, states: tuple[str, ...], as_js
     """List the queued runs."""
     settings = load_settings()
     state = Status(settings).state
-    which = RunFilter(states or OPEN_STATES, _task_id(state, task), key and one_line(key))
+    which = replace(_runs_of(state, task, states or OPEN_STATES), key=key and one_line(key))
     with settings.open_store() as store:
         table = store.open_queue() if store.has_queue() else None
         if as_json:
@@ -165,9 +169,9 @@ def _filters(
 ) -> list[RunFilter]:
     if everything == bool(keys or task):
         raise click.UsageError("Give keys, --task NAME, or --all.")
-    task_id = task and _task_id(Status(load_settings()).state, task)
+    which = _runs_of(Status(load_settings()).state, task, states) if task else RunFilter(states)
     each_key: Iterable[str | None] = dict.fromkeys(map(one_line, keys)) or [None]
-    return [RunFilter(states, task_id, key) for key in each_key]
+    return [replace(which, key=key) for key in each_key]
 
 
 @click.command()

@@ -1,7 +1,6 @@
 """What an edit of the tasks file, or a pause, does to a task's state."""
 
-from collections.abc import Container
-from itertools import chain, count
+import hashlib
 from typing import Any
 
 from msgspec import Struct, field
@@ -48,10 +47,17 @@ def apply_file(state: State, parsed: ParsedFile, now: float) -> None:
             state.tasks[name] = state.tasks[name].with_definition(broken=True)
         return
     state.meta.options = parsed.options
-    before, state.tasks = _apply_renames(state, parsed), {}
-    ids = {record.id for record in before.values()}
+    before, state.tasks = _apply_renames(state, parsed, now), {}
+    # Not random, so that a sync in memory gives the ids that the next saved sync will give.
+    seed = f"{state.meta.store_id} {state.meta.tasks_added}"
+    state.meta.tasks_added += len(parsed.raw_entries.keys() - before.keys())
     for name, raw_entry in parsed.raw_entries.items():
-        record = _bring_back(before.pop(name) if name in before else new_task(name, now, ids), now)
+        record = before.pop(name, None) or new_task(name, now, seed)
+        if old_name := _new_rename(parsed, name, record):
+            record = record.with_definition(former_name=old_name, renamed_at=now)
+        elif record.definition.former_name and record.definition.renamed_at is None:
+            record = record.with_definition(renamed_at=now)
+        record = _bring_back(record, now)
         task = parsed.tasks.get(name)
         record = redefine(record, task, raw_entry, now) if task else record
         state.tasks[name] = record.with_definition(raw_entry=raw_entry, broken=task is None)
@@ -78,24 +84,32 @@ def note_file_read(meta: Meta, path: str, digest: str, now: float) -> None:
     meta.file_digest, meta.file_path = digest, path
 
 
-def _apply_renames(state: State, parsed: ParsedFile) -> dict[str, TaskState]:
-    # The former name counts too, so that an older file in a rolling deploy finds its task.
+def _new_rename(parsed: ParsedFile, name: str, record: TaskState | None) -> str:
+    """The entry's "renamed_from", unless the record has seen it: a rename is applied once."""
+    seen = record.definition.raw_entry.get("renamed_from") if record else None
+    return "" if seen == parsed.raw_entries[name].get("renamed_from") else parsed.renamed_from[name]
+
+
+def _apply_renames(state: State, parsed: ParsedFile, now: float) -> dict[str, TaskState]:
     tasks, renames = dict(state.tasks), {}
-    former = {r.definition.former_name: name for name, r in tasks.items() if not r.is_removed}
+    # During a rolling deploy, an old machine's file finds its task by the former name.
+    recent = {
+        record.definition.former_name: name
+        for name, record in tasks.items()
+        if not record.is_removed and now - (record.definition.renamed_at or now) <= UNDO_WITHIN
+    }
     for new in parsed.raw_entries:
-        old, present = parsed.renamed_from.get(new, ""), tasks.get(new)
+        old = _new_rename(parsed, new, present := tasks.get(new))
         if old not in tasks and present is None:
-            old = former.get(new, "")
+            old = recent.get(new, "")
         if old not in tasks or old in parsed.raw_entries:
             continue
-        has_own_past = present and (
-            state.last_run(present).outcome or present.definition.former_name == old
-        )
-        if present and (state.running(present) or (has_own_past and not present.is_removed)):
+        has_own_past = present and not present.is_removed and state.last_run(present).outcome
+        if has_own_past or (present and state.running(present)):
             continue
         record, renames[old] = tasks.pop(old), new
         task = replace(record.task, name=new)
-        tasks[new] = record.with_definition(task=task, id=record.id, former_name=old)
+        tasks[new] = record.with_definition(task=task, former_name=old, renamed_at=now)
     for name, record in tasks.items() if renames else ():
         if isinstance(leader := record.task.schedule, After) and leader.task in renames:
             task = replace(record.task, schedule=After(renames[leader.task]))
@@ -103,13 +117,9 @@ def _apply_renames(state: State, parsed: ParsedFile) -> dict[str, TaskState]:
     return tasks
 
 
-def new_task(name: str, now: float, ids_in_use: Container[str] = ()) -> TaskState:
-    # A renamed task keeps its first name as its id. No name has a line break, so these are free.
-    candidates = chain([name], (f"{name}\n{number}" for number in count(2)))
-    task_id = next(one for one in candidates if one not in ids_in_use)
-    return TaskState(
-        Definition(Task(name), {}, id="" if task_id == name else task_id), Position(now)
-    )
+def new_task(name: str, now: float, seed: str = "") -> TaskState:
+    task_id = hashlib.sha256(f"{seed} {name}".encode()).hexdigest()[:12]
+    return TaskState(Definition(Task(name), {}, id=task_id), Position(now))
 
 
 def _bring_back(record: TaskState, now: float) -> TaskState:

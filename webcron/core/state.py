@@ -1,21 +1,18 @@
 """The state: each task's place in its schedule. It is stored, so a new field needs a default."""
 
+from collections.abc import Collection
+from functools import cached_property
 from typing import Any, Self
 
 from msgspec import Struct, field
-from msgspec.structs import replace
+from msgspec.structs import force_setattr, replace
 
 from webcron.alerts.models import Alert, AlertState, QueueAlertState
-from webcron.core.attempts import (
-    Outcome,
-    RunningAttempt,
-)
+from webcron.core.attempts import Outcome, RunningAttempt
 from webcron.core.problems import Problem
 from webcron.core.schedules import Every, Schedule, next_slots
 from webcron.core.task import MAIN_LANE, Options, Task
-from webcron.queue.models import (
-    QueueSummary,
-)
+from webcron.queue.models import QueueSummary
 from webcron.zones import find_zone
 
 
@@ -26,9 +23,14 @@ class Definition(Struct, frozen=True, omit_defaults=True):
     raw_entry: dict[str, Any]  # As written in the file, for undelete.
     broken: bool = False
     removed_at: float | None = None
-    id: str = ""  # Empty if it is the name. See `TaskState.id`.
+    id: str = ""  # The key of its history, saved state and queued runs. It never changes.
     former_name: str = ""
+    renamed_at: float | None = None  # None until a sync has seen `former_name`.
     deleted_text: tuple[int, str] | None = None  # Its place and text in the file, for undelete.
+
+    def __post_init__(self) -> None:
+        if not self.id:  # Formats 1 to 3 left out an id that was equal to the name.
+            force_setattr(self, "id", self.task.name)
 
 
 class PreviousSchedule(Struct, frozen=True):
@@ -64,12 +66,12 @@ class Position(Struct, frozen=True, omit_defaults=True):
     dropped_slots: int = 0  # Overdue at an edit or a pause. The next run reports them as missed.
     previous: PreviousSchedule | None = None
     triggers: list[float] = field(default_factory=list)  # For `after`: the slots that are waiting.
-    # Those that were waiting when its leader started again. The leader's next success decides them.
+    # The triggers that were waiting when its leader started again, until the leader next succeeds.
     held_triggers: list[float] = field(default_factory=list)
 
 
 class LastRun(Struct, frozen=True, omit_defaults=True):
-    """Of its scheduled and manual runs. `State.last_run` takes the queued ones into account."""
+    """A task's latest scheduled or manual run. `State.last_run` includes queued runs."""
 
     running: RunningAttempt | None = None
     started: float | None = None
@@ -106,12 +108,11 @@ class TaskState(Struct, frozen=True, omit_defaults=True):
 
     @property
     def id(self) -> str:
-        """The key of its history, saved state and queued runs. A rename doesn't change it."""
-        return self.definition.id or self.definition.task.name
+        return self.definition.id
 
     @property
     def claim(self) -> RunningAttempt | None:
-        """Of a scheduled or manual attempt. `State.running` knows the queued ones too."""
+        """Its scheduled or manual attempt under way. `State.running` includes queued ones."""
         return self.last_run.running
 
     @property
@@ -155,6 +156,7 @@ class TaskState(Struct, frozen=True, omit_defaults=True):
 class Meta(Struct, omit_defaults=True):
     store_id: str = ""  # Random. A restore or a fresh start changes it.
     created: float = 0
+    tasks_added: int = 0  # Ever. New ids are derived from it, so no id is used twice.
     copied_at: float = 0  # If it began as a backup of another store: when that backup was made.
     options: Options | None = None  # Of the last valid tasks file.
     file_digest: str = ""  # Of the tasks file as last read, valid or not.
@@ -174,7 +176,7 @@ class Meta(Struct, omit_defaults=True):
     problems_alert: AlertState = AlertState()
 
 
-class State(Struct):
+class State(Struct, dict=True):
     meta: Meta = field(default_factory=Meta)
     tasks: dict[str, TaskState] = field(default_factory=dict)  # By name, in file order.
     alerts: list[Alert] = field(default_factory=list)  # Not delivered yet.
@@ -212,12 +214,12 @@ class State(Struct):
         return replace(last, started=run.started) if run else last
 
     def lanes(self) -> set[str]:
-        """All whose lock a runner may hold."""
+        """Every lane whose lock a runner may hold."""
         running = {attempt.lane for _, attempt in self.all_running()}
         return {MAIN_LANE, *running, *(record.task.lane for record in self.tasks.values())}
 
     def tasks_with_lost_zone(self) -> list[str]:
-        """Those not yet marked as broken. An update of the host, or a move, can drop a zone."""
+        """The working tasks whose time zone this host lacks, as after an update or a move."""
         zones = {record.definition.task.timezone for record in self.tasks.values()}
         if not (lost := {zone for zone in zones if not find_zone(zone)}):
             return []
@@ -227,16 +229,45 @@ class State(Struct):
             if record.task.timezone in lost and not (record.definition.broken or record.is_removed)
         ]
 
-    def by_id(self, task_id: str) -> TaskState | None:
-        record = self.tasks.get(task_id)
+    @cached_property
+    def _names_by_id(self) -> dict[str, str]:
+        """An index. `tasks` changes in place, so an entry is checked before it is used."""
+        return {}
+
+    def _with_id(self, task_id: str) -> TaskState | None:
+        record = self.tasks.get(self._names_by_id.get(task_id, ""))
         if record and record.id == task_id:
             return record
-        return next((one for one in self.tasks.values() if one.definition.id == task_id), None)
+        self._names_by_id.update({one.definition.id: name for name, one in self.tasks.items()})
+        record = self.tasks.get(self._names_by_id.get(task_id, ""))
+        return record if record and record.id == task_id else None
+
+    def by_id(self, task_id: str) -> TaskState | None:
+        return self._with_id(self.queue.owners.get(task_id, task_id))
 
     def name_for_id(self, task_id: str) -> str:
-        record = self.by_id(task_id)
-        return record.task.name if record else task_id.partition("\n")[0]
+        if record := self.by_id(task_id):
+            return record.task.name
+        return self.queue.names.get(task_id, [task_id.partition("\n")[0]])[0]
+
+    def owner(self, task_id: str, names: Collection[str]) -> TaskState | None:
+        """The task of the runs that were queued with this id, and under these names.
+
+        If the id is unknown, that is the task of such a name, or else the one renamed from it.
+        """
+        if record := self._with_id(task_id):
+            return record
+        found = [self.tasks[name] for name in names if name in self.tasks]
+        found += [one for one in self.tasks.values() if one.definition.former_name in names]
+        return min(found, key=lambda one: one.is_removed, default=None)
+
+    def unadopted_runs(self) -> dict[str, TaskState]:
+        """For each unknown task id in the queue, the task that its runs belong to, if any."""
+        owners = {old: self.owner(old, names) for old, names in self.queue.names.items()}
+        return {old: record for old, record in owners.items() if record and record.id != old}
 
     def copy(self) -> "State":
         """A shallow copy is enough, because task states and alerts are immutable."""
-        return State(replace(self.meta), dict(self.tasks), list(self.alerts), self.queue)
+        copy = State(replace(self.meta), dict(self.tasks), list(self.alerts), self.queue)
+        copy._names_by_id = self._names_by_id
+        return copy

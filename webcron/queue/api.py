@@ -20,7 +20,7 @@ from webcron.dispatch.idle_cache import DATABASE_CACHE_SECONDS, FileSignature, f
 from webcron.manage.control import NoSuchTask, announce_change, find_task
 from webcron.queue import health as queue_health
 from webcron.queue.manage import cancel_runs, start_queued_runs
-from webcron.queue.models import QueuedRun
+from webcron.queue.models import QueuedRun, QueueSummary
 from webcron.queue.table import KEEP_CLOSED_FOR, OPEN_STATES, Queue, RunFilter
 from webcron.settings import Settings, TasksPath
 from webcron.store.state import StateStore
@@ -32,6 +32,9 @@ from webcron.zones import time_zone
 MAX_ARGS_SIZE = 16 * 1024
 MAX_KEY_LENGTH = 200
 MAX_PRIORITY = 100
+STATE_CACHE_SECONDS = 10  # A restore changes the tasks' ids, and may leave the tasks file as it is.
+
+memory_queues: dict[str, Queue] = {}  # By the path of the tasks file.
 
 
 def enqueue(
@@ -79,9 +82,10 @@ class AppQueue:
         return cls(settings, in_memory=settings.is_testing())
 
     def known_state(self) -> State:
-        """It is cached, so only the tasks' definitions are up to date."""
+        """The state with the present tasks file. It is cached, so use only its definitions."""
         if not self._in_memory:
-            return _stored_state(self.settings, file_signature(str(self.settings.tasks)))
+            signature = file_signature(str(self.settings.tasks))
+            return _stored_state(self.settings, signature, time.monotonic() // STATE_CACHE_SECONDS)
         TasksFile(self.settings.tasks).sync(state := State(), time.time())
         return state
 
@@ -127,6 +131,7 @@ class AppQueue:
             now,
             priority=int(priority),
             lane=record.task.lane,
+            name=record.task.name,
         )
 
     def add(self, run: QueuedRun) -> None:
@@ -158,13 +163,27 @@ class AppQueue:
         return None if run and is_closed and run.ended < time.time() - KEEP_CLOSED_FOR else run
 
     def _filter(self, key: str, name: str | None, states: Sequence[str]) -> RunFilter | None:
-        task = None if name is None else self.task(name, removed_too=True).id
-        return RunFilter(states, task, str(key)) if _is_valid_key(str(key)) else None
+        record = None if name is None else self.task(name, removed_too=True)
+        if not _is_valid_key(str(key)):
+            return None
+        if record is None:
+            return RunFilter(states, key=str(key))
+        state = self.known_state().copy()
+        state.queue = QueueSummary(names=self._names())
+        unadopted = [old for old, owner in state.unadopted_runs().items() if owner.id == record.id]
+        return RunFilter(states, record.id, str(key), unadopted=unadopted)
+
+    def _names(self) -> dict[str, list[str]]:
+        if self._in_memory:
+            return self._memory_queue().names()
+        with self.settings.open_store() as store:
+            return store.open_queue().names() if store.has_queue() else {}
 
     def _memory_queue(self) -> Queue:
-        from webcron.queue.memory import memory_queue
+        from webcron.queue.memory import MemoryDatabase  # SQLite is optional with PostgreSQL.
 
-        return memory_queue(str(self.settings.tasks))
+        path = str(self.settings.tasks)
+        return memory_queues.get(path) or memory_queues.setdefault(path, Queue(MemoryDatabase()))
 
 
 def _is_valid_key(key: str) -> bool:
@@ -178,8 +197,8 @@ def _add(queue: Queue, run: QueuedRun) -> None:
 
 
 @lru_cache(maxsize=8)
-def _stored_state(settings: Settings, _signature: FileSignature) -> State:
-    """From the store, which has the last good tasks while the file is broken."""
+def _stored_state(settings: Settings, _signature: FileSignature, _period: float) -> State:
+    """Read the store too, because it has the last good tasks while the file is broken."""
     with settings.open_store() as store:
         state = StateStore(store).state
     TasksFile(settings.tasks).sync(state, time.time())
@@ -201,7 +220,7 @@ def _encode_args(args: Any, task: Task) -> str:
 
 
 def result_of(run: QueuedRun, state: State) -> Result:
-    record, errors = state.by_id(run.task), run.error_list
+    record, errors = state.owner(run.task, [run.name or run.task]), run.error_list
     zone = time_zone(record.task.timezone if record else state.options.timezone)
     run_state, ended = run.state, run.ended or run.failed_at
     error = with_last_line(run.message, run.last_output)
@@ -217,7 +236,7 @@ def result_of(run: QueuedRun, state: State) -> Result:
 
     return Result(
         key=run.key,
-        task=state.name_for_id(run.task),
+        task=record.task.name if record else run.name or state.name_for_id(run.task),
         args=json.loads(run.args),
         state=run_state,
         value=json.loads(run.value or "null"),

@@ -1,4 +1,4 @@
-"""A queue that lives in this process alone, for tests."""
+"""A queue that lives in this process alone: for tests, and as a copy of an unconverted one."""
 
 import sqlite3
 import threading
@@ -7,7 +7,6 @@ from typing import Any
 
 from webcron.queue import schema
 from webcron.queue.sqlite import TRIGGERS
-from webcron.queue.table import Queue
 
 
 class MemoryDatabase:
@@ -28,16 +27,9 @@ class MemoryDatabase:
             return self._connection.execute(sql.replace("{holds_lock}", "true"), values).rowcount
         return 0
 
-    def is_queue_old(self) -> bool:
-        return False
+    def queue_columns(self) -> list[str]:
+        return ["id", *schema.COLUMNS]
 
     def sync_queue(self) -> None: ...
 
     def convert_queue(self) -> None: ...
-
-
-queues: dict[str, Queue] = {}  # By the path of the tasks file.
-
-
-def memory_queue(tasks: str) -> Queue:
-    return queues.get(tasks) or queues.setdefault(tasks, Queue(MemoryDatabase()))

@@ -1,9 +1,10 @@
 """A queued run, and the summary of the queue that the rules see."""
 
-from typing import Literal
+from typing import Literal, Self
 
 import msgspec
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from webcron.core.attempts import QUEUE, Outcome, RunningAttempt
 from webcron.core.task import MAIN_LANE
@@ -47,6 +48,7 @@ class QueuedRun(Struct, frozen=True):
     no_retry: bool = False  # It was cancelled while it ran.
     errors: str = "[]"  # JSON: a list of RunError.
     value: str | None = None  # JSON.
+    name: str = ""  # Its task's name when it was queued. Empty before format 4.
 
     @property
     def running_attempt(self) -> RunningAttempt:
@@ -90,3 +92,16 @@ class QueueSummary(Struct, frozen=True):
     failed: dict[str, FailedRuns] = field(default_factory=dict)
     size: int = 0  # The runs that are waiting, running or failed.
     error: str = ""  # Why the queue can't be read.
+    names: dict[str, list[str]] = field(default_factory=dict)  # That the runs were queued under.
+    owners: dict[str, str] = field(default_factory=dict)  # See `with_owners`.
+
+    def with_owners(self, owners: dict[str, str]) -> Self:
+        """List the runs of each unknown task id under the id of the task that owns them."""
+        waiting, failed = dict(self.waiting), dict(self.failed)
+        for old, new in owners.items():
+            if runs := waiting.pop(old, None):
+                waiting[new] = waiting.get(new, []) + runs
+            if some := failed.pop(old, None):
+                own = failed.get(new, FailedRuns(0, []))
+                failed[new] = FailedRuns(own.count + some.count, own.newest + some.newest)
+        return replace(self, waiting=waiting, failed=failed, owners=owners)

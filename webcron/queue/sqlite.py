@@ -12,6 +12,7 @@ from webcron.queue import schema
 from webcron.queue.schema import OPEN
 from webcron.store import StoreError, files
 from webcron.store.base import QueueError
+from webcron.store.upgrade import queue as upgrade
 
 BUSY_TIMEOUT = 10
 MIN_VERSION = (3, 24)  # For ON CONFLICT.
@@ -32,7 +33,6 @@ _BUSY_ADVICE = "Another process is holding it: try again, or close that program.
 _DAMAGE_ADVICE = (
     "Check its permissions. If it is damaged, move it away, and `webcron restore` a backup."
 )
-COPY = "queue.format-2.sqlite"
 TRIGGERS = [
     *(
         f"""CREATE TRIGGER {name} AFTER {event} ON webcron_queue WHEN {change} <> 0
@@ -54,7 +54,7 @@ _cached: dict[tuple[str, int, int], sqlite3.Connection] = {}
 
 
 def _close_cached() -> None:
-    """SQLite forbids even closing a connection that came through a fork, so that one stays."""
+    """Close this process's connection. SQLite forbids closing one inherited through a fork."""
     for key in [key for key in _cached if key[2] == os.getpid()]:
         _cached.pop(key).close()
 
@@ -78,7 +78,7 @@ class SQLiteDatabase:
         """`writing` creates the store's folder, and explains an OSError."""
         self._path, self._writing = path, writing
         self._folder = os.path.dirname(path)
-        self._is_current = False
+        self._columns: list[str] = []
 
     def query(self, sql: str, values: dict[str, object]) -> list[tuple[Any, ...]]:
         with self._connection() as connection:
@@ -100,23 +100,24 @@ class SQLiteDatabase:
         with self._writing(), suppress(FileNotFoundError), open(f"{self._path}-wal", "rb") as log:
             os.fsync(log.fileno())
 
-    def is_queue_old(self) -> bool:
-        sql = "SELECT 1 FROM sqlite_master WHERE name = 'webcron_queue_totals'"
-        self._is_current = self._is_current or bool(self.query(sql, {}))
-        return not self._is_current
+    def queue_columns(self) -> list[str]:
+        if "name" not in self._columns:
+            rows = self.query("SELECT name FROM pragma_table_info('webcron_queue')", {})
+            self._columns = [name for (name,) in rows]
+        return self._columns
 
     def convert_queue(self) -> None:
         with self._connection() as connection, self._only_writer():
-            if self.is_queue_old():
-                with _new_database(os.path.join(self._folder, COPY)) as copy:
+            if (format := upgrade.format_of(columns := self.queue_columns())) < 4:
+                with _new_database(f"{self._folder}/queue.format-{format}.sqlite") as copy:
                     connection.backup(copy)
-                old_triggers = ["DROP TRIGGER added", "DROP TRIGGER removed"]
-                _run_together(connection, [*old_triggers, *schema.CONVERSION, *TRIGGERS])
+                drops = ["DROP TRIGGER added", "DROP TRIGGER removed"] if format == 2 else []
+                _run_together(connection, [*drops, *upgrade.conversion(columns, TRIGGERS)])
                 self.sync_queue()
 
     @contextmanager
     def _only_writer(self) -> Iterator[None]:
-        """Before 3.51.3, SQLite can damage a file if one process checkpoints as another writes."""
+        """Lock other writers out. SQLite before 3.51.3 can damage a file that two write."""
         with self._writing(), files.locked(os.path.join(self._folder, "queue.lock"), BUSY_TIMEOUT):
             yield
 
@@ -169,7 +170,7 @@ def _run_together(connection: sqlite3.Connection, statements: list[str]) -> None
 
 @contextmanager
 def _new_database(path: str) -> Iterator[sqlite3.Connection]:
-    """Under another name, so that no process ever opens a database with no tables."""
+    """Fill a database under another name and then rename it, so that none opens it unfinished."""
     new = Path(path).with_name("queue.new")
     for leftover in new.parent.glob("queue.new*"):
         leftover.unlink()

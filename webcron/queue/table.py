@@ -4,16 +4,17 @@ import os
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import islice
 from typing import Any, Protocol
 
 from msgspec import Struct
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict, astuple, replace
 
 from webcron.core.due import CLOCK_CORRECTION
 from webcron.queue import health as queue_health
 from webcron.queue.models import FailedRuns, QueuedRun, QueueSummary, QueueTotals
-from webcron.queue.schema import CLOSED, FORMAT_2_ROWS, KIND
+from webcron.queue.schema import CLOSED, KIND, NAME_AND_TASK
 
 KEEP_FAILED_FOR, KEEP_CLOSED_FOR = 30 * 86400, 7 * 86400
 MAX_CLOSED = 10_000
@@ -22,15 +23,16 @@ NEWEST_FAILURES = 5
 PAGE = 40  # Old versions of SQLite take 999 parameters in a statement.
 
 _FIELDS = QueuedRun.__struct_fields__[1:]
+_TOTALS_FIELDS, _TOTALS = QueueTotals.__struct_fields__, "SELECT * FROM webcron_queue_totals"
 _COLUMNS = ", ".join(_FIELDS)
-_SELECT = f"SELECT id, {_COLUMNS} FROM {{runs}} AS run"
+_SELECT = f"SELECT id, {_COLUMNS} FROM webcron_queue AS run"
 _KEY_IS_FREE = """NOT EXISTS (
     SELECT 1 FROM webcron_queue WHERE key = :key AND task = :task AND state = 'waiting')"""
 _ADD = f"""INSERT INTO webcron_queue ({_COLUMNS}) SELECT {", ".join(f":{f}" for f in _FIELDS)}
     WHERE (SELECT size FROM webcron_queue_size) < :limit OR NOT {_KEY_IS_FREE}
     ON CONFLICT (key, task) WHERE state = 'waiting'
     DO UPDATE SET {", ".join(f"{f} = excluded.{f}" for f in _FIELDS[2:])}"""
-_FIRST_WAITING = f"""SELECT id FROM {{runs}} AS later WHERE state = 'waiting' AND %s
+_FIRST_WAITING = f"""SELECT id FROM webcron_queue AS later WHERE state = 'waiting' AND %s
     ORDER BY {KIND.format("")}, due, id LIMIT 1"""
 # The recursion steps through an index from one kind of run to the next, so the length of the
 # queue doesn't matter.
@@ -38,9 +40,14 @@ _NEXT_KIND = f"{KIND.format('')} > {KIND.format('run.')}"
 _FIRST_AND_RUNNING = f"""WITH RECURSIVE firsts (first_id) AS (
         SELECT ({_FIRST_WAITING % "true"})
         UNION ALL SELECT ({_FIRST_WAITING % _NEXT_KIND})
-        FROM firsts JOIN {{runs}} AS run ON run.id = first_id)
+        FROM firsts JOIN webcron_queue AS run ON run.id = first_id)
     {_SELECT} WHERE id IN (SELECT first_id FROM firsts
-        UNION ALL SELECT id FROM {{runs}} AS run WHERE state = 'running')"""
+        UNION ALL SELECT id FROM webcron_queue AS run WHERE state = 'running')"""
+_FIRST_NAME = f"""SELECT {NAME_AND_TASK} FROM webcron_queue WHERE {NAME_AND_TASK} > %s
+    ORDER BY 1 LIMIT 1"""
+_NAMES = f"""WITH RECURSIVE names (pair) AS (SELECT ({_FIRST_NAME % "''"})
+        UNION ALL SELECT ({_FIRST_NAME % "pair"}) FROM names WHERE pair IS NOT NULL)
+    SELECT pair FROM names WHERE pair IS NOT NULL"""
 _ENDED_FIELDS = "slot due attempt failed_at message waits_for_hit ended outcome errors value"
 # A run that would wait again gives way to a newer one with its key.
 _IS_CANCELLED = f"(no_retry AND :state <> 'done') OR (:state = 'waiting' AND NOT {_KEY_IS_FREE})"
@@ -61,10 +68,10 @@ class Database(Protocol):
     def sync_queue(self) -> None:
         """Make all changes durable."""
 
-    def is_queue_old(self) -> bool: ...
+    def queue_columns(self) -> list[str]: ...
 
     def convert_queue(self) -> None:
-        """In one transaction, and keeping a copy. A runner of the old release can go on."""
+        """Convert the table in one transaction, and keep a copy. An old runner can go on."""
 
 
 class RunFilter(Struct, frozen=True):
@@ -75,13 +82,18 @@ class RunFilter(Struct, frozen=True):
     key: str | None = None
     id: int | None = None
     queued_by: float | None = None
+    unadopted: Sequence[str] = ()  # Unknown task ids whose runs belong to `task`.
 
     def sql(self) -> tuple[str, dict[str, object]]:
         values = {name: value for name, value in asdict(self).items() if value is not None}
-        states = {f"state{n}": state for n, state in enumerate(values.pop("states"))}
+        tasks = [values.pop("task"), *self.unadopted] if self.task is not None else []
+        del values["states"], values["unadopted"]
         tests = ["queued_at <= :queued_by" if n == "queued_by" else f"{n} = :{n}" for n in values]
-        tests += [f"state IN (:{', :'.join(states)})"] if states else []
-        return " AND ".join(tests) or "true", values | states
+        for column, choices in (("state", self.states), ("task", tasks)):
+            named = {f"{column}{n}": choice for n, choice in enumerate(choices)}
+            tests += [f"{column} IN (:{', :'.join(named)})"] if named else []
+            values |= named
+        return " AND ".join(tests) or "true", values
 
 
 def new_token() -> str:
@@ -89,14 +101,29 @@ def new_token() -> str:
 
 
 class Queue:
-    """A table of format 2 is read as it is, and converted at the first change."""
+    """A table of an earlier format is converted at the first change. Until then a copy is read."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
 
+    @property
+    def _is_old(self) -> bool:
+        return "name" not in self._database.queue_columns()
+
+    @cached_property
+    def _converted_copy(self) -> Database:
+        from webcron.queue.memory import MemoryDatabase  # SQLite is optional with PostgreSQL.
+
+        old, copy = self._database, Queue(MemoryDatabase())
+        columns = old.queue_columns()
+        rows = old.query(f"SELECT {', '.join(columns)} FROM webcron_queue", {})
+        copy._insert("webcron_queue", columns, rows)
+        if "priority" in columns:  # Format 2 had no totals.
+            copy._insert("webcron_queue_totals", _TOTALS_FIELDS, old.query(_TOTALS, {}))
+        return copy._database
+
     def _query(self, sql: str, **values: object) -> list[tuple[Any, ...]]:
-        runs = FORMAT_2_ROWS if self._database.is_queue_old() else "webcron_queue"
-        return self._database.query(sql.replace("{runs}", runs), values)
+        return (self._converted_copy if self._is_old else self._database).query(sql, values)
 
     def _select(self, sql: str, **values: object) -> list[QueuedRun]:
         return [_run_of(row) for row in self._query(sql, **values)]
@@ -106,7 +133,7 @@ class Queue:
         return self._database.change(sql, values, durable=durable)
 
     def convert(self) -> None:
-        if self._database.is_queue_old():
+        if self._is_old:
             self._database.convert_queue()
 
     def add(self, run: QueuedRun) -> bool:
@@ -115,7 +142,7 @@ class Queue:
         return bool(self._change(_ADD, limit=queue_health.MAX_RUNS, **values))
 
     def claim(self, seen: QueuedRun, run: QueuedRun) -> bool:
-        """Unless it has changed since it was `seen`, or its task is running. Safe to repeat."""
+        """Mark a run as running, unless it has changed or its task is running. Safe to repeat."""
         sql = """UPDATE webcron_queue SET state = 'running', token = :token, lane = :lane,
             started = :started, deadline = :deadline, outcome = ''
             WHERE id = :id AND ((state = 'waiting' AND token = :seen) OR token = :token)
@@ -123,7 +150,7 @@ class Queue:
         return bool(self._change(sql, seen=seen.token, **asdict(run)))
 
     def finish(self, run: QueuedRun) -> None:
-        """Durable from the next claim, or from `sync`."""
+        """Save the end of an attempt. The next claim or `sync` makes that durable."""
         # The second try is for a run with its key that was being queued at the same moment.
         _ = self._change(_FINISH, durable=False, **asdict(run)) or self._change(
             _FINISH, **asdict(run)
@@ -144,7 +171,7 @@ class Queue:
         return replace(summary, waiting=waiting, running=running)
 
     def summary(self) -> QueueSummary:
-        counts = """SELECT task, sum(CASE state WHEN 'failed' THEN 1 ELSE 0 END) FROM {runs} AS run
+        counts = """SELECT task, sum(CASE state WHEN 'failed' THEN 1 ELSE 0 END) FROM webcron_queue
             WHERE failed_at IS NOT NULL AND state <> 'cancelled' GROUP BY task"""
         newest = f"""{_SELECT} WHERE task = :task AND state = 'failed' AND failed_at IS NOT NULL
             ORDER BY failed_at DESC LIMIT {NEWEST_FAILURES}"""
@@ -154,12 +181,37 @@ class Queue:
         for task, count in self._query(counts):
             runs = self._select(newest, task=task)
             failed[task] = FailedRuns(count if len(runs) == NEWEST_FAILURES else len(runs), runs)
-        return replace(summary, totals=totals, failed=failed, size=self.size())
+        return replace(summary, totals=totals, failed=failed, size=self.size(), names=self.names())
 
     def totals(self) -> list[QueueTotals]:
-        if self._database.is_queue_old():
-            return []
-        return [QueueTotals(*row) for row in self._query("SELECT * FROM webcron_queue_totals")]
+        return [QueueTotals(*row) for row in self._query(_TOTALS)]
+
+    def names(self) -> dict[str, list[str]]:
+        """For each task id, the names that its runs were queued under."""
+        names: dict[str, list[str]] = {}
+        for (pair,) in self._query(_NAMES):
+            name, _, task = pair.partition("\n")
+            # Before format 4, an id was the task's first name, at most with a second line.
+            names.setdefault(task, []).append(name or task.partition("\n")[0])
+        return names
+
+    def adopt(self, old: str, new: str, name: str, now: float) -> None:
+        """Give one task id's runs to another. Of two waiting runs with one key, the newer stays."""
+        cancel = """UPDATE webcron_queue SET state = 'cancelled', ended = :now
+            WHERE state = 'waiting' AND task IN (:old, :new) AND EXISTS (
+                SELECT 1 FROM webcron_queue AS other WHERE other.key = webcron_queue.key
+                AND other.state = 'waiting' AND other.task IN (:old, :new)
+                AND (other.queued_at, other.id) > (webcron_queue.queued_at, webcron_queue.id))"""
+        move = """UPDATE webcron_queue SET task = :new, name = :name WHERE id IN (
+            SELECT id FROM webcron_queue WHERE task = :old AND (state <> 'running' OR NOT EXISTS (
+                SELECT 1 FROM webcron_queue WHERE task = :new AND state = 'running')) LIMIT 2000)"""
+        self._change(cancel, old=old, new=new, now=now)
+        while self._change(move, old=old, new=new, name=name):
+            pass
+        # If the new id has totals of its own, this changes nothing.
+        self._change(
+            "UPDATE webcron_queue_totals SET task = :new WHERE task = :old", old=old, new=new
+        )
 
     def count_due(self, now: float) -> dict[str, int]:
         """By task."""
@@ -178,7 +230,7 @@ class Queue:
         return int(self._query(f"SELECT count(*) FROM webcron_queue WHERE {test}", **values)[0][0])
 
     def cancel(self, which: RunFilter, now: float, mark: str) -> Counter[str]:
-        """Counts them by the state that they had. `mark` is random, and is for `uncancel`."""
+        """Cancel runs, and count them by their former state. `uncancel` finds them by `mark`."""
         changes = {
             "waiting": "state = 'cancelled', ended = :now, token = :mark",
             "failed": "state = 'cancelled', ended = :now, token = :mark",
@@ -192,7 +244,7 @@ class Queue:
         return +counts
 
     def uncancel(self, mark: str) -> int:
-        """Leaves out a waiting run whose key has been used again."""
+        """Undo a `cancel`, except for a waiting run whose key has been used again."""
         sql = f"SELECT id, task, key FROM webcron_queue WHERE {CLOSED} AND token = :token"
         is_newest = """AND NOT EXISTS (SELECT 1 FROM webcron_queue AS other
             WHERE other.key = webcron_queue.key AND other.task = webcron_queue.task
@@ -203,7 +255,7 @@ class Queue:
         return count + self._requeue(waiting, "cancelled", "")
 
     def retry(self, which: RunFilter, now: float) -> int:
-        """Leaves out a run whose task has another with its key waiting."""
+        """Queue failed runs again, except where the task has a waiting run with the same key."""
         rows = self._rows("id, task, key", replace(which, states=["failed"]))
         return self._requeue(
             rows, "failed", ", due = :now, attempt = 1, waits_for_hit = false", now=now
@@ -221,7 +273,7 @@ class Queue:
     def _change_all(
         self, ids: list[int], state: str, change: str, test: str = "", **values: Any
     ) -> int:
-        """In batches, so that no statement outlasts the database's time limit."""
+        """Update these rows in batches, so that no statement outlasts the time limit."""
         sql = f"UPDATE webcron_queue SET {change} WHERE state = :state {test} AND id IN"
         return sum(
             self._change(f"{sql} ({some})", state=state, **values) for some in _batches(ids, 2000)
@@ -280,15 +332,15 @@ class Queue:
         while self._change(f"DELETE FROM webcron_queue WHERE id IN ({some})", durable=False):
             pass
         self._change("DELETE FROM webcron_queue_totals", durable=False)
-        self._insert("webcron_queue", _FIELDS, runs)
-        self._insert("webcron_queue_totals", QueueTotals.__struct_fields__, totals)
+        self._insert("webcron_queue", _FIELDS, (astuple(run)[1:] for run in runs))
+        self._insert("webcron_queue_totals", _TOTALS_FIELDS, map(astuple, totals))
         self.sync()
 
-    def _insert(self, table: str, fields: tuple[str, ...], items: Iterable[object]) -> None:
+    def _insert(self, table: str, fields: Sequence[str], items: Iterable[tuple[Any, ...]]) -> None:
         remaining = iter(items)
         while page := list(islice(remaining, PAGE)):
             rows = ", ".join(f"({', '.join(f':{f}{n}' for f in fields)})" for n in range(len(page)))
-            values = {f"{f}{n}": getattr(item, f) for n, item in enumerate(page) for f in fields}
+            values = {f"{f}{n}": row[i] for n, row in enumerate(page) for i, f in enumerate(fields)}
             sql = f"INSERT INTO {table} ({', '.join(fields)}) VALUES {rows} ON CONFLICT DO NOTHING"
             self._change(sql, durable=False, **values)
 
@@ -304,6 +356,6 @@ def _run_of(row: tuple[Any, ...]) -> QueuedRun:
 
 
 def _without_future_times(totals: QueueTotals) -> QueueTotals:
-    """After the clock was corrected, they would hold up a task with "min_gap"."""
+    """Drop the times of a clock that was ahead. They would hold up a task with "min_gap"."""
     is_ahead = totals.ended > time.time() + CLOCK_CORRECTION
     return QueueTotals(totals.task, failures=totals.failures) if is_ahead else totals

@@ -156,6 +156,7 @@ class Runner:
             from webcron.store.user_state import delete_task_data
 
             delete_task_data(self._store, self._state_store.state.meta.store_id, task_id)
+        self._state_store.adopt_runs()
         if not was_synced:
             state = self._state_store.state
             file.keep_if_good(self._store, state)

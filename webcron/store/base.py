@@ -86,7 +86,7 @@ class Store(ABC):
 
     @abstractmethod
     def has_queue(self) -> bool:
-        """Whether the queue's table exists. Until it does, no code for the queue is loaded."""
+        """Whether the queue's table exists."""
 
     @abstractmethod
     def open_queue(self) -> "Queue":
@@ -111,7 +111,10 @@ class Store(ABC):
         """Raise StoreError if a write would fail. Changes nothing."""
 
     def restrict_access(self) -> None:  # noqa: B027
-        """Take back the access that an earlier release, or a later grant, has given to others."""
+        """Revoke the access that other database roles have been granted."""
+
+    def upgrade_tables(self) -> None:  # noqa: B027
+        """Undo an earlier format's settings of a database's tables, and restrict access."""
 
     def renew_lease(self) -> None:  # noqa: B027
         """Extend `lease_expires_at`, if that is due. It may block, and never raises."""
@@ -120,7 +123,7 @@ class Store(ABC):
         """Close any connection. `after_fork` leaves it open for the other process."""
 
     def keep_queue_open(self) -> None:  # noqa: B027
-        """For a process that is waiting anyway, if that makes the runner's work cheaper."""
+        """Hold a connection to the queue, so that a runner's own are cheaper to close."""
 
     def log(self, line: str) -> None:  # noqa: B027
         """Append to the store's own log, if it has one."""
@@ -158,8 +161,8 @@ class Store(ABC):
 
 
 def file_name_for(name: str) -> str:
-    """A user's name can hold slashes, be too long, or differ from another in case alone."""
-    import hashlib
+    """A hash, because a name can hold slashes, be too long, or differ from another only in case."""
+    import hashlib  # Slow to load.
 
     return hashlib.sha256(name.encode(errors="replace")).hexdigest()[:24]
 

@@ -24,7 +24,7 @@ from webcron.store.base import (
 )
 
 if TYPE_CHECKING:
-    from webcron.queue.table import Queue
+    from webcron.queue.table import Database, Queue
 
 QUEUE_FILE = "queue.sqlite"
 MAX_LOG_SIZE = 1024 * 1024
@@ -45,7 +45,7 @@ class FolderStore(Store):
     def __init__(self, folder: str) -> None:
         super().__init__()
         self.folder = folder
-        self._queue: Queue | None = None
+        self._database: Database | None = None
 
     def _path(self, name: str) -> str:
         return os.path.join(self.folder, name)
@@ -177,9 +177,9 @@ class FolderStore(Store):
         return os.path.exists(self._path(QUEUE_FILE))
 
     def open_queue(self) -> "Queue":
-        if self._queue is None:
-            from webcron.queue.table import Queue
+        from webcron.queue.table import Queue
 
+        if self._database is None:
             try:
                 from webcron.queue.sqlite import SQLiteDatabase
             except ImportError:
@@ -188,8 +188,8 @@ class FolderStore(Store):
                     "Python, or a PostgreSQL store."
                 ) from None
             path = self._path(QUEUE_FILE)
-            self._queue = Queue(SQLiteDatabase(path, lambda: self._writing(QUEUE_FILE)))
-        return self._queue
+            self._database = SQLiteDatabase(path, lambda: self._writing(QUEUE_FILE))
+        return Queue(self._database)
 
     def keep_queue_open(self) -> None:
         # A runner closes SQLite before each fork, and the last one to close rewrites the file.

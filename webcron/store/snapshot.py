@@ -10,7 +10,7 @@ from webcron.alerts.models import Alert
 from webcron.core.state import Meta, State, TaskState
 from webcron.store.base import STATE, StoreError, in_order
 
-FORMAT = 3
+FORMAT = 4
 DAMAGE_ERRORS = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
 
 
@@ -18,6 +18,7 @@ class Snapshot(Struct, frozen=True):
     state: State
     revision: int = 0
     format: int = FORMAT
+    user_state: dict[str | None, str] = {}  # Only format 1 holds it inside the state.
 
 
 class _Header(Meta, kw_only=True):
@@ -33,45 +34,40 @@ class _Tables(Struct):
     alerts: dict[int, Alert]
 
 
-def decode(raw: bytes) -> Snapshot:
-    """Every pass waits for this, so it decodes the file directly and doesn't import TinyDB."""
+def decode(raw: bytes) -> Snapshot | None:
+    """None for format 1. It doesn't use TinyDB, whose import would delay every pass."""
     with suppress(*DAMAGE_ERRORS):
         tables = msgspec.json.decode(raw, type=_Tables)
         [header] = tables.meta.values()
-        if 2 <= header.format <= FORMAT:  # Format 3 has only added fields.
+        if 2 <= header.format <= FORMAT:  # Later formats have only added fields.
             tasks = {one.definition.task.name: one for one in in_order(tables.tasks)}
             meta = Meta(*(getattr(header, name) for name in Meta.__struct_fields__))
             return Snapshot(
                 State(meta, tasks, in_order(tables.alerts)), header.revision, header.format
             )
     try:
-        return _decode_other_format(raw)
+        [stored] = msgspec.json.decode(raw)["meta"].values()
+        is_newer = stored["format"] > FORMAT
     except DAMAGE_ERRORS:
         raise damage_error(STATE, raw) from None
-
-
-def _decode_other_format(raw: bytes) -> Snapshot:
-    [meta] = msgspec.json.decode(raw)["meta"].values()
-    if meta["format"] > FORMAT:
+    if is_newer:
         raise StoreError(
-            f"The store's {STATE} is from a newer webcron (format {meta['format']}), so nothing "
+            f"The store's {STATE} is from a newer webcron (format {stored['format']}), so nothing "
             "runs. Upgrade webcron and restart the server, or `webcron restore` an older backup."
         )
-    if meta["format"] != 1:
-        raise ValueError("it did not decode")
-    from webcron.store.upgrade.format_1 import convert_format_1
-
-    return Snapshot(convert_format_1(raw).state, format=meta["format"])
+    if stored["format"] != 1:
+        raise damage_error(STATE, raw)
+    return None
 
 
-def encode(state: State, revision: int, format: int = FORMAT) -> bytes:
+def encode(state: State, revision: int) -> bytes:
     from tinydb import TinyDB
     from tinydb.storages import MemoryStorage
 
     # TinyDB's file storage overwrites in place, so it works in memory and the store does the I/O.
     database = TinyDB(storage=MemoryStorage)
     database.table("meta").insert(
-        {"format": format, "revision": revision, **to_builtins(state.meta)}
+        {"format": FORMAT, "revision": revision, **to_builtins(state.meta)}
     )
     database.table("alerts").insert_multiple(map(asdict, state.alerts))
     database.table("tasks").insert_multiple(map(asdict, state.tasks.values()))

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from webcron.alerts.models import Alert
 from webcron.core.state import Meta, State, TaskState
 from webcron.queue.models import QueueSummary
-from webcron.store import snapshot
+from webcron.store import snapshot, upgrade
 from webcron.store.base import JOURNAL, STATE, LaneBusy, QueueError, Store, StoreError
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ T = TypeVar("T")
 
 
 class _Journal(Struct, omit_defaults=True):
-    """It holds values, not differences, so any snapshot from `base` on can take it."""
+    """The changes since revision `base`. They are whole values, so they fit later snapshots too."""
 
     store_id: str
     base: int
@@ -44,7 +44,7 @@ class _Journal(Struct, omit_defaults=True):
 
 
 class StateStore:
-    """Any process may write at any time, so each change is a compare-and-swap."""
+    """The stored state. Any process may write at any time, so a change is a compare-and-swap."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -55,7 +55,7 @@ class StateStore:
         # The journal first: a snapshot that is read later can't be older than the journal's base.
         self._journal_raw = self.store.read(JOURNAL)
         self.snapshot_raw = raw = self.store.read(STATE)
-        saved = snapshot.Snapshot(State()) if raw is None else snapshot.decode(raw)
+        saved = snapshot.Snapshot(State()) if raw is None else decode_snapshot(raw)
         state, revision, self.format = saved.state, saved.revision, saved.format
         self._journal = _Journal(state.meta.store_id, revision, revision)
         if self._journal_raw is not None and raw is not None and self.format > 1:
@@ -98,22 +98,28 @@ class StateStore:
         except QueueError as error:  # Scheduled tasks go on.
             self.state.queue = QueueSummary(error=str(error))
 
-    def migrate(self) -> None:
-        """Raises LaneBusy if a pass of the old release is still under way."""
-        from webcron.store import upgrade
+    def adopt_runs(self) -> None:
+        """Give the queued runs with an unknown task id to their tasks. Call it after a sync."""
+        if owners := self.state.unadopted_runs():
+            with suppress(QueueError):  # Scheduled tasks go on.
+                for old, record in owners.items():
+                    self.store.open_queue().adopt(old, record.id, record.task.name, time.time())
+            self._read_queue()
 
+    def migrate(self, lock_timeout: float = 3) -> None:
+        """Convert an old store. Raises LaneBusy if an old release's pass outlasts the timeout."""
         try:
-            with upgrade.without_old_runners(self.store, self.state):
-                self.store.restrict_access()
+            with upgrade.without_old_runners(self.store, self.state, lock_timeout):
+                self.store.upgrade_tables()
                 self._load()
                 # The old release writes pauses and delivered alerts with no lock, hence the loop.
                 while self.format < snapshot.FORMAT and (raw := self.snapshot_raw):
                     if self.format == 1:
-                        upgrade.from_format_1(self.store, raw)
-                    elif self._commit(
-                        new := upgrade.from_format_2(self.store, self.state, raw, self._journal_raw)
-                    ):
-                        self._write_snapshot(new, self._journal.revision)
+                        upgrade.from_format_1(self.store, raw, decode_snapshot(raw))
+                    else:
+                        upgrade.keep_copies(self.store, self.format, raw, self._journal_raw)
+                        if self._commit(new := upgrade.converted(self.state)):
+                            self._write_snapshot(new, self._journal.revision)
                     self._load()
         except LaneBusy:
             self._load()  # The pass may be that of a process which has just migrated the store.
@@ -126,6 +132,8 @@ class StateStore:
             self.migrate()
         while True:
             draft = self.state.copy()
+            if self.snapshot_raw is None:  # Before the edit, because tasks' ids derive from it.
+                draft.meta.store_id = new_store_id()
             result = edit(draft)
             if self._commit(draft):
                 break
@@ -152,7 +160,7 @@ class StateStore:
     def _commit(self, new: State) -> bool:
         old = self._saved
         if self.snapshot_raw is None:
-            return new == old or self._create(new)
+            return replace(new, meta=replace(new.meta, store_id="")) == old or self._create(new)
         changes: dict[str, object] = {}
         if new.meta != old.meta:
             changes["meta"] = new.meta
@@ -175,7 +183,7 @@ class StateStore:
         return True
 
     def _create(self, state: State) -> bool:
-        state.meta.store_id, state.meta.created = new_store_id(), time.time()
+        state.meta.created = time.time()
         raw = snapshot.encode(state, 0)
         if not self.store.compare_and_swap(STATE, None, raw):
             return False
@@ -207,6 +215,15 @@ class StateStore:
         # If this loses to another writer, its journal applies to the new snapshot too.
         self._write_journal(_Journal(state.meta.store_id, revision, revision, os.urandom(4).hex()))
         return True
+
+
+def decode_snapshot(raw: bytes) -> snapshot.Snapshot:
+    """Decode a state.json of any format."""
+    if saved := snapshot.decode(raw):
+        return saved
+    from webcron.store.upgrade import format_1  # It loads hashlib, which is slow.
+
+    return format_1.decode(raw)
 
 
 def _apply(journal: _Journal, state: State) -> State:

@@ -50,15 +50,17 @@ class TasksFile:
         return is_current and state.meta.file_digest == self.digest
 
     def sync(self, state: State, now: float) -> None:
+        """Apply the file to the state, and list each queued run under its task."""
         if not self.is_synced(state) or state.tasks_with_lost_zone():
             from webcron.core.reconcile import apply_file, note_file_read
 
             apply_file(state, self.parse(), now)
             note_file_read(state.meta, self.path, self.digest, now)
             state.meta.read_by = webcron.__version__
+        state.queue = state.queue.with_owners({k: v.id for k, v in state.unadopted_runs().items()})
 
     def keep_if_good(self, store: Store, synced: State) -> None:
-        """The dashboard offers this copy when the file is broken."""
+        """Store a copy if it has no problem. The dashboard offers that when the file is broken."""
         if not any(problem.level == "problem" for problem in synced.meta.file_problems):
             store.update(LAST_GOOD_FILE, lambda _: self.raw, durable=False)
 

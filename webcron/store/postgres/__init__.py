@@ -14,12 +14,12 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import count, groupby, islice
-from typing import TYPE_CHECKING
 
 import msgspec
 
 from webcron.core.attempts import HistoryEntry
 from webcron.core.task import MAIN_LANE
+from webcron.queue.table import Queue
 from webcron.store.base import (
     HISTORY_LENGTH,
     Lock,
@@ -27,6 +27,7 @@ from webcron.store.base import (
     StoreError,
     decode_entries,
 )
+from webcron.store.postgres import queue as queue_schema
 from webcron.store.postgres.connection import (
     CONNECT_TIMEOUT,
     Connection,
@@ -34,10 +35,15 @@ from webcron.store.postgres.connection import (
     MissingTable,
     Rows,
 )
-from webcron.store.postgres.schema import LOCATION, SET_UP, TABLES, check_location, has_table
-
-if TYPE_CHECKING:
-    from webcron.queue.table import Queue
+from webcron.store.postgres.schema import (
+    DISABLE_ROW_SECURITY,
+    LOCATION,
+    QUEUE_COLUMNS,
+    SET_UP,
+    TABLES,
+    check_location,
+    has_table,
+)
 
 LEASE = 20
 RENEW_EVERY = 2
@@ -60,7 +66,8 @@ class PostgresStore(Store):
         self._connection = Connection(url)
         self._mutex = threading.RLock()  # The lease is renewed from a thread.
         self._renewed_at = 0.0
-        self._in_pass = self._is_located = self._has_queue = self._is_queue_current = False
+        self._in_pass = self._is_located = self._has_queue = False
+        self._queue_columns: list[str] = []
         self._has_few_connections: bool | None = None
 
     def read(self, name: str) -> bytes | None:
@@ -159,24 +166,18 @@ class PostgresStore(Store):
         self._has_queue = self._has_queue or self.select(sql)[0][0]
         return self._has_queue
 
-    def open_queue(self) -> "Queue":
-        from webcron.queue.table import Queue
-
+    def open_queue(self) -> Queue:
         if not self.has_queue():
-            from webcron.queue.postgres import CREATION
-
-            self._run(SET_UP.format(tables=CREATION), {})
+            self._run(SET_UP.format(tables=queue_schema.CREATION), {})
         return Queue(self)
 
-    def is_queue_old(self) -> bool:
-        sql = f"SELECT {has_table('webcron_queue_totals')}"
-        self._is_queue_current = self._is_queue_current or self.select(sql)[0][0]
-        return not self._is_queue_current
+    def queue_columns(self) -> list[str]:
+        if "name" not in self._queue_columns:
+            self._queue_columns = [name for (name,) in self.select(QUEUE_COLUMNS)]
+        return self._queue_columns
 
     def convert_queue(self) -> None:
-        from webcron.queue.postgres import CONVERSION
-
-        self._run(SET_UP.format(tables=CONVERSION), {})
+        self._run(SET_UP.format(tables=queue_schema.conversion(self._queue_columns)), {})
 
     def query(self, sql: str, values: dict[str, object]) -> Rows:
         return self._run(_PARAMETER.sub(r"%(\1)s", sql), values)
@@ -234,6 +235,9 @@ class PostgresStore(Store):
 
     def restrict_access(self) -> None:
         self._run(SET_UP.format(tables=""), {})
+
+    def upgrade_tables(self) -> None:
+        self._run(SET_UP.format(tables=DISABLE_ROW_SECURITY), {})
 
     def check_writable(self) -> None:
         self.select("UPDATE webcron_documents SET body = body WHERE false")

@@ -17,8 +17,7 @@ TABLES = """
 SET_UP = """DO $$ DECLARE item record; grantee oid; BEGIN
     PERFORM pg_advisory_xact_lock(hashtext('webcron'));
     {tables}
-    FOR item IN SELECT oid, oid::regclass AS name, relkind, relrowsecurity, relacl, relowner
-        FROM pg_class
+    FOR item IN SELECT oid, oid::regclass AS name, relkind, relacl, relowner FROM pg_class
         WHERE relname ~ '^webcron_(documents|lease|history|history_id_seq|queue.*)$'
         AND relkind IN ('r', 'S') AND pg_table_is_visible(oid) AND pg_has_role(relowner, 'USAGE')
         AND relnamespace::regnamespace::text = quote_ident(current_schema())
@@ -42,18 +41,21 @@ SET_UP = """DO $$ DECLARE item record; grantee oid; BEGIN
             EXECUTE format('CREATE TRIGGER only_owner BEFORE INSERT OR UPDATE OR DELETE OR TRUNCATE
                 ON %s EXECUTE FUNCTION webcron_only_owner()', item.name);
         END IF;
-        -- Only where needed, because ALTER waits for all readers, such as pg_dump.
-        IF item.relrowsecurity THEN
-            EXECUTE format('ALTER TABLE %s DISABLE ROW LEVEL SECURITY', item.name);
-        END IF;
     END LOOP;
 END $$"""
+# Format 2 had row-level security on. Only such tables are altered, as ALTER waits for all readers.
+DISABLE_ROW_SECURITY = """FOR item IN SELECT oid::regclass AS name FROM pg_class
+    WHERE relrowsecurity AND relname ~ '^webcron_(documents|lease|history|queue.*)$'
+    AND relnamespace::regnamespace::text = quote_ident(current_schema())
+    LOOP EXECUTE format('ALTER TABLE %s DISABLE ROW LEVEL SECURITY', item.name); END LOOP;"""
+QUEUE_COLUMNS = """SELECT attname::text FROM pg_attribute
+    WHERE attrelid = 'webcron_queue'::regclass AND attnum > 0 AND NOT attisdropped"""
 LOCATION = """SELECT quote_ident(current_schema()), relnamespace::regnamespace::text,
     row_security_active(oid) FROM pg_class WHERE oid = to_regclass('webcron_documents')"""
 
 
 def has_table(name: str) -> str:
-    """A condition. Not to_regclass, whose cache would miss a table made while we waited."""
+    """An SQL condition. to_regclass would miss a table that was made during a wait for a lock."""
     return f"""EXISTS (SELECT FROM pg_class WHERE relname = '{name}'
         AND relnamespace::regnamespace::text = quote_ident(current_schema()))"""
 

@@ -1,14 +1,15 @@
 """Reading a state of format 1, which release 0.1.0 wrote."""
 
 import hashlib
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 from msgspec import Struct, convert
 
 from webcron.alerts.models import Alert
 from webcron.core.state import Meta, State, TaskState
-from webcron.store.base import in_order
+from webcron.store.base import STATE, in_order
+from webcron.store.snapshot import DAMAGE_ERRORS, Snapshot, damage_error
 
 # For each group of a task's fields: the name in format 1, and the name now.
 _GROUPS = {
@@ -36,12 +37,14 @@ class _Tables(Struct):
     alerts: dict[int, Alert]
 
 
-class Converted(NamedTuple):
-    state: State
-    user_state: dict[str | None, str]
+def decode(raw: bytes) -> Snapshot:
+    try:
+        return _convert(raw)
+    except DAMAGE_ERRORS:
+        raise damage_error(STATE, raw) from None
 
 
-def convert_format_1(raw: bytes) -> Converted:
+def _convert(raw: bytes) -> Snapshot:
     tables = msgspec.json.decode(raw, type=_Tables)
     [meta], tasks = tables.meta.values(), in_order(tables.tasks)
     user_state: dict[str | None, str] = {None: meta.get("shared", "{}")}
@@ -59,7 +62,7 @@ def convert_format_1(raw: bytes) -> Converted:
         in_order(tables.alerts),
     )
     texts = {task: convert(text, str) for task, text in user_state.items() if text != "{}"}
-    return Converted(state, texts)
+    return Snapshot(state, format=1, user_state=texts)
 
 
 def _convert_task(old: dict[str, Any]) -> TaskState:

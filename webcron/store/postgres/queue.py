@@ -2,9 +2,8 @@
 
 from webcron.queue import schema
 from webcron.queue.schema import OPEN
-from webcron.store.postgres.schema import has_table
-
-COPY = "webcron_queue_format_2"
+from webcron.store.postgres.schema import QUEUE_COLUMNS, has_table
+from webcron.store.upgrade import queue as upgrade
 
 
 def _trigger(name: str, when: str, body: str) -> list[str]:
@@ -34,12 +33,12 @@ _TRIGGERS = [
 ]
 
 
-def _unless_exists(table: str, statements: list[str]) -> str:
-    return f"IF NOT {has_table(table)} THEN {'; '.join(statements)}; END IF;"
+def _unless(condition: str, statements: list[str]) -> str:
+    return f"IF NOT {condition} THEN {'; '.join(statements)}; END IF;"
 
 
-CREATION = _unless_exists(
-    "webcron_queue",
+CREATION = _unless(
+    has_table("webcron_queue"),
     [
         *schema.creation("bigserial PRIMARY KEY"),
         # Logical replication forbids updating a table that has neither this nor a primary key.
@@ -47,14 +46,15 @@ CREATION = _unless_exists(
         *_TRIGGERS,
     ],
 )
-CONVERSION = _unless_exists(
-    "webcron_queue_totals",
-    [
+
+
+def conversion(columns: list[str]) -> str:
+    copy = f"webcron_queue_format_{upgrade.format_of(columns)}"
+    statements = [
         "LOCK webcron_queue",
-        f"DROP TABLE IF EXISTS {COPY}",
-        f"CREATE TABLE {COPY} AS TABLE webcron_queue",
-        "DROP FUNCTION webcron_count_queue CASCADE",
-        *schema.CONVERSION,
-        *_TRIGGERS,
-    ],
-)
+        f"DROP TABLE IF EXISTS {copy}",
+        f"CREATE TABLE {copy} AS TABLE webcron_queue",
+        "DROP FUNCTION IF EXISTS webcron_count_queue CASCADE",
+        *upgrade.conversion(columns, _TRIGGERS),
+    ]
+    return _unless(f"'name' IN ({QUEUE_COLUMNS})", statements)
