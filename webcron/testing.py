@@ -77,7 +77,7 @@ def _waiting() -> Iterator[tuple[str, State, QueuedRun]]:
 
 
 def _run(path: str, state: State, seen: QueuedRun) -> Result | None:
-    record = state.owner(seen.task, [seen.name]) or find_task(state, seen.name)
+    record = state.owner(seen.task, [seen.task_name]) or find_task(state, seen.task_name)
     queue, task = memory_queues[path], replace(record.task, retries=0)
     run = queue_rules.claimed(seen, task, new_token(), time.time(), PassRules())
     if not queue.claim(seen, run):  # An earlier run has cancelled or replaced it.

@@ -319,6 +319,7 @@ def test_a_queued_run_takes_at_most_two_fsyncs(site):
 def test_a_run_whose_claim_is_always_refused_ends_the_pass_with_a_problem(site):
     site.set(WEBCRON_BACKGROUND="off")
     site.tasks(job())
+    site.tick()
     enqueue(site, "job", 1)
     with closing(sqlite3.connect(site.state_file.with_name("queue.sqlite"))) as database:
         database.execute(

@@ -85,7 +85,10 @@ class AppQueue:
         """The state with the present tasks file. It is cached, so use only its definitions."""
         if not self._in_memory:
             signature = file_signature(str(self.settings.tasks))
-            return _stored_state(self.settings, signature, time.monotonic() // STATE_CACHE_SECONDS)
+            state = _stored_state(self.settings, signature, time.monotonic() // STATE_CACHE_SECONDS)
+            if not state.meta.store_id:  # The ids change when the store is created.
+                _stored_state.cache_clear()
+            return state
         TasksFile(self.settings.tasks).sync(state := State(), time.time())
         return state
 
@@ -131,7 +134,7 @@ class AppQueue:
             now,
             priority=int(priority),
             lane=record.task.lane,
-            name=record.task.name,
+            task_name=record.task.name,
         )
 
     def add(self, run: QueuedRun) -> None:
@@ -220,7 +223,7 @@ def _encode_args(args: Any, task: Task) -> str:
 
 
 def result_of(run: QueuedRun, state: State) -> Result:
-    record, errors = state.owner(run.task, [run.name or run.task]), run.error_list
+    record, errors = state.owner(run.task, [run.task_name or run.task]), run.error_list
     zone = time_zone(record.task.timezone if record else state.options.timezone)
     run_state, ended = run.state, run.ended or run.failed_at
     error = with_last_line(run.message, run.last_output)
@@ -236,7 +239,7 @@ def result_of(run: QueuedRun, state: State) -> Result:
 
     return Result(
         key=run.key,
-        task=record.task.name if record else run.name or state.name_for_id(run.task),
+        task=record.task.name if record else run.task_name or state.name_for_id(run.task),
         args=json.loads(run.args),
         state=run_state,
         value=json.loads(run.value or "null"),

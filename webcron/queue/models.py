@@ -48,7 +48,7 @@ class QueuedRun(Struct, frozen=True):
     no_retry: bool = False  # It was cancelled while it ran.
     errors: str = "[]"  # JSON: a list of RunError.
     value: str | None = None  # JSON.
-    name: str = ""  # Its task's name when it was queued. Empty before format 4.
+    task_name: str = ""  # As it was when the run was queued. Empty before format 4.
 
     @property
     def running_attempt(self) -> RunningAttempt:

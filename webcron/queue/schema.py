@@ -11,7 +11,7 @@ COLUMNS = {
     "failed_at": "double precision",
     "message": "text NOT NULL",
     "priority": "integer NOT NULL DEFAULT 0",
-    **dict.fromkeys(("label", "token", "outcome", "name"), "text NOT NULL DEFAULT ''"),
+    **dict.fromkeys(("label", "token", "outcome", "task_name"), "text NOT NULL DEFAULT ''"),
     **dict.fromkeys(("waits_for_hit", "no_retry"), "boolean NOT NULL DEFAULT false"),
     **dict.fromkeys(("deadline", "ended"), f"{_TIME} DEFAULT 0"),
     "lane": "text NOT NULL DEFAULT 'main'",
@@ -23,7 +23,7 @@ CLOSED = "state IN ('done', 'cancelled')"
 # Waiting runs of one kind start in order of due time. It is a single value, because SQLite scans
 # for a comparison of several columns. {0} is a table's name with its dot, or nothing.
 KIND = "(CAST({0}priority AS text) || CASE WHEN {0}waits_for_hit THEN '+' ELSE ' ' END || {0}task)"
-NAME_AND_TASK = "(name || '\n' || task)"  # A single value for the same reason.
+NAME_AND_TASK = "(task_name || '\n' || task)"  # A single value for the same reason.
 
 # A trigger's condition and statement. So one UPDATE ends an attempt, and keeps the totals.
 ATTEMPT_ENDED = "OLD.state = 'running' AND NEW.outcome <> ''"

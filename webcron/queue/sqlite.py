@@ -101,7 +101,7 @@ class SQLiteDatabase:
             os.fsync(log.fileno())
 
     def queue_columns(self) -> list[str]:
-        if "name" not in self._columns:
+        if "task_name" not in self._columns:
             rows = self.query("SELECT name FROM pragma_table_info('webcron_queue')", {})
             self._columns = [name for (name,) in rows]
         return self._columns

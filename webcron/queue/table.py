@@ -108,7 +108,7 @@ class Queue:
 
     @property
     def _is_old(self) -> bool:
-        return "name" not in self._database.queue_columns()
+        return "task_name" not in self._database.queue_columns()
 
     @cached_property
     def _converted_copy(self) -> Database:
@@ -202,7 +202,7 @@ class Queue:
                 SELECT 1 FROM webcron_queue AS other WHERE other.key = webcron_queue.key
                 AND other.state = 'waiting' AND other.task IN (:old, :new)
                 AND (other.queued_at, other.id) > (webcron_queue.queued_at, webcron_queue.id))"""
-        move = """UPDATE webcron_queue SET task = :new, name = :name WHERE id IN (
+        move = """UPDATE webcron_queue SET task = :new, task_name = :name WHERE id IN (
             SELECT id FROM webcron_queue WHERE task = :old AND (state <> 'running' OR NOT EXISTS (
                 SELECT 1 FROM webcron_queue WHERE task = :new AND state = 'running')) LIMIT 2000)"""
         self._change(cancel, old=old, new=new, now=now)

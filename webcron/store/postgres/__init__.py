@@ -172,7 +172,7 @@ class PostgresStore(Store):
         return Queue(self)
 
     def queue_columns(self) -> list[str]:
-        if "name" not in self._queue_columns:
+        if "task_name" not in self._queue_columns:
             self._queue_columns = [name for (name,) in self.select(QUEUE_COLUMNS)]
         return self._queue_columns
 

@@ -57,4 +57,4 @@ def conversion(columns: list[str]) -> str:
         "DROP FUNCTION IF EXISTS webcron_count_queue CASCADE",
         *upgrade.conversion(columns, _TRIGGERS),
     ]
-    return _unless(f"'name' IN ({QUEUE_COLUMNS})", statements)
+    return _unless(f"'task_name' IN ({QUEUE_COLUMNS})", statements)

@@ -16,7 +16,7 @@ _FROM_FORMAT_2 = [
 
 
 def format_of(columns: Collection[str]) -> int:
-    return 4 if "name" in columns else 3 if "priority" in columns else 2
+    return 4 if "task_name" in columns else 3 if "priority" in columns else 2
 
 
 def conversion(columns: Collection[str], triggers: list[str]) -> list[str]:
