@@ -181,7 +181,7 @@ class Site:
     def timers(self):
         def is_timer(pid):
             with suppress(OSError):
-                return b"dispatch.timer" in Path(f"/proc/{pid}/cmdline").read_bytes()
+                return b"dispatch.waker" in Path(f"/proc/{pid}/cmdline").read_bytes()
 
         return [pid for pid in self.processes() if is_timer(pid) and not is_timer(parent_of(pid))]
 

@@ -24,7 +24,7 @@ from webcron.dispatch.idle_cache import (
     new_cache,
     watched_files,
 )
-from webcron.dispatch.launch import Reply, hand_over, runner_args
+from webcron.dispatch.reply import Reply, hand_over, runner_args
 from webcron.runner.protocol import Hit, RunnerArgs
 from webcron.runner.wakeup import lock_or_ask
 from webcron.settings import Settings, TasksPath, working_folder
@@ -71,10 +71,10 @@ class Dispatcher:
         return cache.created <= now < cache.idle_until and cache.signatures == self.signatures()
 
     def _stay_awake(self, now: float) -> None:
-        from webcron.runner import awake
+        from webcron.spawn import waker
 
         self._awake_checked, release = now, Release(os.path.realpath(self.settings.tasks), "")
-        awake.extend(self.settings, runner_args(self.settings, TIMER, release), self.cache.due)
+        waker.extend(self.settings, runner_args(self.settings, TIMER, release), self.cache.due)
 
     def hit(
         self,

@@ -6,7 +6,7 @@ import time
 
 from webcron.dispatch.dispatcher import PAGE_BACK_OFF, Dispatcher
 from webcron.dispatch.idle_cache import FileSignature, new_cache
-from webcron.dispatch.launch import Reply, RunnerProcess, runner_args
+from webcron.dispatch.reply import Reply, RunnerProcess, runner_args
 from webcron.runner.protocol import Hit
 from webcron.store.machine_folder import can_signal
 from webcron.store.request_state import RequestInfo

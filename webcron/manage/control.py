@@ -7,10 +7,10 @@ from difflib import get_close_matches
 from webcron.core import reconcile
 from webcron.core.attempts import TIMER
 from webcron.core.state import State, TaskState
-from webcron.dispatch.launch import runner_args
+from webcron.dispatch.reply import runner_args
 from webcron.manage.status import Status
-from webcron.runner import awake
 from webcron.settings import Settings
+from webcron.spawn import waker
 from webcron.store import running_attempt
 from webcron.store.machine_folder import local_path, signal_change
 from webcron.store.state import StateStore, update_state
@@ -56,9 +56,9 @@ def set_paused(settings: Settings, name: str, paused: bool) -> TaskState:
 def announce_change(settings: Settings) -> None:
     """Tell this machine's workers and timer of a change to the state or the queue."""
     signal_change(settings.store)
-    has_timer = os.path.exists(os.path.join(local_path(settings.store), awake.LAST_HIT))
+    has_timer = os.path.exists(os.path.join(local_path(settings.store), waker.LAST_HIT))
     if has_timer and settings.may_detach and not settings.is_in_own_task:
-        awake.resume(settings, runner_args(settings, TIMER))
+        waker.resume(settings, runner_args(settings, TIMER))
 
 
 def stop(settings: Settings, name: str, timeout: float) -> bool | None:

@@ -9,7 +9,7 @@ from webcron.core import chains
 from webcron.core.attempts import MANUAL, QUEUE, HistoryEntry
 from webcron.core.health import is_live
 from webcron.core.state import State, TaskState
-from webcron.dispatch.launch import Reply, args_without_hit, hand_over
+from webcron.dispatch.reply import Reply, args_without_hit, hand_over
 from webcron.manage.control import find_task
 from webcron.manage.status import Status
 from webcron.runner.wakeup import lock_or_ask, occupy_lane

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from webcron.core.due import next_queued_start
 from webcron.core.request_state import LaneRequest
-from webcron.dispatch.launch import args_without_hit, hand_over
+from webcron.dispatch.reply import args_without_hit, hand_over
 from webcron.queue.table import Queue, RunFilter, new_token
 from webcron.runner.wakeup import lock_or_ask, occupy_lane
 from webcron.settings import Settings

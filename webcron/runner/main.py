@@ -19,10 +19,10 @@ from webcron.core.forecast import DueTimes, due_times
 from webcron.core.state import State
 from webcron.core.task import UPKEEP_LANE
 from webcron.core.upkeep import run_upkeep
+from webcron.dispatch.process_limit import room_for_lanes
 from webcron.runner.lane_pass import Pass
 from webcron.runner.protocol import PROTOCOL, Progress, RunnerArgs
 from webcron.runner.recorder import Recorder
-from webcron.runner.room import room_for_lanes
 from webcron.runner.wakeup import (
     defer_lane,
     lock_or_ask,
@@ -257,7 +257,7 @@ class Runner:
     def _stay_awake(self, due: DueTimes) -> None:
         args = self._args
         if due.stay_awake and args.source != TIMER:
-            from webcron.runner import awake
             from webcron.settings import Settings
+            from webcron.spawn import waker
 
-            (awake.extend if args.hit else awake.resume)(Settings(args.tasks), args, due)
+            (waker.extend if args.hit else waker.resume)(Settings(args.tasks), args, due)

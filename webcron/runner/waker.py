@@ -11,8 +11,8 @@ from webcron.core.attempts import MANUAL
 from webcron.core.claims import PassRules
 from webcron.core.request_state import RequestState
 from webcron.core.state import TaskState
+from webcron.dispatch.process_limit import room_for_lanes
 from webcron.runner.protocol import RunnerArgs
-from webcron.runner.room import room_for_lanes
 from webcron.runner.wakeup import must_stand_down, wake_lane
 from webcron.store import StoreError
 from webcron.store.request_state import read_request_state, update_request_state

@@ -43,8 +43,8 @@ def defer_lane(store: Store, lane: str, args: RunnerArgs) -> None:
 
 
 def start_runner(store: Store, args: RunnerArgs, *, shares_stdout: bool = False) -> None:
-    from webcron.runner.spawn import spawn_runner
     from webcron.settings import Settings
+    from webcron.spawn.python import spawn_runner
 
     store.disconnect()  # The database may allow only one connection.
     if shares_stdout:

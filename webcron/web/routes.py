@@ -9,8 +9,8 @@ import msgspec
 
 from webcron.dispatch.dispatcher import DEFAULT_WAIT, MAX_WAIT, Dispatcher
 from webcron.dispatch.idle_cache import DueCache
-from webcron.dispatch.launch import Reply
 from webcron.dispatch.page_views import PageViews
+from webcron.dispatch.reply import Reply
 from webcron.dispatch.site_address import public_host
 from webcron.manage.status import Status
 from webcron.settings import MIN_TOKEN_LENGTH

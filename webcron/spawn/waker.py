@@ -14,8 +14,8 @@ import msgspec
 import webcron
 from webcron.core.forecast import DueTimes
 from webcron.runner.protocol import RunnerArgs
-from webcron.runner.spawn import spawn
 from webcron.settings import Settings
+from webcron.spawn.python import spawn
 from webcron.store import StoreError, files
 from webcron.store.machine_folder import local_folder, local_path
 from webcron.text import utf8
@@ -69,6 +69,6 @@ def _start(settings: Settings, args: RunnerArgs, lock: int, span: float) -> None
     try:
         argument = msgspec.json.encode((args.follow_up(), lock, span)).decode()
         descriptors = [number for number in (lock, args.server_log) if number is not None]
-        spawn(settings, "webcron.dispatch.timer", argument, descriptors).close()
+        spawn(settings, "webcron.dispatch.waker", argument, descriptors).close()
     finally:
         os.close(lock)

@@ -15,8 +15,8 @@ from webcron.core.health import RUNNER_DIED
 from webcron.core.request_state import Release
 from webcron.dispatch import server_log
 from webcron.runner.protocol import Progress, RunnerArgs, release_of
-from webcron.runner.spawn import spawn_runner
 from webcron.settings import Settings
+from webcron.spawn.python import spawn_runner
 from webcron.store import Store, StoreError
 from webcron.tasks_file import TasksFile
 from webcron.text import shorten_bytes

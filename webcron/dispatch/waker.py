@@ -13,11 +13,11 @@ from msgspec.structs import replace
 from webcron.core import lanes
 from webcron.core.attempts import TIMER
 from webcron.dispatch.dispatcher import Dispatcher
-from webcron.dispatch.launch import Reply, runner_args
-from webcron.runner import awake
+from webcron.dispatch.reply import Reply, runner_args
 from webcron.runner.protocol import RunnerArgs, release_of
 from webcron.runner.wakeup import is_in_place
 from webcron.settings import Settings
+from webcron.spawn import waker
 from webcron.store import StoreError
 from webcron.store.machine_folder import local_path
 from webcron.store.request_state import read_request_state
@@ -53,13 +53,13 @@ class Timer:
 
     def is_needed(self) -> bool:
         file, now, release = os.fstat(self._lock), time.time(), self._args.release
-        path = os.path.join(local_path(self._dispatcher.settings.store), awake.LAST_HIT)
+        path = os.path.join(local_path(self._dispatcher.settings.store), waker.LAST_HIT)
         is_own = os.path.samestat(file, os.stat(path)) and is_in_place(self._args.tasks, release)
         if not (is_own and file.st_mtime - 60 <= now <= file.st_mtime + self._span):
             return False
         if self._dispatcher.has_nothing_due(now):
             due = self._dispatcher.cache.due
-            return bool(due.stay_awake) and awake.has_work(due, file.st_mtime + self._span)
+            return bool(due.stay_awake) and waker.has_work(due, file.st_mtime + self._span)
         with suppress(StoreError), self._dispatcher.settings.open_store() as store:
             self._dispatcher.refresh_cache(store, self._args, None)
             # Another machine may have had a later hit, with another tasks file.

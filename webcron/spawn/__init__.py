@@ -1,0 +1,1 @@
+"""Starting detached processes."""
