@@ -81,6 +81,7 @@ class Faults:
         self.kills, self.backup, self.next_hit = 0, b"", 0
         self.tasks = [one | {"cwd": str(site.folder)} for one in TASKS]
         self.queued, self.accounted = set(), {}
+        self.quick = site.status().tasks["quick"].id
 
     def inject(self):
         weights = {self.kill_some: 60, self.kill_worker: 4, self.kill_all: 25, self.rewrite_file: 6}
@@ -100,7 +101,7 @@ class Faults:
     def read_history(self):
         """Often, because it keeps only the last 50 attempts."""
         with self.site.store() as store:
-            self.accounted |= {entry.slot: 1 + entry.missed for entry in store.history(["quick"])}
+            self.accounted |= {one.slot: 1 + one.missed for one in store.history([self.quick])}
 
     def enqueue(self):
         for _ in range(self.random.randint(1, 3)):
@@ -132,7 +133,7 @@ class Faults:
             [copy] = restore.apply(2)
             self.next_hit = 0
             replaced = read_backup(io.BytesIO(store.read(copy))).items("history")
-        self.accounted |= {one.slot: 1 + one.missed for one in replaced if one.task == "quick"}
+        self.accounted |= {one.slot: 1 + one.missed for one in replaced if one.task == self.quick}
         self.done["restores that got the locks"] += 1
 
     def deploy_into_new_folder(self):
@@ -209,13 +210,13 @@ class Faults:
         if self.postgres:
             url = self.site.settings.store
             held = self.postgres.query(url, "SELECT holder FROM webcron_lease")
-            if held and set(self.site.processes()) <= set(self.site.timers()):
+            if held and set(self.site.processes()) <= set(self.site.wakers()):
                 holders = ", ".join(f"'{holder}'" for (holder,) in held)
                 self.postgres.query(url, f"DELETE FROM webcron_lease WHERE holder IN ({holders})")
 
 
 def keep_hitting(faults, stop):
-    """In bursts, with pauses that the timer has to fill."""
+    """In bursts, with pauses that the waker has to fill."""
     rng = random.Random(1)
     while not stop.wait(rng.choice([0.02] * 30 + [1.5])):
         with suppress(requests.RequestException):
@@ -233,7 +234,7 @@ def test_soak(site, store, seed, release):
         site.set(WEBCRON_STORE=postgres.new_database() if postgres else site.folder / "store")
         site.write("jobs.py", JOBS)
         site.tasks(TASKS[0], TASKS[5])
-        site.cli("tick", env=release("0.2.0" if seed % 4 else "0.1.0"))
+        site.cli("tick", env=release(f"0.{3 - seed % 3}.0"))
         faults = Faults(site, site.gunicorn(workers=2), postgres, seed)
         site.tasks(*faults.tasks, **TOP)
         hitter = threading.Thread(target=keep_hitting, args=(faults, stop := threading.Event()))

@@ -8,7 +8,6 @@ import pytest
 
 from tests.support.harness import send, task, wait_until
 from webcron.attempt import command, diagnosis
-from webcron.core.state import Definition
 from webcron.core.task import Task
 
 
@@ -17,10 +16,10 @@ def test_a_host_with_no_bash_uses_sh_and_says_what_that_means(monkeypatch):
         monkeypatch.setattr(module, "find_bash", lambda: None)
     piped = Task("a", command="false | cat")
     status = subprocess.run(command.command_arguments(piped)).returncode
-    warnings = list(diagnosis.command_warnings(Definition(piped, {}), "/", is_upgrade=False))
+    warnings = list(diagnosis.command_warnings(piped, "/"))
     assert (status == 0) == any("no pipefail" in one for one in warnings)
-    plain = Definition(Task("a", command="echo 'a | b' || true"), {})
-    assert not list(diagnosis.command_warnings(plain, "/", is_upgrade=False))
+    plain = Task("a", command="echo 'a | b' || true")
+    assert not list(diagnosis.command_warnings(plain, "/"))
 
 
 def test_check_finds_the_tasks_that_an_upgrade_changes(site, release):
@@ -28,7 +27,6 @@ def test_check_finds_the_tasks_that_an_upgrade_changes(site, release):
     site.cli("tick", env=release("0.2.0"))
     found = site.json("check", code=1)
     assert ['"odd"' in one and '"enabled": false' in one for one in found["problems"]] == [True]
-    assert ['"piped"' in one and '"shell": "sh"' in one for one in found["warnings"]] == [True]
 
 
 BAD_SCRIPTS = [

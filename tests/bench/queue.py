@@ -25,7 +25,8 @@ def site_with_waiting_runs(site, count, postgres=None):
     site.tick()
     later = time.time() + 86400
     with site.store() as store:
-        runs = (QueuedRun(0, str(n), "job", "{}", later + n, later + n, 0) for n in range(count))
+        job = site.status().tasks["job"].id
+        runs = (QueuedRun(0, str(n), job, "{}", later + n, later + n, 0) for n in range(count))
         store.open_queue().replace_all(runs)
     return site
 

@@ -58,7 +58,7 @@ def test_the_leaders_start_ends_a_followers_retries_and_reports_that(outcome):
     simulator = chain()
     run(simulator, "job", "01:00")
     run(simulator, "next", "01:00", outcome)
-    run(simulator, "job", "02:00", None)
+    run(simulator, "job", "02:00", "stopped")
     assert next_due(simulator.state, simulator.state.tasks["next"]) is None
     assert simulator.titles() == ["next failed"]
     assert '"job" started again' in simulator.problems("02:00")[0]
@@ -87,8 +87,18 @@ def test_a_follower_whose_process_cannot_start_keeps_all_its_slots():
     for slot in (NOW - 60, NOW):
         chains.trigger_followers(state, "job", slot, NOW)
     before = state.tasks["next"]
-    claims.release(state, before, claims.claim(state, "next", NOW, PassRules()))
+    claims.undo(state, before, claims.claim(state, "next", NOW, PassRules()))
     assert state.tasks["next"] == before and before.position.triggers == [NOW - 60, NOW]
+
+
+def test_a_leaders_claim_that_is_undone_leaves_its_followers_retry():
+    simulator = chain()
+    run(simulator, "job", "01:00")
+    run(simulator, "next", "01:00", "failed")
+    state, before = simulator.state, simulator.state.copy()
+    attempt = claims.claim(state, "job", at("02:00"), PassRules())
+    claims.undo(state, before.tasks["job"], attempt)
+    assert state == before and next_due(state, state.tasks["next"]) == at("10:00")
 
 
 def test_a_follower_that_was_erased_since_the_last_sync_is_left_out():

@@ -14,7 +14,7 @@ from webcron.core import claims, health, outcomes
 from webcron.core.attempts import AttemptResult, RunningAttempt
 from webcron.core.claims import PassRules
 from webcron.core.due import clock_was_corrected, next_due
-from webcron.core.forecast import due_times
+from webcron.core.forecast import forecast
 from webcron.core.outcomes import INTERRUPTED
 from webcron.core.problems import Problem
 from webcron.core.request_state import RequestState
@@ -329,7 +329,7 @@ class TaskLifecycle(RuleBasedStateMachine):
             assert claims.claim(state, name, self.now, PassRules())
         alert_rules.add_due(state, health.assess(state, requests, [], self.now), self.now)
         alert_rules.claim_due(state, self.now, 20)
-        has_work = due_times(before, requests, [], self.now).due_lanes(self.now)
+        has_work = forecast(before, requests, [], self.now).first_at <= self.now
         assert bool(has_work) == (state != before)
         alert_rules.add_due(before, health.assess(before, requests, [], self.now), self.now)
         before.alerts = []  # Delivered, or they would be due at every step.

@@ -12,7 +12,7 @@ from webcron.core import claims, health, hit_gaps, outcomes, reconcile
 from webcron.core.attempts import AttemptResult, RunningAttempt
 from webcron.core.claims import PassRules
 from webcron.core.due import clock_was_corrected, next_due
-from webcron.core.forecast import due_times
+from webcron.core.forecast import forecast
 from webcron.core.request_state import RequestState
 from webcron.core.schedules import is_at_most_daily
 from webcron.core.slots import count_unrun
@@ -70,7 +70,7 @@ class Simulation:
     def hit(self):
         state, now = self.state, self.now
         hit_gaps.add_hit(self.requests, now)
-        if not due_times(state, self.requests, [], now).due_lanes(now):
+        if forecast(state, self.requests, [], now).first_at > now:
             assert due_tasks(state, now, PassRules()) == []
             return
         run_upkeep(state, now)

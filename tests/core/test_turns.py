@@ -4,11 +4,10 @@ import pytest
 from msgspec.structs import replace
 
 from tests.support.simulator import Simulator, at, parse
-from webcron.core import claims, lanes
+from webcron.core import claims
 from webcron.core.attempts import MANUAL
 from webcron.core.claims import PassRules
-from webcron.core.request_state import LaneRequest, Launch, Release, RequestState
-from webcron.core.task import MAIN_LANE, Task
+from webcron.core.task import Task
 from webcron.core.turns import Turn, fits_budget, next_round
 from webcron.queue import rules as queue_rules
 from webcron.queue.models import QueuedRun, QueueSummary, QueueTotals
@@ -35,6 +34,7 @@ CLAIMS = {
 
 def with_queued_runs(*runs, **keys):
     simulator = Simulator(NOW, every="1h", **keys)
+    simulator.state.tasks["job"] = simulator.record.with_definition(id="job")
     simulator.state.queue = QueueSummary({"job": list(runs)})
     return simulator
 
@@ -64,7 +64,6 @@ def test_nothing_has_a_turn_while_there_are_no_options_to_run_it_with():
         ({"due": NOW - 1}, NOW + 1, {}, "scheduled queued"),
         ({}, 0, {"wanted_at": 0}, "queued"),
         ({}, 0, {"wanted_at": NOW - 60}, "queued"),
-        ({}, 0, {"wanted_at": 0, "source": MANUAL}, ""),
         ({"waits_for_hit": True}, 0, {"wanted_at": 0}, ""),
         ({"waits_for_hit": True, "due": NOW + 2}, 0, {"wanted_at": NOW + 1}, "scheduled"),
         ({"waits_for_hit": True}, 0, {"wanted_at": NOW + 1}, "scheduled queued"),
@@ -99,18 +98,33 @@ def test_what_fits_into_a_budget_of_20(kind, timeout, left, longest, background,
     )
 
 
-@pytest.mark.parametrize(("error", "woken"), [("", [MAIN_LANE]), ("no fork", [])])
-def test_a_lane_that_could_not_start_waits_for_a_hit(error, woken):
-    requests = RequestState(launches={MAIN_LANE: Launch("id", NOW, error)})
-    wakeups = lanes.wakeups(with_queued_runs(RUN).state, requests, PassRules(lane="b"), [], NOW)
-    assert [one.lane for one in wakeups] == woken
+@pytest.mark.parametrize(
+    ("slot_ran", "last_queued", "keys", "kinds"),
+    [
+        ("00:00", "00:55", {"every": "1h", "min_gap": "2m"}, "scheduled"),
+        ("00:00", "00:59", {"every": "1h", "min_gap": "2m"}, ""),
+        ("00:30", "00:55", {"every": "1h", "min_gap": "2m"}, "queued"),
+        ("00:00", "00:55", {"every": "1h"}, "queued scheduled"),
+        ("00:55", "00:53", {"every": "1m", "min_gap": "2m"}, "queued scheduled"),
+        ("00:53", "00:55", {"every": "1m", "min_gap": "2m"}, "scheduled"),
+    ],
+)
+def test_a_due_slot_goes_before_the_queued_runs_that_would_restart_its_gap(
+    slot_ran, last_queued, keys, kinds
+):
+    simulator = Simulator(slot_ran, **keys)
+    simulator.hit(slot_ran)
+    totals = {simulator.record.id: QueueTotals("", at(last_queued), at(last_queued))}
+    run = replace(RUN, task=simulator.record.id, due=0)
+    simulator.state.queue = QueueSummary({run.task: [run]}, totals=totals)
+    assert [turn.kind for turn in next_round(simulator.state, NOW, PassRules())] == kinds.split()
 
 
-def test_a_hit_on_a_busy_lane_is_served_when_its_pass_ends():
-    state, release = Simulator(NOW, every="1h").state, Release("tasks.json", "digest")
-    requests, rules = RequestState(), PassRules(wanted_at=NOW - 9)
-    lanes.occupy(requests, MAIN_LANE, release)
-    assert lanes.wakeups(state, requests, rules, [], NOW) == []
-    for hit in (NOW, NOW - 5):
-        assert not lanes.ask(requests, MAIN_LANE, LaneRequest(release, hit))
-    assert [one.wanted_at for one in lanes.wakeups(state, requests, rules, [], NOW)] == [NOW]
+@pytest.mark.parametrize(
+    ("delay", "hit_at", "has_turn"), [(0, 0, False), (0, 1, True), (2, 0, True)]
+)
+def test_a_reschedule_with_no_delay_needs_a_real_hit(delay, hit_at, has_turn):
+    simulator = Simulator(NOW, every="1h")
+    simulator.hit(NOW, "rescheduled", reschedule_at=NOW + delay)
+    rules = PassRules(wanted_at=NOW + 5, hit_at=NOW + hit_at)
+    assert bool(next_round(simulator.state, NOW + 5, rules)) is has_turn

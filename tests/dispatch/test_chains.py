@@ -163,3 +163,13 @@ def test_a_command_does_not_wait_for_a_retry(site):
     site.cli("tick", code=1)
     site.cli("run", "a", timeout=20)
     assert '"c" has to end first' in site.cli("run", "b", code=1).stderr
+
+
+def test_a_slot_that_a_follower_loses_to_its_leaders_queued_run_is_recorded(site):
+    site.tasks(task("a"), task("b", after="a", min_gap="1h"))
+    site.tick()
+    site.cli("run", "a")
+    site.cli("enqueue", "a")
+    wait_until(lambda: len(site.history("b")) == 2)
+    entry = site.history("b")[0]
+    assert entry.outcome == "skipped" and 'a queued run of "a"' in entry.message

@@ -21,7 +21,7 @@ def test_tasks_run_between_hits_until_the_span_is_over(any_site):
     assert first.source == "cli" and site.status().requests.last_hit == last_hit
 
 
-def test_there_is_one_timer_and_the_next_hit_replaces_a_killed_one(any_site):
+def test_there_is_one_waker_and_the_next_hit_replaces_a_killed_one(any_site):
     site = any_site
     site.tasks(task("job", every="10m"), stay_awake="1h")
     worker = Dispatcher(site.settings)
@@ -29,12 +29,12 @@ def test_there_is_one_timer_and_the_next_hit_replaces_a_killed_one(any_site):
     for _ in range(3):
         assert site.tick().status == worker.hit("tick", 25).status == "idle"
     wait_until(lambda: len(site.processes()) == 1)
-    [timer] = site.timers()
-    send(signal.SIGKILL, timer)
-    wait_until(lambda: not alive(timer) and worker.hit("tick", 0) and site.timers())
+    [waker] = site.wakers()
+    send(signal.SIGKILL, waker)
+    wait_until(lambda: not alive(waker) and worker.hit("tick", 0) and site.wakers())
 
 
-def test_no_timer_sleeps_when_nothing_is_due_in_the_span_or_background_is_off(site):
+def test_no_waker_sleeps_when_nothing_is_due_in_the_span_or_background_is_off(site):
     site.tasks(task("job"), stay_awake="6m")
     site.tick()
     site.wait_for_runners()
@@ -82,11 +82,23 @@ def test_it_outlasts_a_tasks_file_that_is_missing_for_a_moment(site):
     wait_until(lambda: "new" in site.lines())
 
 
-def test_a_hit_from_a_new_release_replaces_the_timer(site, monkeypatch):
+def test_a_hit_from_a_new_release_replaces_the_waker(site, monkeypatch):
     site.tasks(task("job", every="10m"), stay_awake="1h")
     site.tick()
     wait_until(lambda: len(site.processes()) == 1)
-    [old] = site.timers()
+    [old] = site.wakers()
     monkeypatch.setattr("webcron.__version__", "0.0.1")
     site.tick()
-    wait_until(lambda: not alive(old) and len(site.timers()) == 1)
+    wait_until(lambda: not alive(old) and len(site.wakers()) == 1)
+
+
+def test_a_reschedule_with_no_delay_waits_for_a_hit(site):
+    site.write("jobs.py", "import webcron\ndef job(): raise webcron.Reschedule()")
+    idle = [task("slot", call="jobs:job"), task("queued", on_demand=True, call="jobs:job")]
+    site.tasks(*idle, task("clock", every="1s"), stay_awake="1h")
+    site.cli("enqueue", "queued")
+    site.wait_for_runners()
+    for hits in (1, 2):
+        site.tick()
+        wait_until(lambda since=len(site.lines()): len(site.lines()) >= since + 2)  # noqa: B008
+        assert (len(site.history("slot")), len(site.history("queued"))) == (hits, hits + 1)

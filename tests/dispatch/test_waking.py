@@ -2,12 +2,14 @@
 
 import os
 import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 import pytest
 
 import webcron
-from tests.support.harness import Site, blocking_task, task, wait_until
+from tests.support.harness import Site, blocking_task, send, task, wait_until
 from tests.support.queues import enqueue, job, queued
 from tests.support.webhooks import hook
 from webcron.dispatch.dispatcher import Dispatcher
@@ -73,7 +75,7 @@ def test_a_short_gap_is_waited_out_with_the_lane_free(any_site):
 
 
 @pytest.mark.parametrize("change", ["delete", "keep", "link"])
-def test_after_a_deploy_the_backlog_goes_on_from_the_new_release(any_site, tmp_path, change):
+def test_after_a_deploy_the_backlog_goes_on_from_the_new_folder(any_site, tmp_path, change):
     store, log = any_site.settings.store, tmp_path / "ran"
     command = f"cat name >> {log}; until [ -e {tmp_path}/go ]; do sleep 0.05; done"
     with Site(tmp_path / "r1") as old, Site(tmp_path / "r2") as new:
@@ -111,7 +113,7 @@ def test_a_runner_stands_down_when_the_link_moves_before_any_hit(site, tmp_path)
     assert len(site.lines("pid")) == 1 and [state for _, state in queued(site)] == ["waiting"]
 
 
-def test_an_old_releases_runners_and_timer_never_apply_its_file_again(any_site, tmp_path):
+def test_an_old_deploys_runners_and_waker_never_apply_its_file_again(any_site, tmp_path):
     old = any_site
     old.tasks(task("deleted", every="1s"), job(command="sleep 0.1"), budget=0.2, stay_awake="1h")
     old.tick(wait=25)
@@ -143,7 +145,7 @@ def test_an_edit_and_an_enqueue_leave_a_hits_pass_its_work(site):
     wait_until(lambda: sorted(site.lines()) == ["job {}", "next"])
 
 
-def test_an_enqueue_from_the_old_release_does_not_undo_a_deploy(site, tmp_path):
+def test_an_enqueue_from_the_old_folder_does_not_undo_a_deploy(site, tmp_path):
     site.tasks(job())
     site.tick()
     with Site(tmp_path / "r2") as new:
@@ -167,3 +169,69 @@ def test_a_gap_is_waited_out_whatever_happens_meanwhile(site, web, meanwhile):
         site.tasks(spaced)
         site.tick(25)
     wait_until(lambda: len(site.lines()) == 2)
+
+
+def test_a_servers_hit_during_a_shells_tick_gets_the_servers_environment(any_site):
+    site = any_site
+    later = task("later", once="2100-01-01", command="echo $KEY > ran")
+    site.tasks(blocking_task("long"), later, budget=60)
+    server = site.gunicorn(env=os.environ | {"KEY": "server"})
+    with ThreadPoolExecutor() as pool:
+        shell = pool.submit(site.cli, "tick", env=os.environ | {"KEY": "shell"})
+        site.task_pid()
+        site.make_due("later")
+        assert server.tick().json()["status"] == "busy"
+        site.write("go", "")
+        assert "later" not in shell.result().stdout
+    assert wait_until(site.lines) == ["server"]
+
+
+def test_a_manual_run_goes_next_in_a_backlog_and_keeps_its_environment(any_site):
+    site = any_site
+    site.tasks(job(command="sleep 0.3"), job("x", command="echo $KEY"), budget=300)
+    enqueue(site, "job", 120)
+    wait_until(site.history)
+    assert site.cli("run", "x", env=os.environ | {"KEY": "shell"}).stdout.startswith("shell")
+    [manual_run] = site.history("x")
+    wait_until(lambda: site.history("job")[0].started > manual_run.started)
+    assert len(queued(site)) > 60
+
+
+def test_one_waker_waits_out_all_gaps_and_a_killed_one_costs_only_a_wait(any_site):
+    site = any_site
+    site.tasks(job("rare", min_gap=55), job(min_gap=0.5))
+    enqueue(site, "rare", 2)
+    for count in (3, 5):
+        enqueue(site, "job", 2)
+        wait_until(lambda count=count: len(site.history()) == count)
+        wait_until(lambda: len(site.processes()) == len(site.wakers()) == 1)
+    send(signal.SIGKILL, *site.wakers())
+    site.wait_for_runners()
+    assert site.tick().status == "idle" and wait_until(site.wakers)
+
+
+def test_one_task_and_one_url_start_no_waker(site):
+    site.tasks(task("job"))
+    server = site.gunicorn()
+    for wait in (0, 25):
+        assert server.tick(wait=wait).json()["status"] in ("started", "ran")
+        site.wait_for_runners()
+        site.make_due("job")
+    assert len(site.lines()) == 2 and not (site.state_file.parent / "waker.lock").exists()
+
+
+def test_a_chain_and_a_backlog_go_on_with_hits_from_two_machines(site, postgres, tmp_path):
+    url, note = postgres.new_database(), f"echo $WEBCRON_TASK >> {tmp_path}/ran"
+    steps = [task("a"), task("b", after="a", lane="b"), task("c", after="b"), job(lane="b")]
+    with Site(tmp_path / "other machine") as other, ThreadPoolExecutor() as pool:
+        # Another spelling of the URL has another local folder, and so another waker.
+        for one, store in ((site, url), (other, url.replace("postgres:", "postgresql:"))):
+            one.set(WEBCRON_STORE=store)
+            one.tasks(*(step | {"command": note} for step in steps), budget=0.001)
+        enqueue(site, "job", 5)
+        replies = pool.map(lambda one: one.tick(0), [site, other] * 2)
+        assert [reply.error for reply in replies] == [None] * 4
+        wait_until(lambda: len(site.history()) == 8)
+        site.wait_for_runners()
+        other.wait_for_runners()
+    assert [name for name in (tmp_path / "ran").read_text().split() if name != "job"] == [*"abc"]

@@ -246,7 +246,7 @@ def test_a_launch_that_has_been_cleared_starts_no_further_runner(site):
     wait_until(lambda: time.time() > site.state_file.stat().st_ctime + 0.05)  # So the cache lasts.
     with site.store() as store:
         store.try_lock("main")
-        launch = Launch("starting", time.time())
+        launch = Launch(time.time())
         update_request_state(store, lambda requests: requests.launches.update(main=launch))
         assert worker.hit("tick", 0).status == "busy"
         end_launch(store, "main")

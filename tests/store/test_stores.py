@@ -14,6 +14,7 @@ from webcron.core.attempts import HistoryEntry
 from webcron.queue.models import QueuedRun
 from webcron.store import StoreError
 from webcron.store.base import STATE
+from webcron.store.request_state import take_lanes
 from webcron.store.state import StateStore
 from webcron.tasks_file import TasksFile
 
@@ -40,7 +41,7 @@ def test_one_holds_the_lock_at_a_time(any_site):
         assert lock and not other.try_lock("main")
         assert other.try_lock("slow") and not one.try_lock("slow")
         with pytest.raises(StoreError, match="Another pass"):
-            other.wait_for_locks(["main"], 0)
+            take_lanes(other, ["main"], 0)
         one.unlock(lock)
         assert other.try_lock("main")
 

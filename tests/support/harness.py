@@ -178,12 +178,12 @@ class Site:
                     found.append(int(pid))
         return found
 
-    def timers(self):
-        def is_timer(pid):
+    def wakers(self):
+        def is_waker(pid):
             with suppress(OSError):
                 return b"dispatch.waker" in Path(f"/proc/{pid}/cmdline").read_bytes()
 
-        return [pid for pid in self.processes() if is_timer(pid) and not is_timer(parent_of(pid))]
+        return [pid for pid in self.processes() if is_waker(pid) and not is_waker(parent_of(pid))]
 
     def wait_for_runners(self):
         wait_until(lambda: not self.processes())

@@ -12,9 +12,9 @@ from webcron.alerts.models import Alert
 from webcron.core.state import Definition, Position, TaskState
 from webcron.core.task import Task
 from webcron.manage.status import Status
-from webcron.runner.spawn import spawn
 from webcron.secrets import literal
 from webcron.settings import Settings
+from webcron.spawn.python import spawn
 from webcron.store import StoreError
 from webcron.tasks_file import TasksFile
 

@@ -8,10 +8,14 @@ from contextlib import suppress
 
 from webcron.alerts import rules as alert_rules
 from webcron.alerts.models import Alert
-from webcron.alerts.url_check import check_notify
+from webcron.alerts.url_check import check_notify, is_checked
 from webcron.attempt.supervisor import KILL_DELAY, Supervisor
-from webcron.core import health
+from webcron.core import health, lanes
+from webcron.core.forecast import forecast
+from webcron.core.request_state import Caller
 from webcron.core.state import State
+from webcron.core.task import UPKEEP_LANE
+from webcron.queue.health import add_due_alerts
 from webcron.store import StoreError
 from webcron.store.request_state import read_request_state
 from webcron.store.state import StateStore
@@ -22,15 +26,20 @@ GATHER_DELAYS = (4, 15, 60)  # For more failures to join the first, second and l
 
 
 class Sender:
-    def __init__(
-        self, state_store: StateStore, hit_at: float, *, background: bool, is_hit: bool
-    ) -> None:
-        self._state_store, self._store = state_store, state_store.store
-        self._hit_at, self._background, self._is_hit = hit_at, background, is_hit
+    def __init__(self, state_store: StateStore, caller: Caller) -> None:
+        self._state_store, self._store, self._caller = state_store, state_store.store, caller
+        self._hit_at, self._background = caller.called_at, caller.background
         self._delays = iter(GATHER_DELAYS)
         self._gathering_until = 0.0
-        self.has_work = False  # An alert was due when the pass began, and may not be queued yet.
+        self.has_work = self._is_alert_due()  # It may not be queued yet.
         self._pass_pipes: list[int] = []  # Closing them tells the helpers that the pass is over.
+
+    def _is_alert_due(self) -> bool:
+        state, now = self._state_store.state, time.time()
+        if not state.options.notify:
+            return False
+        due = forecast(state, read_request_state(self._store), state.meta.host_problems, now)
+        return due.work_at.get(UPKEEP_LANE, math.inf) <= now or not is_checked(state, os.environ)
 
     def _deadline(self) -> float:
         reply_by = self._hit_at + self._state_store.state.options.budget + REPLY_MARGIN
@@ -41,13 +50,11 @@ class Sender:
         requests = read_request_state(self._store)
 
         def edit(state: State) -> list[Alert]:
-            if self._is_hit:  # A shell may lack the variables that the server has.
+            # A shell may lack the variables that the server has.
+            if lanes.serves(self._caller, requests.hit):
                 check_notify(state, os.environ)
             now = time.time()
-            if self._store.has_queue():
-                from webcron.queue.health import add_due_alerts
-
-                add_due_alerts(state, now)
+            add_due_alerts(state, now)
             alert_rules.add_due(
                 state, health.assess(state, requests, state.meta.host_problems, now), now
             )

@@ -18,7 +18,7 @@ from webcron.backup.rules import is_same_site, restored_state
 from webcron.core.attempts import HistoryEntry
 from webcron.core.state import State
 from webcron.store.base import HISTORY_LENGTH, JOURNAL, STATE, Store, StoreError
-from webcron.store.request_state import update_request_state
+from webcron.store.request_state import take_lanes, update_request_state
 from webcron.store.snapshot import FORMAT
 from webcron.store.state import StateStore, new_store_id, replace_state
 from webcron.store.user_state import PREFIX, UserState
@@ -50,7 +50,7 @@ def restore_backup(
     with suppress(StoreError):
         if (state_store := StateStore(store)).format < FORMAT:
             state_store.migrate()
-    store.wait_for_locks(backup.state.lanes() | live_state(store).lanes(), lock_timeout)
+    take_lanes(store, backup.state.lanes() | live_state(store).lanes(), lock_timeout)
     store.upgrade_tables()
     live, copies = live_state(store), _copy_present_data(store, tasks_file)
     state = restored_state(live, backup.state, backup.made_at, time.time())

@@ -16,14 +16,22 @@ from msgspec.structs import replace
 
 from webcron.cli.common import json_option, load_settings, print_json_list, print_table
 from webcron.core.state import State
-from webcron.manage.control import find_task
 from webcron.manage.status import Status
 from webcron.queue import manage as manage_queue
 from webcron.queue.api import AppQueue
 from webcron.queue.models import QueuedRun, RunState
 from webcron.queue.table import OPEN_STATES, RunFilter
 from webcron.tasks_file import jsonc, values
-from webcron.text import format_time, iso, one_line, plural, quoted, shorten, with_last_line
+from webcron.text import (
+    format_time,
+    iso,
+    one_line,
+    parse_duration,
+    plural,
+    quoted,
+    shorten,
+    with_last_line,
+)
 
 MAX_ROWS = 50
 _ARGS_EXAMPLE = """--args '{"order": 17}'"""
@@ -64,7 +72,7 @@ def enqueue(
         raise click.UsageError(f"Arguments go in --args, as JSON: {_args_spelling(extra)}")
     if after and at:
         raise click.UsageError("Give either --after or --at.")
-    if at and _reads(values.duration, at):
+    if at and _reads(parse_duration, at):
         raise click.UsageError(
             f"--at takes a date and time. For a delay, write --after {shlex.quote(at)}"
         )
@@ -100,16 +108,6 @@ def _args_spelling(words: Sequence[str]) -> str:
     return f"--args {shlex.quote(json.dumps(meant))}" if pairs else _ARGS_EXAMPLE
 
 
-def _runs_of(state: State, name: str | None, states: Sequence[str]) -> RunFilter:
-    if name is None:
-        return RunFilter(states)
-    # The task's record may have expired, and left its runs behind.
-    ids = [one for one in state.queue.names if state.name_for_id(one) == name]
-    if name in state.tasks or not ids:
-        ids.insert(0, find_task(state, name, removed_too=True).id)
-    return RunFilter(states, ids[0], unadopted=ids[1:])
-
-
 def _as_json(run: QueuedRun, state: State) -> str:
     record = state.by_id(run.task)
     due = iso(run.due, record.task.timezone if record else state.options.timezone)
@@ -137,7 +135,9 @@ def list_queue(task: str | None, key: str | None, states: tuple[str, ...], as_js
     """List the queued runs."""
     settings = load_settings()
     state = Status(settings).state
-    which = replace(_runs_of(state, task, states or OPEN_STATES), key=key and one_line(key))
+    which = replace(
+        manage_queue.runs_of(state, task, states or OPEN_STATES), key=key and one_line(key)
+    )
     with settings.open_store() as store:
         table = store.open_queue() if store.has_queue() else None
         if as_json:
@@ -169,7 +169,11 @@ def _filters(
 ) -> list[RunFilter]:
     if everything == bool(keys or task):
         raise click.UsageError("Give keys, --task NAME, or --all.")
-    which = _runs_of(Status(load_settings()).state, task, states) if task else RunFilter(states)
+    which = (
+        manage_queue.runs_of(Status(load_settings()).state, task, states)
+        if task
+        else RunFilter(states)
+    )
     each_key: Iterable[str | None] = dict.fromkeys(map(one_line, keys)) or [None]
     return [replace(which, key=key) for key in each_key]
 

@@ -31,7 +31,7 @@ def tick(as_json: bool) -> None:
     """Run what is due, and wait for the end."""
     settings = load_settings()
     settings.background = True
-    reply = manual.wait_for_chains(settings, Dispatcher(settings).hit("cli", wait=None))
+    reply = Dispatcher(settings).hit("cli", wait=None)
     if as_json:
         print_json(reply.as_dict())
     else:
@@ -56,7 +56,7 @@ def run(name: str) -> None:
     own = next((run for run in reply.runs if run.source == MANUAL and run.task == name), None)
     if reply.error or not own:
         raise click.ClickException(
-            one_line(reply.error or "The task or its release has changed meanwhile. Try again.")
+            one_line(reply.error or "The task or its tasks file has changed meanwhile. Try again.")
         )
     status = Status(settings)
     entry = next(e for e in status.history([status.state.tasks[own.task]]) if e.source == MANUAL)

@@ -5,8 +5,10 @@ success of its leader and that leader's next start.
 """
 
 import math
+from collections.abc import Iterable
 
 from webcron.alerts import rules as alert_rules
+from webcron.core.attempts import QUEUE, HistoryEntry
 from webcron.core.due import gap_end, next_due
 from webcron.core.schedules import After
 from webcron.core.slots import cancel_retries
@@ -73,8 +75,11 @@ def _holds_up(state: State, follower: TaskState, leader: TaskState, now: float) 
     return leader.task.catch_up > 1 or not _is_unfinished(follower)
 
 
-def begin_leader(state: State, leader: TaskState, now: float) -> None:
-    """The leader may now replace what it left, so no follower goes on with an earlier slot."""
+def after_leader_ran(state: State, leader: TaskState, now: float) -> None:
+    """End its followers' work on earlier slots, because the leader may have replaced its files.
+
+    They can't start while it runs, so this can wait until it is certain that the leader began.
+    """
     for record in descendants(state, leader):
         position, cause = record.position, record.failure.retry_cause
         if _is_unfinished(record):
@@ -88,6 +93,37 @@ def begin_leader(state: State, leader: TaskState, now: float) -> None:
             held = [*position.held_triggers, *position.triggers]
             record = record.with_position(held_triggers=held, triggers=[], next_slot=None)
         state.tasks[record.task.name] = record
+
+
+def skip_held_slots(state: State, leader: TaskState, now: float) -> list[HistoryEntry]:
+    """Drop the slots that wait for a leader's next success, and return their history entries."""
+    entries, cause = [], f"a queued run of {quoted(leader.task.name)} started first"
+    for record in descendants(state, leader):
+        if slots := record.position.held_triggers:
+            state.tasks[record.task.name] = record.with_position(held_triggers=[])
+            entries += [
+                HistoryEntry(record.task.name, slot, 1, now, 0, "skipped", cause, "", QUEUE)
+                for slot in slots
+            ]
+    return entries
+
+
+def awaited_lanes(state: State, members: Iterable[TaskState], until: float, now: float) -> set[str]:
+    """Return the lanes in which a chain goes on with its slots up to `until`."""
+    found = set()
+    for record in members:
+        position = record.position
+        has_step = is_next_step(state, record, now) and position.triggers[0] <= until
+        has_backlog = record.task.catch_up > 1 and not _is_unfinished(record)
+        if record.claim and record.claim.slot <= until:
+            found.add(record.claim.lane)
+        elif has_step or (has_backlog and (next_due(state, record) or math.inf) <= until):
+            # If a follower's retry holds it up, nobody waits.
+            if (first := blocker(state, record, now)) is None:
+                found.add(record.task.lane)
+            elif attempt := state.running(first):
+                found.add(attempt.lane)
+    return found
 
 
 def trigger_followers(state: State, name: str, slot: float, now: float) -> None:

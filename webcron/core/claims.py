@@ -25,8 +25,9 @@ class PassRules(Struct, frozen=True):
     source: str = "tick"
     lane: str = MAIN_LANE
     max_timeout: float = math.inf
-    no_early_start: bool = False  # The timer is on, so the next hit doesn't matter.
+    no_early_start: bool = False  # "stay_awake" is on, so no hit has to be early.
     wanted_at: float = math.inf  # The pass takes the scheduled work that was due by then.
+    hit_at: float = math.inf  # Earlier than that, if "stay_awake" has asked for the work.
 
 
 def claim(
@@ -69,7 +70,6 @@ def claim(
         missed,
     )
     state.tasks[name] = record.with_last_run(running=attempt, started=now)
-    chains.begin_leader(state, record, now)
     return attempt
 
 
@@ -115,7 +115,7 @@ def _held_up_by(state: State, record: TaskState, has_missed: bool, now: float) -
     return name if overlap >= enough and name != record.task.name else ""
 
 
-def release(state: State, before: TaskState, attempt: RunningAttempt) -> None:
+def undo(state: State, before: TaskState, attempt: RunningAttempt) -> None:
     """Undo the claim of an attempt that never began, so that the task keeps its slot."""
     record = state.by_id(before.id)
     if record and record.claim == attempt:

@@ -1,4 +1,6 @@
-"""Is there work? The web worker and the runner both get their answer from here."""
+"""When there will be work, and what is wrong until then. Idle hits are answered from this."""
+
+import math
 
 from msgspec import Struct, field
 
@@ -8,58 +10,60 @@ from webcron.core.due import clock_was_corrected, next_queued_start, ready_at, r
 from webcron.core.problems import Problem
 from webcron.core.request_state import RequestState
 from webcron.core.state import State
-from webcron.core.task import MAIN_LANE, UPKEEP_LANE
+from webcron.core.task import UPKEEP_LANE
+from webcron.queue.health import alert_due
 from webcron.text import shorten_bytes
 
-# The runner reports these in one write to a pipe, which is atomic up to 4 KB.
 MAX_PROBLEMS, MAX_MESSAGE_BYTES = 4, 350
 
 
-class DueTimes(Struct, frozen=True):
+class Forecast(Struct, frozen=True):
     """All that a hit needs to know about the state, for as long as the state doesn't change."""
 
     work_at: dict[str, float] = field(default_factory=dict)  # By lane. 0 means: needs a runner.
+    next_at: float | None = None  # The first time at which work falls due that is not due yet.
     problems: list[tuple[float, str]] = field(default_factory=list)  # The first few, with `since`.
     error: str | None = None
-    stay_awake: float = 0  # Zero if the timer is off.
-    revision: str = ""  # Of the state that a worker has read.
+    stay_awake: float = 0  # Zero where no waker can run.
 
-    def due_lanes(self, now: float) -> list[str]:
-        """The upkeep lane last, because a pass of any lane does its work too."""
-        due = (lane for lane, time in self.work_at.items() if time <= now)
-        return sorted(due, key=lambda lane: lane == UPKEEP_LANE)
+    @property
+    def first_at(self) -> float:
+        return min(self.work_at.values(), default=math.inf)
+
+    def has_work_by(self, time: float) -> bool:
+        # A tasks file that is missing may be in the middle of an upload.
+        return self.first_at <= time or bool(self.error)
 
 
-def due_times(
+def forecast(
     state: State,
     requests: RequestState,
     host_problems: list[Problem],
     now: float,
     *,
-    is_synced: bool = True,
+    is_checked: bool = True,
     may_detach: bool = False,
-) -> DueTimes:
-    """`is_synced` says whether the state reflects the present tasks file and "notify" URLs."""
+) -> Forecast:
+    """`is_checked` says whether a runner has checked the present "notify" URLs."""
     problems = health.assess(state, requests, host_problems, now)
     stay_awake = state.options.stay_awake if may_detach else 0
-    work_at = next_work(state, problems, now, no_early_start=bool(stay_awake))
     # Only a pass clears a launch, so a failed one is repeated even if nothing else is due.
-    work_at |= dict.fromkeys([*requests.launches, *([] if is_synced else [UPKEEP_LANE])], 0)
-    if not is_synced and not state.meta.file_digest:  # A new store's tasks are likely to be here.
-        work_at = {MAIN_LANE: 0}
+    work = [(lane, 0.0) for lane in [*requests.launches, *([] if is_checked else [UPKEEP_LANE])]]
+    work += _work_times(state, problems, now, no_early_start=bool(stay_awake))
     first = sorted((p for p in problems if p.level == "problem"), key=lambda p: p.since)
-    return DueTimes(
-        work_at,
+    return Forecast(
+        dict(sorted(work, reverse=True)),
+        min((time for _, time in work if time > now), default=None),
         [(p.since, shorten_bytes(p.message, MAX_MESSAGE_BYTES)) for p in first[:MAX_PROBLEMS]],
         state.file_error and shorten_bytes(state.file_error, MAX_MESSAGE_BYTES),
         stay_awake,
     )
 
 
-def next_work(
+def _work_times(
     state: State, problems: list[Problem], now: float, no_early_start: bool
-) -> dict[str, float]:
-    """When a pass next has something to do, for each lane that will have anything."""
+) -> list[tuple[str, float]]:
+    """Return each lane and time at which a pass will have something to do."""
     work: list[tuple[str, float | None]] = [(run.lane, 0) for run in state.queue.running.values()]
     has_file = not state.file_error
     for record in state.tasks.values():
@@ -70,16 +74,10 @@ def next_work(
         elif has_file:
             times = [ready_at(state, record, no_early_start), next_queued_start(state, record)]
             times = [time for time in (*times, requested_at(record)) if time is not None]
-            # Whatever blocks it is due itself, and passes the hit on.
+            # Whatever blocks it is due or running itself.
             if times and not chains.blocker(state, record, now):
                 work += [(record.task.lane, time) for time in times]
         if state.queue.failed or record.failure.queue_alert.awaits_recovery:
-            from webcron.queue.health import alert_due
-
             work.append((UPKEEP_LANE, alert_due(state, record, now)))
     work.append((UPKEEP_LANE, alert_rules.next_work(state, problems, now)))
-    earliest: dict[str, float] = {}
-    for lane, time in work:
-        if time is not None:
-            earliest[lane] = min(time, earliest.get(lane, time))
-    return earliest
+    return [(lane, time) for lane, time in work if time is not None]

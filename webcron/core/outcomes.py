@@ -2,7 +2,7 @@
 
 from webcron.alerts import rules as alert_rules
 from webcron.core.attempts import FAILURES, MANUAL, AttemptResult, HistoryEntry, RunningAttempt
-from webcron.core.chains import trigger_followers
+from webcron.core.chains import after_leader_ran, trigger_followers
 from webcron.core.slots import cancel_retries
 from webcron.core.state import State, TaskState
 from webcron.core.task import Task
@@ -23,7 +23,9 @@ def finish(
     record = state.tasks.get(name)
     if record and record.claim == attempt:
         is_final = is_final_failure(record.task, attempt, result)
-        record = record.with_last_run(running=None, outcome=result.outcome, seconds=result.seconds)
+        record = record.with_last_run(
+            running=None, outcome=result.outcome, seconds=result.seconds, ended=now
+        )
         if is_final:
             message = result.message or result.outcome
             record = cancel_retries(record).with_failure(
@@ -32,6 +34,7 @@ def finish(
         else:
             record = _after_outcome(record, attempt, result, now)
         state.tasks[name] = alert_rules.after_attempt(state, record, attempt, result, is_final, now)
+        after_leader_ran(state, record, now)
         if result.outcome == "ok":
             trigger_followers(state, name, attempt.slot, now)
 

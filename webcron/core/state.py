@@ -79,6 +79,7 @@ class LastRun(Struct, frozen=True, omit_defaults=True):
     success: float | None = None  # The start of the last successful attempt.
     outcome: Outcome | None = None
     seconds: float = 0
+    ended: float = 0
     requested_at: float | None = None  # A manual run was asked for, and has yet to start.
     request_token: str = ""  # Of the last press, so that a double click counts once.
     skips: int = 0  # Skipped slots in a row.

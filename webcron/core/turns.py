@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from webcron.core import chains
-from webcron.core.attempts import MANUAL
 from webcron.core.claims import PassRules
 from webcron.core.due import MAX_EARLY, gap_end, is_due, next_due, requested_at, waiting_runs
 from webcron.core.state import State, TaskState
@@ -18,9 +17,13 @@ class Turn(NamedTuple):
     name: str
     run: QueuedRun | None = None
 
+    @property
+    def needs_hit(self) -> bool:
+        return self.run.waits_for_hit if self.run else self.kind == "scheduled"
+
 
 def next_round(state: State, now: float, rules: PassRules) -> list[Turn]:
-    """All that a pass could start now, in order. It asks again after a queued run or a leader."""
+    """Return all that a pass could start now, in order."""
     if state.file_error:
         return []
     # A quick filter, because the first task waits for this. It must pass all that has a turn.
@@ -42,25 +45,34 @@ def next_round(state: State, now: float, rules: PassRules) -> list[Turn]:
     due = [one for one in records if _is_wanted(state, one, now, rules)]
     due.sort(key=lambda record: _waiting_since(state, record))
     scheduled = [Turn("scheduled", one.task.name) for one in due if one.task.name not in steps]
-    queued = [] if rules.source == MANUAL else _queued_turns(state, now, rules)
+    queued = _queued_turns(state, now, rules)
     if queued and due and _queue_goes_first(state, queued, due[0]):
         return first + queued + scheduled
     return first + scheduled + queued
 
 
 def _is_wanted(state: State, record: TaskState, now: float, rules: PassRules) -> bool:
-    """A task gets one turn for each wanted-at time, and more only for a backlog."""
-    wanted_at, position = min(rules.wanted_at, now), record.position
-    if not is_due(state, record, wanted_at, rules.no_early_start):
+    """Whether a hit has asked for the task. Each hit gives it one turn, or more for a backlog."""
+    position = record.position
+    asked_at = _asked_at(position.reschedule_at or math.inf, record.last_run.ended, rules)
+    wanted_at = min(asked_at, now)
+    if position.schedule_since > asked_at or not is_due(
+        state, record, wanted_at, rules.no_early_start
+    ):
         return False
     is_waiting = position.retry_at is not None or position.reschedule_at is not None
     has_backlog = record.task.catch_up > 1 and (record.next_slot or math.inf) <= wanted_at
-    has_had_turn = rules.wanted_at <= (record.last_run.scheduled_start or 0) <= now
+    has_had_turn = asked_at <= (record.last_run.scheduled_start or 0) <= now
     return not has_had_turn or (has_backlog and not is_waiting)
 
 
+def _asked_at(due: float, last_end: float, rules: PassRules) -> float:
+    """A `Reschedule` with no delay needs a real hit, or "stay_awake" would spin on it."""
+    return rules.hit_at if due <= last_end else rules.wanted_at
+
+
 def _waiting_since(state: State, record: TaskState) -> float:
-    """A backlog counts from its last turn."""
+    """Return when it fell due. A backlog counts from its last turn."""
     last_turn = record.last_run.scheduled_start if record.task.catch_up > 1 else None
     return max(next_due(state, record) or 0, last_turn or 0)
 
@@ -72,16 +84,28 @@ def _queued_turns(state: State, now: float, rules: PassRules) -> list[Turn]:
             due = [
                 (run, record.task.name)
                 for run in waiting_runs(state, record)
-                if run.due <= (min(rules.wanted_at, now) if run.waits_for_hit else now)
+                if run.due <= now
+                and (not run.waits_for_hit or run.due <= _asked_at(run.due, run.ended, rules))
             ]
             is_held = chains.blocker(state, record, now) or _gives_way(state, record, now, rules)
-            runs += [] if is_held else due
+            runs += [] if is_held or _slot_goes_first(state, record, now) else due
     runs.sort(key=lambda pair: (-pair[0].priority, pair[0].due, pair[0].id))
     return [Turn("queued", name, run) for run, name in runs]
 
 
+def _slot_goes_first(state: State, record: TaskState, now: float) -> bool:
+    """Whether the task's next start is kept for its due slot, since each restarts its "min_gap".
+
+    If its slots come faster than the gap allows, they take turns with the queue.
+    """
+    gap, due = record.task.min_gap, next_due(state, record)
+    if not gap or due is None or due > now:
+        return False
+    return due > (record.last_run.scheduled_start or 0) + gap
+
+
 def _gives_way(state: State, record: TaskState, now: float, rules: PassRules) -> bool:
-    """Or a long queue would keep a task of its chain in another lane from ever starting."""
+    """Whether a task of its chain waits in another lane. A long queue would never let it start."""
     return any(
         other.task.lane != rules.lane
         and (requested_at(other) is not None or _is_wanted(state, other, now, rules))

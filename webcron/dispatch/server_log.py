@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import cache
 
 from webcron.core.attempts import PAGE_SOURCES
+from webcron.core.request_state import Caller
 
 _SERVERS = {"uvicorn", "hypercorn", "daphne", "granian", "waitress", "uwsgi", "mod_wsgi"}
 _SERVERS |= {"gunicorn.arbiter"}
@@ -20,12 +21,13 @@ def _is_lasting_server() -> bool:
     return is_loaded or "runserver" in sys.argv[:2] or any(map(os.getenv, _SERVER_VARIABLES))
 
 
-def is_in_server() -> bool:
-    return _is_lasting_server() or "GATEWAY_INTERFACE" in os.environ
+def is_in_server(source: str) -> bool:
+    is_host_server = _is_lasting_server() or "GATEWAY_INTERFACE" in os.environ
+    return source in _HTTP_SOURCES or (source != "cli" and is_host_server)
 
 
 def is_wanted(source: str) -> bool:
-    """A command or a script reports its runs itself."""
+    """Whether runs go into the log. A command or a script reports its runs itself."""
     return source in _HTTP_SOURCES or (source != "cli" and _is_lasting_server())
 
 
@@ -39,9 +41,10 @@ def descriptor(source: str) -> int | None:
     return None
 
 
-def write(text: str) -> None:
-    with suppress(OSError):
-        os.write(2, text.encode())
+def write(caller: Caller, text: str) -> None:
+    if caller.server_log or is_wanted(caller.source):
+        with suppress(OSError):
+            os.write(caller.server_log or 2, text.encode())
 
 
 def _gunicorn_log() -> int | None:
@@ -54,5 +57,5 @@ def _gunicorn_log() -> int | None:
 
 @cache
 def _duplicate(log: int, _inode: int) -> int:
-    """The runner's own standard streams go to a pipe, so the log needs another number."""
+    """Give the log another number, because the runner's own standard streams go to a pipe."""
     return os.dup(log)

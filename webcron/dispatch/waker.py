@@ -1,80 +1,159 @@
-"""The timer of "stay_awake": it sleeps, and then does what a hit does, without counting as one."""
+"""The waker: the one process on each machine that runs the loop when no caller can wait."""
 
 import fcntl
 import gc
+import math
 import os
 import signal
 import time
 from contextlib import suppress
+from io import FileIO
 
 import msgspec
 from msgspec.structs import replace
 
-from webcron.core import lanes
+from webcron.core import deploys, lanes
 from webcron.core.attempts import TIMER
-from webcron.dispatch.dispatcher import Dispatcher
-from webcron.dispatch.reply import Reply, runner_args
-from webcron.runner.protocol import RunnerArgs, release_of
-from webcron.runner.wakeup import is_in_place
+from webcron.core.forecast import Forecast
+from webcron.core.request_state import Caller, RequestState
+from webcron.core.task import Options
+from webcron.dispatch import relay
+from webcron.dispatch.hits import sync_store, take_hit
+from webcron.dispatch.idle_cache import IdleCache, file_signature, new_cache, watched_files
+from webcron.dispatch.loop import POLL_EVERY, Loop, Work
+from webcron.runner.protocol import is_in_place
 from webcron.settings import Settings
-from webcron.spawn import waker
+from webcron.spawn.waker import LOCK_FILE, awake_until, stay_awake
 from webcron.store import StoreError
+from webcron.store.base import LaneBusy
 from webcron.store.machine_folder import local_path
-from webcron.store.request_state import read_request_state
+from webcron.store.request_state import update_request_state
+from webcron.store.snapshot import FORMAT
 from webcron.tasks_file import TasksFile
 
-POLL_EVERY = 0.25
-# While a lane has work, so that a task that is always due can't spin; and after an error.
-BUSY_INTERVAL, ERROR_INTERVAL = 0.5, 2
+ERROR_PAUSE, GIVE_UP_AFTER = 2, 20
+SHARE_FOR = 60  # Page views get our cache for this long after their hit. Then they record another.
 
 
 def main(argument: str) -> None:
     gc.enable()
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    args, lock, span = msgspec.json.decode(argument, type=tuple[RunnerArgs, int, float])
-    timer = Timer(args, lock, span)
-    time.sleep(POLL_EVERY)  # What is due now belongs to the hit that started us.
-    with suppress(OSError):  # Its file or its release is gone, or another timer has the lock.
-        while True:
-            while timer.is_needed():
-                timer.wake_and_sleep()
-            fcntl.flock(lock, fcntl.LOCK_UN)
-            # Whoever saw the lock held just now has started no timer, so look once more.
-            if not timer.is_needed():
-                return
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    caller, lock = msgspec.json.decode(argument, type=tuple[Caller, int])
+    Waker(Settings(caller.tasks), caller, lock).run_while_needed()
 
 
-class Timer:
-    def __init__(self, args: RunnerArgs, lock: int, span: float) -> None:
-        self._args, self._lock, self._span = args, lock, span
-        self._dispatcher = Dispatcher(Settings(args.tasks))
+class Waker(Loop):
+    def __init__(self, settings: Settings, caller: Caller, lock: int) -> None:
+        super().__init__(settings, settings.open_store(), replace(caller, source=TIMER))
+        self._lock, self._lock_path = lock, os.path.join(local_path(settings.store), LOCK_FILE)
+        self._cache = IdleCache()
+        self._notified_at = self._worked_at = self._look_at = 0.0
+        self._page_hit = 0.0, ""  # The last one's time, and the digest of the file that it synced.
 
-    def is_needed(self) -> bool:
-        file, now, release = os.fstat(self._lock), time.time(), self._args.release
-        path = os.path.join(local_path(self._dispatcher.settings.store), waker.LAST_HIT)
-        is_own = os.path.samestat(file, os.stat(path)) and is_in_place(self._args.tasks, release)
-        if not (is_own and file.st_mtime - 60 <= now <= file.st_mtime + self._span):
-            return False
-        if self._dispatcher.has_nothing_due(now):
-            due = self._dispatcher.cache.due
-            return bool(due.stay_awake) and waker.has_work(due, file.st_mtime + self._span)
-        with suppress(StoreError), self._dispatcher.settings.open_store() as store:
-            self._dispatcher.refresh_cache(store, self._args, None)
-            # Another machine may have had a later hit, with another tasks file.
-            release, requests = release_of(TasksFile(self._args.tasks)), read_request_state(store)
-            is_outdated = lanes.is_outdated(requests, release, file.st_mtime + 1, now)
-            return bool(self._dispatcher.cache.due.stay_awake) and not is_outdated
-        return True
+    def run_while_needed(self) -> None:
+        with suppress(BlockingIOError):  # Another waker has started meanwhile.
+            while True:
+                self.run()
+                fcntl.flock(self._lock, fcntl.LOCK_UN)
+                # Whoever found the lock held just now has started no waker.
+                if self._next_look() == math.inf:
+                    return
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
-    def wake_and_sleep(self) -> None:
-        if self._dispatcher.has_nothing_due(time.time()):
-            reply = Reply("idle")
-        else:
-            args = runner_args(self._dispatcher.settings, TIMER)
-            reply = self._dispatcher.wake(replace(args, server_log=self._args.server_log), 0, None)
-        pause = POLL_EVERY if reply.status == "idle" else BUSY_INTERVAL
-        now = time.time()
-        times = [at - now + 0.001 for at in self._dispatcher.cache.due.work_at.values() if at > now]
-        time.sleep(min([ERROR_INTERVAL if reply.error else pause, *times]))
+    def own_lanes(self, work: Work) -> list[str]:
+        return list(work)
+
+    def follow(self, lane: str, pipe: FileIO) -> None:
+        pipe.close()
+
+    def wait(self) -> bool:
+        """Sleep while watching only local files, so that a database can sleep too."""
+        while (look_at := self._next_look()) < math.inf:
+            if look_at <= (now := time.time()):
+                return True
+            time.sleep(min(look_at - now + 0.001, POLL_EVERY))
+        return False
+
+    def _next_look(self) -> float:
+        lock, cache, now = os.fstat(self._lock), self._cache, time.time()
+        if lock.st_nlink == 0 or not is_in_place(self.caller):
+            return math.inf
+        times, until = [self._look_at], self._awake_until()
+        if cache.forecast.error or (cache.forecast.next_at or math.inf) <= until:
+            times += [cache.forecast.next_at or math.inf, cache.expires, until] * (now < until)
+        has_changed = [*map(file_signature, watched_files(self.settings))] != cache.signatures
+        if lock.st_mtime != self._notified_at or has_changed or now < cache.created:
+            times.append(min(now, cache.created) + POLL_EVERY)
+        return min(times)
+
+    def _awake_until(self) -> float:
+        """Return the end of "stay_awake". It is over if the key is gone or the clock went back."""
+        until, span = awake_until(self.settings), self._cache.forecast.stay_awake
+        return until if span and until <= time.time() + span + 60 else 0
+
+    def look(self) -> None:
+        settings, now = self.settings, time.time()
+        self._notified_at, self._look_at = os.fstat(self._lock).st_mtime, math.inf
+        signatures = [*map(file_signature, watched_files(settings))]
+        file = TasksFile(settings.tasks)
+        deploy = replace(self.caller.deploy, digest=file.digest)
+        self.caller = replace(self.caller, deploy=deploy, called_at=now)
+        try:
+            forecast, self._worked_at = self._serve(file), now
+        except StoreError as error:
+            self.store.close()
+            forecast = replace(self._cache.forecast, next_at=None, error=str(error))
+            is_converting = isinstance(error, LaneBusy)
+            if is_converting or now < max(self._worked_at + GIVE_UP_AFTER, self._awake_until()):
+                self._look_at = now + ERROR_PAUSE
+        self.store.disconnect()
+        self._cache = new_cache(settings, forecast or Forecast(), signatures, now)
+        if forecast and self._page_hit[1] == file.digest and now < self._page_hit[0] + SHARE_FOR:
+            relay.write_cache(settings, self._cache)
+
+    def _serve(self, file: TasksFile) -> Forecast | None:
+        """Start what is due. Return None if another deploy has taken over."""
+        settings, now = self.settings, self.caller.called_at
+        if page_hit := relay.take_hit(settings):
+            self._page_hit = now, file.digest
+        self.read()
+        heard_at = max(self._notified_at, awake_until(settings) - self._options().stay_awake)
+        if page_hit:
+            caller = replace(self.caller, source=page_hit[0])
+            self.requests = take_hit(settings, self.state_store, file, caller, page_hit[1])
+            stay_awake(settings, now + self._options().stay_awake)
+        elif deploys.is_replaced(self.requests, replace(self.caller, called_at=heard_at), now):
+            return None
+        elif (
+            now < awake_until(settings)
+            or self.state_store.format < FORMAT
+            or self.state_store.state.unadopted_runs()
+        ):
+            sync_store(self.state_store, file, self.caller)
+        is_awake = self._options().stay_awake and now < awake_until(settings)
+        if is_awake:
+            self._wake_up()
+        self.start_runners()
+        forecast = self.forecast()
+        if page_hit or (is_awake and not self.work()):
+            self.start_upkeep(forecast)
+        gap_end = lanes.next_gap_end(self.state_store.state, now)
+        self._look_at = min(gap_end, now + POLL_EVERY if self.work() else math.inf)
+        return forecast
+
+    def _options(self) -> Options:
+        return self.state_store.state.options
+
+    def _wake_up(self) -> None:
+        """Ask for the work that has fallen due, as a hit does."""
+
+        def ask(requests: RequestState) -> RequestState:
+            hit = replace(requests.hit, wanted_at=time.time(), in_shell=self.caller.in_shell)
+            requests.hit = hit
+            return requests
+
+        as_it_is, stored = self.work(), self.requests
+        self.requests = ask(replace(stored))
+        is_needed = self.work() != as_it_is or stored.hit.in_shell != self.caller.in_shell
+        self.requests = update_request_state(self.store, ask) if is_needed else stored

@@ -1,18 +1,16 @@
 """What a person can do to a task, from the command line or the dashboard."""
 
-import os
 import time
 from difflib import get_close_matches
 
 from webcron.core import reconcile
-from webcron.core.attempts import TIMER
 from webcron.core.state import State, TaskState
-from webcron.dispatch.reply import runner_args
+from webcron.dispatch.hits import new_caller
 from webcron.manage.status import Status
 from webcron.settings import Settings
 from webcron.spawn import waker
 from webcron.store import running_attempt
-from webcron.store.machine_folder import local_path, signal_change
+from webcron.store.machine_folder import signal_change
 from webcron.store.state import StateStore, update_state
 from webcron.tasks_file import TasksFile
 from webcron.tasks_file.parse import name_of
@@ -54,11 +52,10 @@ def set_paused(settings: Settings, name: str, paused: bool) -> TaskState:
 
 
 def announce_change(settings: Settings) -> None:
-    """Tell this machine's workers and timer of a change to the state or the queue."""
+    """Tell this machine's workers and waker of a change to the state or the queue."""
     signal_change(settings.store)
-    has_timer = os.path.exists(os.path.join(local_path(settings.store), waker.LAST_HIT))
-    if has_timer and settings.may_detach and not settings.is_in_own_task:
-        waker.resume(settings, runner_args(settings, TIMER))
+    if time.time() < waker.awake_until(settings) and not settings.is_in_own_task:
+        waker.notify(settings, new_caller(settings, "python", None))
 
 
 def stop(settings: Settings, name: str, timeout: float) -> bool | None:

@@ -4,20 +4,23 @@ import math
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 from webcron.core.due import next_queued_start
-from webcron.core.request_state import LaneRequest
-from webcron.dispatch.reply import args_without_hit, hand_over
+from webcron.core.lanes import is_reserved
+from webcron.core.state import State
+from webcron.dispatch.hits import new_caller, sync_without_hit
+from webcron.dispatch.waiting import WaitingLoop
+from webcron.manage.control import find_task
 from webcron.queue.table import Queue, RunFilter, new_token
-from webcron.runner.wakeup import lock_or_ask, occupy_lane
 from webcron.settings import Settings
+from webcron.spawn import waker
 from webcron.store import Store, StoreError
 from webcron.store.machine_folder import signal_change
 from webcron.store.request_state import read_request_state
-from webcron.store.state import StateStore, update_state
+from webcron.store.state import StateStore
 from webcron.tasks_file import TasksFile
 
 
@@ -26,27 +29,38 @@ class Cancelled(NamedTuple):
     mark: str  # For `undo_cancel`.
 
 
-def start_queued_runs(settings: Settings, store: Store, lanes: Iterable[str]) -> None:
-    """The runs are saved, so nothing here may fail the call. At worst they wait for a hit."""
+def start_queued_runs(settings: Settings, store: Store, lanes: Collection[str]) -> None:
+    """Start the lanes of runs that were just saved. If that fails, they wait for a hit."""
     signal_change(settings.store)
     # A task leaves this to its runner, so that its own variables reach no other task.
     if not settings.may_detach or settings.is_in_own_task:
         return
     with suppress(StoreError, OSError):
-        args, requests = args_without_hit(settings, "python"), read_request_state(store)
-        # A worker of the old release may still be answering, and must not undo the deploy.
-        latest = requests.release or args.release
-        if args.release.path in requests.former_paths and os.path.exists(latest.path):
+        file, requests = TasksFile(settings.tasks), read_request_state(store)
+        caller, paths = new_caller(settings, "python", file), requests.hit_paths
+        # A worker of the old deploy may still be answering, and must not undo the new one.
+        if caller.deploy.path in paths[:-1] and os.path.exists(paths[-1]):
             return
-        for lane in lanes:
-            holder = requests.lanes.get(lane, LaneRequest(args.release)).release
-            if holder.path == args.release.path and holder.digest != args.release.digest:
-                # The lane's holder can start the run only if the state has its task.
-                update_state(
-                    store, lambda state: TasksFile(settings.tasks).sync(state, time.time())
-                )
-            if lock := lock_or_ask(store, lane, args):
-                hand_over(settings, store, occupy_lane(store, lock, args), 0)
+        unreserved = [lane for lane in lanes if not is_reserved(lane, requests, time.time())]
+        locks = [*filter(None, map(store.try_lock, unreserved))]
+        if requests.deploy != caller.deploy or locks:
+            loop = WaitingLoop(settings, store, caller, 0)
+            loop.requests = sync_without_hit(loop.state_store, file, caller)
+            loop.begin(lanes)
+            loop.finish()
+        else:  # A stream of calls to a busy lane needn't read the state.
+            waker.notify(settings, caller)
+
+
+def runs_of(state: State, name: str | None, states: Sequence[str]) -> RunFilter:
+    """Return the filter for the runs of the task `name`, or of all tasks."""
+    if name is None:
+        return RunFilter(states)
+    # The task's record may have expired, and left its runs behind.
+    ids = [one for one in state.queue.names if state.name_for_id(one) == name]
+    if name in state.tasks or not ids:
+        ids.insert(0, find_task(state, name, removed_too=True).id)
+    return RunFilter(states, ids[0], unadopted=ids[1:])
 
 
 def count_runs(settings: Settings, which: RunFilter) -> int:

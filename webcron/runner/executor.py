@@ -12,10 +12,10 @@ from webcron.attempt.reuse import IdleProcesses
 from webcron.attempt.supervisor import Supervisor
 from webcron.core.attempts import AttemptResult, RunningAttempt
 from webcron.core.outcomes import history_entry
+from webcron.core.request_state import Caller
 from webcron.core.schedules import truncate_to_ms
 from webcron.core.state import TaskState
 from webcron.queue.models import QueuedRun
-from webcron.runner.protocol import RunnerArgs
 from webcron.runner.recorder import Recorder
 from webcron.store.request_state import end_launch
 from webcron.store.state import StateStore
@@ -24,9 +24,9 @@ from webcron.text import quoted
 
 class Executor:
     def __init__(
-        self, args: RunnerArgs, state_store: StateStore, supervisor: Supervisor, recorder: Recorder
+        self, caller: Caller, state_store: StateStore, supervisor: Supervisor, recorder: Recorder
     ) -> None:
-        self._args, self._supervisor, self._recorder = args, supervisor, recorder
+        self._caller, self._supervisor, self._recorder = caller, supervisor, recorder
         self._state_store, self._store = state_store, state_store.store
         self._environment: RunEnvironment | None = None
         self.on_heartbeat: Callable[[], None] = lambda: None
@@ -38,7 +38,7 @@ class Executor:
     def run(
         self, record: TaskState, claim: RunningAttempt, run: QueuedRun | None = None
     ) -> AttemptResult:
-        args, state = self._args, self._state_store.state
+        caller, state = self._caller, self._state_store.state
         if not self.attempts:
             end_launch(self._store, claim.lane)
         self.attempts += 1
@@ -46,7 +46,7 @@ class Executor:
         if self._environment is None or self._environment.options != state.options:
             self.idle_processes.end_all()
             self._environment = RunEnvironment(
-                args.tasks, state.options, background=args.background
+                caller.tasks, state.options, background=caller.background
             )
         record = state.by_id(record.id) or record
         job = Job(claim, state.last_run(record).success, run.args if run else None, {})
@@ -66,7 +66,7 @@ class Executor:
             self._recorder.add(record.id, history_entry(record.task.name, claim, result, run))
         else:
             self.unstartable.add(record.id)
-            if os.path.exists(args.release.path):  # Otherwise a deploy has removed this release.
+            if os.path.exists(caller.deploy.path):  # Otherwise a deploy has removed this folder.
                 name = quoted(record.task.name)
                 self.error = f"Task {name} could not start, and keeps its slot: {result.message}."
         return result

@@ -1,10 +1,9 @@
 """One lane's pass: its turns, one at a time, within the budget."""
 
 import gc
-import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -12,18 +11,24 @@ from msgspec.structs import replace
 
 from webcron.alerts.sender import Sender
 from webcron.attempt.supervisor import Supervisor
-from webcron.core import chains, claims, outcomes
-from webcron.core.attempts import MANUAL, AttemptResult, HistoryEntry, RunningAttempt
+from webcron.core import chains, claims, deploys, lanes, outcomes
+from webcron.core.attempts import (
+    MANUAL,
+    TIMER,
+    AttemptResult,
+    HistoryEntry,
+    RunningAttempt,
+)
 from webcron.core.claims import PassRules
+from webcron.core.due import is_due
+from webcron.core.request_state import RequestState
 from webcron.core.schedules import truncate_to_ms
 from webcron.core.state import State, TaskState
-from webcron.core.turns import Turn, fits_budget, next_round
+from webcron.core.turns import Turn, fits_budget
 from webcron.runner.executor import Executor, current_time
-from webcron.runner.protocol import Progress, RunnerArgs
+from webcron.runner.protocol import Progress, RunnerArgs, caller_is_listening, is_in_place
 from webcron.runner.recorder import Recorder
-from webcron.runner.waker import Waker, scheduled_source
-from webcron.runner.wakeup import must_stand_down
-from webcron.store.base import QueueError
+from webcron.store.base import QueueError, StoreError
 from webcron.store.request_state import read_request_state
 from webcron.store.state import StateStore
 from webcron.text import quoted
@@ -34,27 +39,31 @@ if TYPE_CHECKING:
 START_ALLOWANCE = 1.2  # With background off, this much of a slow start is not taken off the budget.
 MAX_IDLE_ROUNDS = 20
 RECENT_RUNS = 10
+CHECK_OTHER_LANES_EVERY = 0.5
 
 
 class Pass:
     def __init__(
-        self,
-        args: RunnerArgs,
-        lane: str,
-        state_store: StateStore,
-        supervisor: Supervisor,
-        sender: Sender,
+        self, args: RunnerArgs, state_store: StateStore, supervisor: Supervisor, sender: Sender
     ) -> None:
-        self._args, self._lane, self._supervisor, self._sender = args, lane, supervisor, sender
+        self._args, self._caller, self._lane = args, args.caller, args.lock.lane
+        self._supervisor, self._sender = supervisor, sender
         self._state_store, self._store = state_store, state_store.store
-        self._began = time.monotonic()
-        self._wanted_at, self._source = min(args.wanted_at, time.time()), args.source
-        self._recorder = Recorder(self._store, args, lane)
-        self._executor = Executor(args, state_store, supervisor, self._recorder)
-        self.waker = Waker(args, state_store, self._rules())
+        self._began = self._checked_other_lanes = time.monotonic()
+        self._recorder = Recorder(self._store, args.caller.server_log)
+        self._executor = Executor(args.caller, state_store, supervisor, self._recorder)
+        if len({record.task.lane for record in state_store.state.tasks.values()}) > 1:
+            self._executor.on_heartbeat = self._check_other_lanes
         self._left_out: set[tuple[bool, str]] = set()  # The turns that this pass can't take.
         self._pending = 0
-        self._stands_down = False
+        self._read_requests()
+        self._first_hit = self._requests.hit
+
+    @property
+    def served(self) -> float:
+        """The hit for which this pass had its whole budget, or 0 if it has left that to another."""
+        is_done = lanes.serves(self._caller, self._first_hit) and not self._gives_way
+        return self._first_hit.wanted_at if is_done else 0
 
     @property
     def error(self) -> str | None:
@@ -72,7 +81,6 @@ class Pass:
         gc.enable()
         with self._using_queue():
             self._report_queued()
-        self._read_requests()
         idle_rounds = 0
         while idle_rounds < MAX_IDLE_ROUNDS and (turns := self._next_round()):
             idle_rounds = 0 if self._take_round(turns) else idle_rounds + 1
@@ -82,11 +90,36 @@ class Pass:
             )
         self._state_store.flush()
         self._executor.idle_processes.end_all()
-        self._recorder.report(Progress(pending=self._pending))
+        Progress(pending=self._pending).send()
         if self._store.has_queue() and not self._state_store.state.queue.error:
             with self._using_queue():
                 self._queued.close()
                 self._report_queued()
+
+    def leave_rest_to_waker(self) -> None:
+        """If work is left, make sure that the waker is alive. A caller that listens does that."""
+        caller, now = self._caller, time.time()
+        if not caller.may_detach or self._supervisor.shutting_down or caller_is_listening():
+            return
+        self._state_store.refresh()
+        state, requests = self._state_store.state, read_request_state(self._store)
+        has_work = lanes.needs_waker(
+            state, requests, caller, now, [lock.lane for lock in self._store.locks]
+        )
+        if (has_work or state.options.stay_awake) and not self._is_outdated(requests):
+            from webcron.settings import Settings
+            from webcron.spawn import waker
+
+            if has_work or now < waker.awake_until(Settings(caller.tasks)):
+                waker.notify(Settings(caller.tasks), caller)
+
+    def _check_other_lanes(self) -> None:
+        """Look for followers, and for runs that a task has queued, while this pass goes on."""
+        if time.monotonic() - self._checked_other_lanes >= CHECK_OTHER_LANES_EVERY:
+            self._checked_other_lanes = time.monotonic()
+            with suppress(StoreError):  # The pass's next write meets the same error.
+                self._state_store.flush()
+                self.leave_rest_to_waker()
 
     @contextmanager
     def _using_queue(self) -> Iterator[None]:
@@ -98,53 +131,52 @@ class Pass:
             self._left_out |= {(True, name) for name in self._state_store.state.tasks}
 
     def _recover(self) -> None:
-        """We hold the lane's lock, so whoever made a claim in it is gone."""
+        """Finish the lane's claims. We hold its lock, so whoever made them is gone."""
         state = self._state_store.state
-        # As of the hit, so that a retry which is due at once belongs to this pass.
-        now = truncate_to_ms(self._wanted_at or time.time())
+        # As of the call, so that a retry which is due at once belongs to this pass.
+        now = truncate_to_ms(self._caller.called_at)
         for record in list(state.tasks.values()):
             if record.claim and record.claim.lane == self._lane:
                 result = self._recorder.result_of_dead_attempt(record, record.claim)
                 self._finish(record, record.claim, result, now)
-                self.waker.ran.add(record.id)
         for run in list(state.queue.running.values()):
             if run.lane == self._lane:
                 with self._using_queue():
                     self._queued.recover(run, now, self._rules())
-                self.waker.ran.add(run.task)
 
     def _read_requests(self) -> None:
-        requests = read_request_state(self._store)
-        self._stands_down = must_stand_down(self._args, requests, self._lane)
-        request = requests.lanes.get(self._lane)
-        if request and self._wanted_at < request.wanted_at <= time.time():
-            self._wanted_at, self._source = request.wanted_at, request.source
+        self._requests = requests = read_request_state(self._store)
+        is_reserved = lanes.is_reserved(self._lane, requests, time.time())
+        self._gives_way = is_reserved or self._is_outdated(requests)
+
+    def _is_outdated(self, requests: RequestState) -> bool:
+        caller = self._caller
+        return deploys.is_replaced(requests, caller, time.time()) or not is_in_place(caller)
 
     def _rules(self) -> PassRules:
-        args, options = self._args, self._state_store.state.options
+        state = self._state_store.state
+        rules = lanes.pass_rules(self._lane, state, self._requests.hit, self._caller)
         # The first task always starts. After a very slow start it still gets half the budget.
-        limit = max(self._budget_left(), options.budget / 2 if self._is_first() else 0)
-        max_timeout = math.inf if args.background else round(limit, 3)
-        no_early_start = args.may_detach and options.stay_awake > 0
-        return PassRules(self._source, self._lane, max_timeout, no_early_start, self._wanted_at)
+        limit = max(self._budget_left(), state.options.budget / 2 if self._is_first() else 0)
+        return rules if self._caller.background else replace(rules, max_timeout=round(limit, 3))
 
     def _is_first(self) -> bool:
-        """With background off, a runner that goes on with a chain has no first task of its own."""
-        return not self._executor.attempts and (
-            self._args.background or not self._args.is_follow_up
-        )
+        """Whether nothing has run on its budget. With background off, a hit's passes share one."""
+        has_own_budget = self._caller.background or not self._args.is_continuation
+        return has_own_budget and not self._executor.attempts
 
     def _budget_left(self) -> float:
         spent = time.monotonic() - self._began
-        if not self._args.background:
-            since_event = time.time() - self._args.event_at - START_ALLOWANCE
-            spent = max(0 if self._is_first() else spent, since_event)
+        if not self._caller.background:
+            since_call = time.time() - self._caller.called_at - START_ALLOWANCE
+            spent = max(0 if self._is_first() else spent, since_call)
         return self._state_store.state.options.budget - spent
 
     def _next_round(self) -> list[Turn]:
-        if self._stands_down:
+        if self._gives_way:
             return []
-        turns = next_round(self._state_store.state, current_time(), self._rules())
+        state, now = self._state_store.state, current_time()
+        turns = lanes.turns_in(self._lane, state, self._requests, self._caller, now)
         return [turn for turn in turns if (bool(turn.run), turn.name) not in self._left_out]
 
     def _take_round(self, turns: list[Turn]) -> bool:
@@ -158,27 +190,28 @@ class Pass:
                 self._pending += not turn.run
                 has_moved_on = True
             elif record:
-                self._recorder.report(Progress(pending=self._pending + later))
+                Progress(pending=self._pending + later).send()
                 has_moved_on |= self._take(turn, record)
-                if turn.run or chains.is_in_chain(self._state_store.state, record):
+                is_in_chain = chains.is_in_chain(self._state_store.state, record)
+                if turn.run or is_in_chain or not lanes.serves(self._caller, self._requests.hit):
                     break
         if not self._state_store.refresh_tasks():
             self._state_store.refresh_next_runs()
         return has_moved_on
 
     def _may_start(self, turn: Turn, record: TaskState) -> bool:
-        if self._stands_down or self._supervisor.shutting_down or self._recorder.error:
+        if self._gives_way or self._supervisor.shutting_down or self._recorder.error:
             return False
         if record.id in self._executor.unstartable:
             return False
         if self._is_first():
             return True
-        return not self._args.has_waiting_visitor and fits_budget(
+        return not self._caller.has_waiting_visitor and fits_budget(
             turn,
             record.task,
             self._state_store.state.options.budget,
             self._budget_left(),
-            background=self._args.background,
+            background=self._caller.background,
             longest_recent_run=lambda: max(
                 (entry.seconds for entry in self._store.history([record.id], RECENT_RUNS)),
                 default=None,
@@ -188,18 +221,20 @@ class Pass:
     def _take(self, turn: Turn, record: TaskState) -> bool:
         """Returns whether it could claim the turn."""
         self._sender.send_beside_pass(self._supervisor)
-        self._executor.on_heartbeat = self.waker.during_pass
         if turn.run:
             is_claimed = False
             with self._using_queue():
                 is_claimed = self._queued.run(turn.run, record.task, self._rules())
         else:
-            source = MANUAL if turn.kind == "manual" else scheduled_source(self._source)
-            is_claimed = self._run_task(turn.name, source)
+            is_claimed = self._run_task(turn.name, self._source_of(turn, record))
         self._read_requests()
-        if is_claimed:
-            self.waker.after_attempt(record)
+        self._executor.on_heartbeat()
         return is_claimed
+
+    def _source_of(self, turn: Turn, record: TaskState) -> str:
+        hit, state = self._requests.hit, self._state_store.state
+        is_between_hits = hit.wanted_at > hit.at and not is_due(state, record, hit.at, True)
+        return MANUAL if turn.kind == "manual" else TIMER if is_between_hits else hit.source
 
     def _run_task(self, name: str, source: str) -> bool:
         before: TaskState | None = None
@@ -217,11 +252,11 @@ class Pass:
             self._recorder.add(before.id, claimed)
         elif before and isinstance(claimed, RunningAttempt):
             if self._has_lost_to_queued_run(before):
-                self._release(before, claimed)
+                self._undo_claim(before, claimed)
                 return False
             result = self._executor.run(before, claimed)
             if result.never_began:
-                self._release(before, claimed)
+                self._undo_claim(before, claimed)
             else:
                 self._finish(before, claimed, result, current_time())
         return claimed is not None
@@ -234,8 +269,8 @@ class Pass:
         self._state_store.refresh_next_runs()
         return any(map(state.running, chains.relatives(state, record)))
 
-    def _release(self, before: TaskState, attempt: RunningAttempt) -> None:
-        self._state_store.update(lambda state: claims.release(state, before, attempt))
+    def _undo_claim(self, before: TaskState, attempt: RunningAttempt) -> None:
+        self._state_store.update(lambda state: claims.undo(state, before, attempt))
 
     def _finish(
         self, record: TaskState, attempt: RunningAttempt, result: AttemptResult, now: float
@@ -251,4 +286,4 @@ class Pass:
 
     def _report_queued(self) -> None:
         has_any = self._state_store.state.queue.waiting
-        self._recorder.report(Progress(queued=self._queued.count_due() if has_any else 0))
+        Progress(queued=self._queued.count_due() if has_any else 0).send()

@@ -5,12 +5,13 @@ from msgspec.structs import replace
 from webcron.alerts import rules as alert_rules
 from webcron.alerts.sender import Sender
 from webcron.core import chains
-from webcron.core.attempts import AttemptResult
+from webcron.core.attempts import AttemptResult, HistoryEntry
 from webcron.core.claims import PassRules
 from webcron.core.due import waiting_runs
 from webcron.core.state import Definition, Position, State, TaskState
 from webcron.core.task import Task
 from webcron.queue import rules as queue_rules
+from webcron.queue.health import run_name
 from webcron.queue.models import QueuedRun
 from webcron.queue.table import new_token
 from webcron.runner.executor import Executor, current_time
@@ -42,22 +43,13 @@ class QueuedRuns:
         return record is not None
 
     def _begin(self, run: QueuedRun) -> TaskState | None:
-        """The run's task, unless it was paused, moved or held up before the claim was saved."""
+        """Return the run's task, unless it was paused, moved or held up before the claim."""
         state_store = self._state_store
         state_store.refresh_tasks()
         record = state_store.state.by_id(run.task)
-        if record is None or not chains.is_in_chain(state_store.state, record):
-            return record if queue_rules.may_begin(state_store.state, run, current_time()) else None
-
-        def begin(state: State) -> TaskState | None:
-            present = state.by_id(run.task)
-            if present is None or not queue_rules.may_begin(state, run, current_time()):
-                return None
-            chains.begin_leader(state, present, current_time())
-            return present
-
-        state_store.refresh_next_runs()
-        return state_store.update(begin)
+        if record and chains.is_in_chain(state_store.state, record):
+            state_store.refresh_next_runs()
+        return record if queue_rules.may_begin(state_store.state, run, current_time()) else None
 
     def recover(self, run: QueuedRun, now: float, rules: PassRules) -> None:
         state = self._state_store.state
@@ -71,13 +63,15 @@ class QueuedRuns:
         self, run: QueuedRun, task: Task, result: AttemptResult, now: float, rules: PassRules
     ) -> None:
         after = queue_rules.after_outcome(run, task, result, now, rules)
+        if self._state_store.state.name_for_id(run.task) in self._state_store.state.meta.followers:
+            # Before the row, so that a crash in between lets no follower go on.
+            for entry in self._state_store.update(lambda s: _after_leader(s, run.task, now)):
+                self._recorder.add(self._state_store.state.tasks[entry.task].id, entry)
         self._queue.finish(after)
         queue_rules.add_to_totals(self._state_store.state, after)
         if after.state == "failed":
             self._sender.has_work = True
         elif alert_rules.wants_report(task, result):
-            from webcron.queue.health import run_name
-
             attempt, name = run.running_attempt, run_name(run)
             self._state_store.update(
                 lambda s: alert_rules.add_report(
@@ -96,3 +90,11 @@ class QueuedRuns:
         if self._needs_sync:
             self._queue.sync()
         self._state_store.refresh()
+
+
+def _after_leader(state: State, task_id: str, now: float) -> list[HistoryEntry]:
+    """A queued run starts no follower, so those that were waiting lose their slots."""
+    if (leader := state.by_id(task_id)) is None:
+        return []
+    chains.after_leader_ran(state, leader, now)
+    return chains.skip_held_slots(state, leader, now)

@@ -9,7 +9,7 @@ from webcron.core.attempts import FAILURES, QUEUE, AttemptResult, HistoryEntry, 
 from webcron.core.outcomes import INTERRUPTED, STOPPED, history_entry, result_in
 from webcron.core.state import TaskState
 from webcron.queue.models import QueuedRun
-from webcron.runner.protocol import Progress, RunnerArgs
+from webcron.runner.protocol import Progress
 from webcron.store import Store, StoreError, running_attempt
 from webcron.text import iso, one_line, quoted, shorten_bytes
 
@@ -18,8 +18,8 @@ MAX_LINE_BYTES, MAX_OUTPUT_BYTES = 700, 1200
 
 
 class Recorder:
-    def __init__(self, store: Store, args: RunnerArgs, lane: str) -> None:
-        self._store, self._args, self._lane = store, args, lane
+    def __init__(self, store: Store, server_log: int | None) -> None:
+        self._store, self._server_log = store, server_log
         self.error: str | None = None  # Why the history can't be written.
 
     def add(self, task_id: str, entry: HistoryEntry) -> None:
@@ -31,27 +31,20 @@ class Recorder:
         brief = replace(
             entry, message="", output="", key=None, args="", label="", value=None, error_type=""
         )
-        self.log(_log_line(entry), entry.output * (entry.outcome in FAILURES), brief)
-
-    def log(self, line: str, output: str = "", run: HistoryEntry | None = None) -> None:
+        line, output = _log_line(entry), entry.output * (entry.outcome in FAILURES)
         with suppress(StoreError):
             self._store.log(line)
-        progress = Progress(run=run, log=_log_text(line, output))
-        if self._args.server_log:
+        progress = Progress(run=brief, log=_log_text(line, output))
+        if self._server_log:
             with suppress(OSError):
-                os.write(self._args.server_log, progress.log.encode())
+                os.write(self._server_log, progress.log.encode())
             progress.log = ""
-        self.report(progress)
-
-    def report(self, progress: Progress) -> None:
-        # After a page hit the worker reads the pipe only at later hits, so it could fill up.
-        if not (self._args.hit and self._args.hit.request):
-            replace(progress, lane=self._lane).send()
+        progress.send()
 
     def result_of_dead_attempt(
         self, record: TaskState, attempt: RunningAttempt, run: QueuedRun | None = None
     ) -> AttemptResult:
-        """The history is written first, so it can hold what a dead runner saw."""
+        """Return its result from the history, which is written first, or else record it now."""
         for entry in self._store.history([record.id], 1):
             if entry.started == attempt.started:
                 return result_in(entry)

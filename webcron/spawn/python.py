@@ -1,19 +1,15 @@
-"""Starting a detached Python process, and reading what it writes."""
+"""Starting a detached Python process."""
 
 import os
-import select
 import subprocess
 import sys
-import time
 from collections.abc import Sequence
+from io import FileIO
 from itertools import takewhile
 from pathlib import Path
 
-import msgspec
-
 import webcron
 from webcron.attempt.interpreter import AHEAD_OF_STDLIB, has_packages
-from webcron.runner.protocol import RunnerArgs
 from webcron.secrets import FROM_ENV_FILE
 from webcron.settings import Settings, working_folder
 from webcron.settings.environment import inherited_variables
@@ -26,30 +22,16 @@ _BOOT = (
 )
 
 
-class Pipe:
-    def __init__(self, descriptor: int) -> None:
-        self._file = open(descriptor, "rb", buffering=0)  # noqa: SIM115
-        self._poll = select.poll()
-        self._poll.register(descriptor, select.POLLIN)
-
-    def read(self, deadline: float | None) -> bytes | None:
-        """More bytes, b"" at the end, or None if the deadline comes first."""
-        timeout = None if deadline is None else max(0, deadline - time.monotonic()) * 1000
-        return self._file.read(65536) if self._poll.poll(timeout) else None
-
-    def close(self) -> None:
-        self._file.close()
-
-
 def spawn(
     settings: Settings,
     module: str,
     argument: str,
     pass_fds: Sequence[int] = (),
-    *,
-    shares_stdout: bool = False,
-) -> Pipe:
-    """Call `module.main(argument)` in a new interpreter that can import whatever this one can."""
+) -> FileIO:
+    """Call `module.main(argument)` in a new interpreter that can import whatever this one can.
+
+    Returns the pipe that has its output.
+    """
     # The relative entries of sys.path have no meaning once the working folder is deleted.
     has_cwd = working_folder() is not None
     paths = [os.path.abspath(path) for path in sys.path if has_cwd or os.path.isabs(path)]
@@ -64,7 +46,7 @@ def spawn(
     inherited = inherited_variables().keys() | {"WEBCRON_STORE"}
     environment[FROM_ENV_FILE] = "=".join(environment.keys() - inherited)
     if not settings.get("PYTHON"):
-        environment.setdefault(AHEAD_OF_STDLIB, ahead)  # A runner passes on the server's.
+        environment.setdefault(AHEAD_OF_STDLIB, ahead)  # The waker passes on the server's.
     command = [settings.python, "-Xutf8", "-P", "-c", code, argument, *paths]
     reader, writer = os.pipe()
     try:
@@ -72,7 +54,7 @@ def spawn(
         subprocess.run(
             ["/bin/sh", "-c", '"$@" &', "sh", *map(utf8, command)],
             stdin=subprocess.DEVNULL,
-            stdout=1 if shares_stdout else writer,
+            stdout=writer,
             stderr=subprocess.STDOUT,
             env={utf8(name): utf8(value) for name, value in environment.items()},
             cwd=None if has_cwd else "/",
@@ -84,16 +66,4 @@ def spawn(
         raise
     finally:
         os.close(writer)
-    return Pipe(reader)
-
-
-def spawn_runner(settings: Settings, args: RunnerArgs, *, shares_stdout: bool = False) -> Pipe:
-    descriptors = [int(args.lock.handle)] if args.lock and not settings.in_database else []
-    descriptors += [args.server_log] if args.server_log else []
-    return spawn(
-        settings,
-        "webcron.runner.main",
-        msgspec.json.encode(args).decode(),
-        descriptors,
-        shares_stdout=shares_stdout,
-    )
+    return open(reader, "rb", buffering=0)

@@ -1,8 +1,4 @@
-"""Starting the timer of "stay_awake", and keeping it alive.
-
-One local file does both. Its time is the last hit's, and the timer holds its lock. To replace a
-timer, a hit replaces the file.
-"""
+"""Making sure that this machine's waker is alive, and the files through which it is told things."""
 
 import os
 import time
@@ -12,50 +8,62 @@ from contextlib import suppress
 import msgspec
 
 import webcron
-from webcron.core.forecast import DueTimes
-from webcron.runner.protocol import RunnerArgs
+from webcron.core.request_state import Caller
 from webcron.settings import Settings
 from webcron.spawn.python import spawn
 from webcron.store import StoreError, files
 from webcron.store.machine_folder import local_folder, local_path
 from webcron.text import utf8
 
-LAST_HIT = "timer.hit"
+# The waker holds this file's lock, and ends if the file is replaced. The text says whose waker it
+# is. The file's time is that of the last change that it was told of.
+LOCK_FILE = "waker.lock"
+AWAKE_FILE = "awake-until"  # The file's time is the end of "stay_awake".
 
 
-def extend(settings: Settings, args: RunnerArgs, due: DueTimes) -> None:
-    """For a hit: stay awake from now, and start the timer if there is work in that span."""
-    # Hits can keep a timer alive for ever, with the code and environment that it started with.
-    # So a new release replaces it, and so does each new hour.
-    source = f"{args.release.path} {settings.python} {webcron.__version__} {time.time() // 3600}"
-    text = f"{due.stay_awake} {zlib.crc32(utf8(source))}"
-    with suppress(OSError, StoreError):  # Without the timer, tasks wait for the next hit.
-        path = os.path.join(local_folder(settings.store), LAST_HIT)
-        if _read(path) != text:
+def notify(settings: Settings, caller: Caller) -> None:
+    """Have the waker read the store again, and start it if need be."""
+    with suppress(OSError):
+        os.utime(os.path.join(local_path(settings.store), LOCK_FILE), ns=(0, time.time_ns()))
+    keep_alive(settings, caller)
+
+
+def keep_alive(settings: Settings, caller: Caller) -> None:
+    """Start a waker, unless a suitable one is alive. If that fails, the work waits for a hit."""
+    if not caller.may_detach:
+        return
+    with suppress(OSError, StoreError):
+        path = os.path.join(local_folder(settings.store), LOCK_FILE)
+        own = _owner(settings, caller)
+        if _read(path) != own:
             with files.locked(f"{path}.lock"):
-                if _read(path) != text:
-                    files.write_atomically(path, [text.encode()], durable=False)
-        os.utime(path, (args.event_at, args.event_at))
-        if has_work(due, args.event_at + due.stay_awake) and (lock := files.try_lock(path)):
-            _start(settings, args, lock, due.stay_awake)
+                if _must_replace(path, own):
+                    files.write_atomically(path, [own.encode()], durable=False)
+        if lock := files.try_lock(path):
+            try:  # The waker inherits the lock, so that many callers start one waker.
+                os.utime(lock, ns=(0, time.time_ns()))
+                descriptors = [lock, caller.server_log] if caller.server_log else [lock]
+                argument = msgspec.json.encode((caller, lock)).decode()
+                spawn(settings, "webcron.dispatch.waker", argument, descriptors).close()
+            finally:
+                os.close(lock)
 
 
-def resume(settings: Settings, args: RunnerArgs, due: DueTimes | None = None) -> None:
-    """After a change that no hit has brought. The timer ends when nothing is due in its span."""
-    path = os.path.join(local_path(settings.store), LAST_HIT)
-    with suppress(OSError, StoreError, ValueError):
-        span, hit_at = float(_read(path).partition(" ")[0]), os.stat(path).st_mtime
-        is_needed = time.time() < hit_at + span and (due is None or has_work(due, hit_at + span))
-        if is_needed and (lock := files.try_lock(path)):
-            # It may have a shell's environment, so the next hit is to replace it.
-            os.pwrite(lock, b"-", len(_read(path)))
-            os.utime(path, (hit_at, hit_at))
-            _start(settings, args, lock, span)
+def _owner(settings: Settings, caller: Caller) -> str:
+    """Hits can keep a waker alive for ever, so the hour is part of it: then no code stays old."""
+    folder = zlib.crc32(utf8(f"{caller.deploy.path} {webcron.__version__}"))
+    start = zlib.crc32(utf8(f"{settings.python} {time.time() // 3600}"))
+    return f"{folder} {'shell' if caller.in_shell else 'server'} {start}"
 
 
-def has_work(due: DueTimes, until: float) -> bool:
-    # A tasks file that is missing may be in the middle of an upload.
-    return bool(due.error) or any(at <= until for at in due.work_at.values())
+def _must_replace(path: str, own: str) -> bool:
+    """Whether the file must name another owner. A shell leaves its server's live waker alone."""
+    (folder, side, _), found = own.split(), _read(path)
+    if side == "shell" and found.startswith(f"{folder} server"):
+        if (lock := files.try_lock(path)) is None:
+            return False
+        os.close(lock)
+    return found != own
 
 
 def _read(path: str) -> str:
@@ -64,11 +72,14 @@ def _read(path: str) -> str:
     return ""
 
 
-def _start(settings: Settings, args: RunnerArgs, lock: int, span: float) -> None:
-    """The timer inherits the lock, so that many hits start one timer."""
-    try:
-        argument = msgspec.json.encode((args.follow_up(), lock, span)).decode()
-        descriptors = [number for number in (lock, args.server_log) if number is not None]
-        spawn(settings, "webcron.dispatch.waker", argument, descriptors).close()
-    finally:
-        os.close(lock)
+def stay_awake(settings: Settings, until: float) -> None:
+    with suppress(OSError):
+        path = os.path.join(local_folder(settings.store), AWAKE_FILE)
+        os.close(files.open_private(path, os.O_WRONLY | os.O_CREAT))
+        os.utime(path, (until, until))
+
+
+def awake_until(settings: Settings) -> float:
+    with suppress(OSError):
+        return os.stat(os.path.join(local_path(settings.store), AWAKE_FILE)).st_mtime
+    return 0

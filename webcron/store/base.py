@@ -1,7 +1,6 @@
 """The interface of a store: named documents, the history, and a lock for each lane."""
 
 import math
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -135,17 +134,6 @@ class Store(ABC):
             new = edit(old)
             if new == old or self.compare_and_swap(name, old, new, durable=durable):
                 return
-
-    def wait_for_locks(self, lanes: Iterable[str], timeout: float) -> list[Lock]:
-        deadline, locks = time.monotonic() + timeout, []
-        for lane in sorted(lanes):  # In one order for all, so that no two wait for each other.
-            while not (lock := self.try_lock(lane)):
-                if time.monotonic() > deadline:
-                    raise LaneBusy("Another pass is under way. Try again when it has ended.")
-                self.renew_lease()  # Of the locks that the caller has already.
-                time.sleep(0.1)
-            locks.append(lock)
-        return locks
 
     def close(self) -> None:
         with suppress(StoreError):

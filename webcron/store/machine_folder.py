@@ -28,7 +28,7 @@ def local_folder(location: str) -> str:
 
 
 def change_signal(location: str) -> str:
-    """Workers and the timer watch this file, to learn of a change that no hit has brought."""
+    """Workers and the waker watch this file, to learn of a change that no hit has brought."""
     return os.path.join(local_path(location), "changed" if is_database(location) else STATE)
 
 

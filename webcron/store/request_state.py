@@ -2,28 +2,18 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TypeVar
 
 import msgspec
 
-from webcron.core import lanes
-from webcron.core.hit_gaps import add_hit
-from webcron.core.request_state import Launch, Release, RequestState
-from webcron.dispatch.site_address import note_hit
-from webcron.store.base import Store
+from webcron.core.health import RUNNER_DIED
+from webcron.core.lanes import RESERVED_FOR
+from webcron.core.request_state import Launch, RequestState
+from webcron.store.base import LaneBusy, Lock, Store
 
 REQUEST_STATE = "notes.json"  # The name that release 0.1.0 gave it.
-RECORD_HITS_EVERY = 60
 T = TypeVar("T")
-
-
-class RequestInfo(msgspec.Struct, frozen=True):
-    """What a request reveals about the host."""
-
-    document_root: str = ""
-    behind_proxy: bool = False
-    address: str = ""  # Only of a request that has the token.
 
 
 def _decode(raw: bytes | None) -> RequestState:
@@ -50,39 +40,61 @@ def update_request_state(store: Store, edit: Callable[[RequestState], T]) -> T:
     return results[-1]
 
 
-def record_hit(store: Store, request: RequestInfo, release: Release, now: float) -> RequestState:
-    """Writes once a minute at most, unless the request reveals something new."""
+def begin_launch(store: Store, lane: str) -> RequestState:
+    """Note that a runner is being started. The caller holds the lane's lock."""
 
     def edit(requests: RequestState) -> RequestState:
-        if not 0 <= now - (requests.last_hit or 0) < RECORD_HITS_EVERY:
-            add_hit(requests, now)
-        if request.behind_proxy and not 0 <= now - requests.proxy_seen < RECORD_HITS_EVERY:
-            requests.proxy_seen = now
-        lanes.note_release(requests, release, now)
-        note_hit(requests, request.address)
-        requests.document_root = request.document_root or requests.document_root
+        failed = requests.launches.get(lane)  # Its lock is free, so that runner is gone.
+        requests.launches[lane] = Launch(
+            time.time(), (failed.error or RUNNER_DIED) if failed else ""
+        )
         return requests
 
     return update_request_state(store, edit)
 
 
-def end_launch(store: Store, lane: str, error: str | None = None) -> RequestState:
-    """For the holder of the lane's lock: clear the launch, or record why its pass can't work."""
-
-    def edit(requests: RequestState) -> RequestState:
-        requests.launches.pop(lane, None)
-        if error:
-            requests.launches[lane] = Launch("", time.time(), error)
-        return requests
-
-    return update_request_state(store, edit)
-
-
-def record_launch_error(store: Store, lane: str, launch_id: str, error: str) -> None:
-    """For the worker. It no longer holds the lock, so a later launch may have replaced its own."""
+def end_launch(store: Store, lane: str, error: str | None = None, served: float = 0) -> None:
+    """Clear the lane's launch, or record why its pass can't work. `served` marks a hit as done."""
 
     def edit(requests: RequestState) -> None:
-        if (launch := requests.launches.get(lane)) and launch.id == launch_id:
+        requests.launches.pop(lane, None)
+        if error:
+            requests.launches[lane] = Launch(time.time(), error)
+        if served:
+            requests.served[lane] = served
+
+    update_request_state(store, edit)
+
+
+def record_launch_error(store: Store, lane: str, launched_at: float, error: str) -> None:
+    """Record why a runner died, unless a later launch has replaced its own."""
+
+    def edit(requests: RequestState) -> None:
+        if (launch := requests.launches.get(lane)) and launch.at == launched_at:
             launch.error = error
 
     update_request_state(store, edit)
+
+
+def take_lanes(store: Store, wanted: Collection[str], timeout: float) -> list[Lock]:
+    """Lock these lanes. Their runners give way after the current attempt, and no others start."""
+
+    def reserve(until: float) -> None:
+        update_request_state(store, lambda r: r.reserved.update(dict.fromkeys(wanted, until)))
+
+    deadline, locks = time.monotonic() + timeout, dict[str, Lock]()
+    try:
+        while True:
+            for lane in sorted({*wanted} - locks.keys()):  # In one order, so that no two deadlock.
+                if not (lock := store.try_lock(lane)):
+                    break
+                locks[lane] = lock
+            else:
+                return [*locks.values()]
+            if time.monotonic() > deadline:
+                raise LaneBusy("Another pass is under way. Try again when it has ended.")
+            reserve(time.time() + RESERVED_FOR)
+            time.sleep(0.1)
+    finally:
+        if read_request_state(store).reserved.keys() & {*wanted}:
+            update_request_state(store, lambda r: [r.reserved.pop(lane, 0) for lane in wanted])

@@ -1,4 +1,4 @@
-"""Durations, times and zones as people type them. A ValueError says what to write instead."""
+"""Times and zones as people type them. A ValueError says what to write instead."""
 
 import re
 from datetime import datetime, time, timedelta, timezone
@@ -6,10 +6,8 @@ from functools import cache
 from zoneinfo import ZoneInfo, available_timezones
 
 from webcron.core.schedules import YEARS
-from webcron.text import collapse_spaces, parse_duration, quoted
+from webcron.text import collapse_spaces, quoted
 from webcron.zones import first_instant
-
-duration = parse_duration
 
 _TIME = r"(\d\d?)(?:[:.h](\d\d)(?::(\d\d)(?:[.,](\d+))?)?)? ?(?:([ap])\.?m\.?)?"
 _DATE = r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:(?:t|,? )(.+?) ?(z|utc|[+-]\d\d(?::?\d\d)?)?)?"

@@ -5,8 +5,8 @@ from hmac import compare_digest
 from urllib.parse import quote, unquote
 from wsgiref.types import WSGIEnvironment
 
+from webcron.dispatch.hits import RequestInfo
 from webcron.secrets import MASK
-from webcron.store.request_state import RequestInfo
 from webcron.text import utf8
 
 

@@ -8,7 +8,7 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 import msgspec
 
 from webcron.dispatch.dispatcher import DEFAULT_WAIT, MAX_WAIT, Dispatcher
-from webcron.dispatch.idle_cache import DueCache
+from webcron.dispatch.idle_cache import IdleCache
 from webcron.dispatch.page_views import PageViews
 from webcron.dispatch.reply import Reply
 from webcron.dispatch.site_address import public_host
@@ -105,7 +105,7 @@ class Routes:
             self._loopback_hosts = hosts
         elif has_token(self._token, parse_query(environ).get("token", ""), environ):
             self._awaits_address, self._shared_check = False, (0.0, 0.0)
-            self._dispatcher.cache = DueCache()
+            self._dispatcher.cache = IdleCache()
 
     def _is_usual_hit(self, environ: WSGIEnvironment) -> bool:
         """The URL that webcron gives for a monitor. It needs no parsing."""
@@ -163,7 +163,7 @@ class Routes:
             return _error_response("tick", 400, f"wait must be from 0 to {MAX_WAIT} seconds.")
         strict = "strict" in query and FLAG_WORDS.get(query["strict"].lower(), True)
         if self._is_idle():
-            cached = self._dispatcher.cache.due.problems if strict else ()
+            cached = self._dispatcher.cache.forecast.problems if strict else ()
             problems = [message for since, message in cached if since <= time.time()]
             return _json(503, Reply("idle", problems=problems).as_dict()) if problems else _IDLE
         address = own_address(environ, self._settings.proxies)

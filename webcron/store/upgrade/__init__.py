@@ -10,6 +10,7 @@ from webcron.core.attempts import QUEUE
 from webcron.core.state import State
 from webcron.store import snapshot
 from webcron.store.base import JOURNAL, STATE, QueueError, Store
+from webcron.store.request_state import take_lanes
 from webcron.store.user_state import UserState
 
 MAX_URLS_IN_ENTRY = 20
@@ -23,7 +24,7 @@ def copy_name(name: str, format: int) -> str:
 def without_old_runners(store: Store, state: State, timeout: float) -> Iterator[None]:
     held = list(store.locks)
     try:
-        store.wait_for_locks(state.lanes() - {lock.lane for lock in held}, timeout)
+        take_lanes(store, state.lanes() - {lock.lane for lock in held}, timeout)
         yield
     finally:
         for lock in [lock for lock in store.locks if lock not in held]:

@@ -26,10 +26,11 @@ def _search() -> dict[str, Any]:
 
 def _filter(status: Status) -> RunFilter:
     search = _search()
-    record = status.state.tasks.get(search.get("task", ""))
     state = search.get("state", "")
     states = STATES if state == "all" else [state] if state in STATES else OPEN_STATES
-    return RunFilter(states, record.id if record else search.get("task"), search.get("key"))
+    return replace(
+        manage_queue.runs_of(status.state, search.get("task"), states), key=search.get("key")
+    )
 
 
 @blueprint.get("/queue")

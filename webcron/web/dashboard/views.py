@@ -225,11 +225,11 @@ def run() -> ResponseReturnValue:
     reply = manual.request_run(g.settings, name, token, DEFAULT_WAIT)
     # While the run waits or goes on, the task's page says so itself.
     own = next(
-        (one for one in (reply.runs if reply else ()) if one.source == MANUAL and one.task == name),
+        (one for one in reply.runs if one.source == MANUAL and one.task == name),
         None,
     )
     ended = own and f"The run has ended: {own.outcome}."
-    return back_to_task(name, (reply and reply.error) or ended or None)
+    return back_to_task(name, reply.error or ended or None)
 
 
 @blueprint.post("/stop")
