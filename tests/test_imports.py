@@ -32,7 +32,7 @@ def test_a_file_with_no_optional_key_loads_no_optional_module(site):
     loaded = [
         name for name in f"{in_worker} {site.history()[0].output}".split() if "webcron" in name
     ]
-    optional = r"queue\.(?!models)|awake|timer|postgres|alerts\.(delivery$|messages)"
+    optional = r"queue\.(?!models)|dispatch\.(waker|relay)|postgres|alerts\.(delivery$|messages)"
     optional += r"|upgrade|backup|\.web|parse"
     assert "webcron.runner.lane_pass" in loaded
     assert [name for name in loaded if re.search(optional, name)] == []

@@ -6,7 +6,7 @@ from tests.support.simulator import Simulator, at, due_tasks, parse
 from webcron.core import claims, health, outcomes, reconcile
 from webcron.core.attempts import AttemptResult
 from webcron.core.claims import PassRules
-from webcron.core.forecast import next_work
+from webcron.core.forecast import forecast
 from webcron.core.request_state import RequestState
 from webcron.core.state import State
 from webcron.core.upkeep import run_upkeep
@@ -160,7 +160,7 @@ def test_longest_overdue_first_then_file_order():
         at("00:00"),
     )
     assert due_tasks(state, at("04:00"), PassRules()) == ["b", "c", "a"]
-    assert next_work(state, [], at("00:00"), False) == {"main": at("02:00")}
+    assert forecast(state, RequestState(), [], at("00:00")).work_at == {"main": at("02:00")}
 
 
 def test_overdue_counts_from_the_first_missed_slot():

@@ -129,7 +129,7 @@ class Simulation:
         self.seen[kind] += 1
         self.starts[name, kind, job.queued_args, claim.slot, claim.attempt] += kind != "follower"
         assert caller.tasks == str(self.path), "a runner of an old deploy went on"
-        assert not (caller.in_shell and kind == "slot" and claim.source == "tick")
+        assert not (caller.in_shell and kind == "slot")
         assert not any(one in (name, *above) or name in leaders_of(one) for one in self.running)
         if above and claim.slot in self.own_slots:  # Reschedule gives a run a slot of its own.
             assert self.files[above[0]] != "half written"

@@ -1,6 +1,7 @@
 """stay_awake."""
 
 import json
+import os
 import signal
 import time
 
@@ -60,7 +61,7 @@ def test_it_notices_edits_retries_pauses_and_the_env_file(any_site):
     site.cli("pause", "sleeper")
     site.wait_for_runners()
     site.cli("resume", "sleeper")
-    wait_until(site.timers)
+    wait_until(site.wakers)
     site.tasks(sleeper)
     site.wait_for_runners()
 
@@ -102,3 +103,11 @@ def test_a_reschedule_with_no_delay_waits_for_a_hit(site):
         site.tick()
         wait_until(lambda since=len(site.lines()): len(site.lines()) >= since + 2)  # noqa: B008
         assert (len(site.history("slot")), len(site.history("queued"))) == (hits, hits + 1)
+
+
+def test_a_task_that_a_shell_resumes_runs_on_time_in_the_servers_environment(site):
+    site.tasks(task("job", every="1s", command="echo $KEY >> ran"), stay_awake="1h")
+    site.cli("pause", "job")
+    assert site.gunicorn(env=os.environ | {"KEY": "server"}).tick().json()["status"] == "idle"
+    site.cli("resume", "job", env=os.environ | {"KEY": "shell"})
+    assert wait_until(site.lines)[0] == "server"

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 
 import pytest
 from freezegun import freeze_time
@@ -136,7 +137,9 @@ def test_tick_from_python(site, monkeypatch):
 def test_a_worker_notes_the_last_hit_once_a_minute(site):
     site.tasks(task("job"))
     site.tick()
-    client, first = host_app(site), site.status().requests.last_hit
+    wait_until(lambda: time.time() > site.state_file.stat().st_ctime + 0.05)  # So the cache lasts.
+    (client := host_app(site)).get("/")
+    first = site.status().requests.last_hit
     with freeze_time(tz_offset=0) as clock:
         client.get("/")
         assert site.status().requests.last_hit == first

@@ -15,7 +15,6 @@ from webcron.core.forecast import forecast
 from webcron.core.request_state import Caller
 from webcron.core.state import State
 from webcron.core.task import UPKEEP_LANE
-from webcron.queue.health import add_due_alerts
 from webcron.store import StoreError
 from webcron.store.request_state import read_request_state
 from webcron.store.state import StateStore
@@ -54,7 +53,10 @@ class Sender:
             if lanes.serves(self._caller, requests.hit):
                 check_notify(state, os.environ)
             now = time.time()
-            add_due_alerts(state, now)
+            if self._store.has_queue():
+                from webcron.queue.health import add_due_alerts
+
+                add_due_alerts(state, now)
             alert_rules.add_due(
                 state, health.assess(state, requests, state.meta.host_problems, now), now
             )

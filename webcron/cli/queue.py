@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from webcron.cli.common import json_option, load_settings, print_json_list, print_table
 from webcron.core.state import State
+from webcron.manage.control import find_task
 from webcron.manage.status import Status
 from webcron.queue import manage as manage_queue
 from webcron.queue.api import AppQueue
@@ -108,6 +109,12 @@ def _args_spelling(words: Sequence[str]) -> str:
     return f"--args {shlex.quote(json.dumps(meant))}" if pairs else _ARGS_EXAMPLE
 
 
+def _runs_of(state: State, name: str | None, states: Sequence[str]) -> RunFilter:
+    if name is not None and name not in map(state.name_for_id, state.queue.names):
+        name = find_task(state, name, removed_too=True).task.name
+    return manage_queue.runs_of(state, name, states)
+
+
 def _as_json(run: QueuedRun, state: State) -> str:
     record = state.by_id(run.task)
     due = iso(run.due, record.task.timezone if record else state.options.timezone)
@@ -135,9 +142,7 @@ def list_queue(task: str | None, key: str | None, states: tuple[str, ...], as_js
     """List the queued runs."""
     settings = load_settings()
     state = Status(settings).state
-    which = replace(
-        manage_queue.runs_of(state, task, states or OPEN_STATES), key=key and one_line(key)
-    )
+    which = replace(_runs_of(state, task, states or OPEN_STATES), key=key and one_line(key))
     with settings.open_store() as store:
         table = store.open_queue() if store.has_queue() else None
         if as_json:
@@ -169,11 +174,7 @@ def _filters(
 ) -> list[RunFilter]:
     if everything == bool(keys or task):
         raise click.UsageError("Give keys, --task NAME, or --all.")
-    which = (
-        manage_queue.runs_of(Status(load_settings()).state, task, states)
-        if task
-        else RunFilter(states)
-    )
+    which = _runs_of(Status(load_settings()).state, task, states) if task else RunFilter(states)
     each_key: Iterable[str | None] = dict.fromkeys(map(one_line, keys)) or [None]
     return [replace(which, key=key) for key in each_key]
 

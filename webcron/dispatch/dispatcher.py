@@ -116,7 +116,7 @@ class Dispatcher:
     def _stay_awake(self, caller: Caller) -> None:
         self._extended_at, forecast = caller.called_at, self.cache.forecast
         waker.stay_awake(self.settings, until := caller.called_at + forecast.stay_awake)
-        if forecast.has_work_by(until):
+        if forecast.first_at <= until or forecast.awaits_change:
             waker.keep_alive(self.settings, caller)
 
 

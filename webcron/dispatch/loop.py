@@ -104,7 +104,7 @@ class Loop(ABC):
             settings.host_problems(self.requests.document_root),
             time.time(),
             is_checked=is_checked(state, settings.read_variables()),
-            may_detach=self.caller.may_detach,
+            caller=self.caller,
         )
 
     def start_upkeep(self, due: Forecast) -> bool:

@@ -80,7 +80,7 @@ class Waker(Loop):
         if lock.st_nlink == 0 or not is_in_place(self.caller):
             return math.inf
         times, until = [self._look_at], self._awake_until()
-        if cache.forecast.error or (cache.forecast.next_at or math.inf) <= until:
+        if cache.forecast.awaits_change or (cache.forecast.next_at or math.inf) <= until:
             times += [cache.forecast.next_at or math.inf, cache.expires, until] * (now < until)
         has_changed = [*map(file_signature, watched_files(self.settings))] != cache.signatures
         if lock.st_mtime != self._notified_at or has_changed or now < cache.created:
@@ -131,8 +131,8 @@ class Waker(Loop):
             or self.state_store.state.unadopted_runs()
         ):
             sync_store(self.state_store, file, self.caller)
-        is_awake = self._options().stay_awake and now < awake_until(settings)
-        if is_awake:
+        is_in_span = self._options().stay_awake and now < awake_until(settings)
+        if is_awake := is_in_span and lanes.serves(self.caller, self.requests.hit):
             self._wake_up()
         self.start_runners()
         forecast = self.forecast()
@@ -155,5 +155,5 @@ class Waker(Loop):
 
         as_it_is, stored = self.work(), self.requests
         self.requests = ask(replace(stored))
-        is_needed = self.work() != as_it_is or stored.hit.in_shell != self.caller.in_shell
+        is_needed = self.work() != as_it_is
         self.requests = update_request_state(self.store, ask) if is_needed else stored

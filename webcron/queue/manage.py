@@ -13,7 +13,6 @@ from webcron.core.lanes import is_reserved
 from webcron.core.state import State
 from webcron.dispatch.hits import new_caller, sync_without_hit
 from webcron.dispatch.waiting import WaitingLoop
-from webcron.manage.control import find_task
 from webcron.queue.table import Queue, RunFilter, new_token
 from webcron.settings import Settings
 from webcron.spawn import waker
@@ -58,9 +57,7 @@ def runs_of(state: State, name: str | None, states: Sequence[str]) -> RunFilter:
         return RunFilter(states)
     # The task's record may have expired, and left its runs behind.
     ids = [one for one in state.queue.names if state.name_for_id(one) == name]
-    if name in state.tasks or not ids:
-        ids.insert(0, find_task(state, name, removed_too=True).id)
-    return RunFilter(states, ids[0], unadopted=ids[1:])
+    return RunFilter(states, state.tasks[name].id if name in state.tasks else name, unadopted=ids)
 
 
 def count_runs(settings: Settings, which: RunFilter) -> int:

@@ -31,6 +31,7 @@ from webcron.runner.recorder import Recorder
 from webcron.store.base import QueueError, StoreError
 from webcron.store.request_state import read_request_state
 from webcron.store.state import StateStore
+from webcron.tasks_file import TasksFile
 from webcron.text import quoted
 
 if TYPE_CHECKING:
@@ -76,6 +77,7 @@ class Pass:
         return QueuedRuns(self._state_store, self._executor, self._recorder, self._sender)
 
     def run(self) -> None:
+        self._mark_lost_zones()
         self._recover()
         gc.freeze()  # What we have loaded so far is not garbage, so a collection can skip it.
         gc.enable()
@@ -129,6 +131,12 @@ class Pass:
         except QueueError as error:
             self._executor.error = f"No queued run can start. {error}"
             self._left_out |= {(True, name) for name in self._state_store.state.tasks}
+
+    def _mark_lost_zones(self) -> None:
+        """The worker that synced the file may still have a zone in memory that the host dropped."""
+        if self._state_store.state.tasks_with_lost_zone() and not self._gives_way:
+            file = TasksFile(self._caller.tasks)
+            self._state_store.update(lambda state: file.sync(state, time.time()))
 
     def _recover(self) -> None:
         """Finish the lane's claims. We hold its lock, so whoever made them is gone."""

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from webcron.alerts.models import Alert
 from webcron.core.state import Meta, State, TaskState
 from webcron.queue.models import QueueSummary
-from webcron.store import snapshot, upgrade
+from webcron.store import snapshot
 from webcron.store.base import JOURNAL, STATE, LaneBusy, QueueError, Store, StoreError
 
 if TYPE_CHECKING:
@@ -108,6 +108,8 @@ class StateStore:
 
     def migrate(self, lock_timeout: float = 3) -> None:
         """Convert an old store. Raises LaneBusy if an old release's pass outlasts the timeout."""
+        from webcron.store import upgrade
+
         try:
             with upgrade.without_old_runners(self.store, self.state, lock_timeout):
                 self.store.upgrade_tables()
