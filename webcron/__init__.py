@@ -46,17 +46,12 @@ __all__ = [
 
 # Loaded at first use, so that the runner and the tasks never pay for Flask.
 _MODULES = {
-    "GiveUp": "api",
-    "Reschedule": "api",
-    "Result": "api",
-    "Run": "api",
-    "get_result": "queue.api",
+    **dict.fromkeys(("GiveUp", "Reschedule", "Result", "Run"), "api"),
+    **dict.fromkeys(("cancel", "enqueue", "get_result"), "queue.api"),
+    "StoreError": "store",
     "WebcronASGIMiddleware": "web.asgi",
     "WebcronMiddleware": "web.wsgi",
-    "StoreError": "store",
-    "cancel": "queue.api",
     "cgi": "web.cgi",
-    "enqueue": "queue.api",
     "create_app": "web.app",
     "tick": "dispatch.dispatcher",
 }

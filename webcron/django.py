@@ -16,14 +16,7 @@ from django.db import connections, transaction
 from django.utils.module_loading import import_string
 from msgspec.structs import replace
 
-from webcron.attempt.django_task import (
-    PACKAGES,
-    api_of_package,
-    api_of_task,
-    execute,
-    new_result,
-    set_fields,
-)
+from webcron.attempt import django_task
 from webcron.queue.api import AppQueue, result_of
 from webcron.tasks_file import django_project
 
@@ -32,10 +25,10 @@ _STATUSES = {"waiting": "READY", "running": "RUNNING", "done": "SUCCESSFUL"}
 _uncommitted: WeakValueDictionary[str, "_AfterCommit"] = WeakValueDictionary()
 
 
-_DEFAULT_PACKAGE = next(filter(find_spec, PACKAGES), PACKAGES[1])
+_DEFAULT_PACKAGE = next(filter(find_spec, django_task.PACKAGES), django_task.PACKAGES[1])
 
 
-class WebcronBackend(api_of_package(_DEFAULT_PACKAGE).BaseTaskBackend):  # type: ignore[misc]
+class WebcronBackend(django_task.api_of_package(_DEFAULT_PACKAGE).BaseTaskBackend):  # type: ignore[misc]
     supports_defer = supports_async_task = supports_get_result = supports_priority = True
 
     def __init__(self, alias: str, params: dict[str, Any]) -> None:
@@ -44,8 +37,8 @@ class WebcronBackend(api_of_package(_DEFAULT_PACKAGE).BaseTaskBackend):  # type:
         callers = (
             frame.f_globals.get("__name__") for frame, _ in walk_stack(inspect.currentframe())
         )
-        package = next((one for one in callers if one in PACKAGES), _DEFAULT_PACKAGE)
-        self._api = api_of_package(package)
+        package = next((one for one in callers if one in django_task.PACKAGES), _DEFAULT_PACKAGE)
+        self._api = django_task.api_of_package(package)
         self.task_class = self._api.Task
 
     def validate_task(self, task: Any) -> None:
@@ -60,7 +53,7 @@ class WebcronBackend(api_of_package(_DEFAULT_PACKAGE).BaseTaskBackend):  # type:
         self.validate_task(task)
         _load_task(task.module_path)
         queue, key = self._queue(), os.urandom(16).hex()
-        result = new_result(task, key, args, kwargs)
+        result = django_task.new_result(task, key, args, kwargs)
         call = {"function": task.module_path, "args": result.args, "kwargs": result.kwargs}
         using = {
             "backend": self.alias,
@@ -97,7 +90,7 @@ class WebcronBackend(api_of_package(_DEFAULT_PACKAGE).BaseTaskBackend):  # type:
             cause = "it was cancelled" if found.state == "cancelled" else found.error or ""
             errors.append(self._task_error("", cause, ""))
         starts = [error.started for error in run.error_list] + [run.started]
-        set_fields(
+        django_task.set_fields(
             result,
             status=self._api.TaskResultStatus(status),
             started_at=_moment(starts[0]),
@@ -157,7 +150,7 @@ def _moment(timestamp: float | None) -> datetime | None:
 
 
 def _load_task(path: str) -> Any:
-    if not api_of_task(task := import_string(path)):
+    if not django_task.api_of_task(task := import_string(path)):
         raise ValueError(f"{path} is not a function with @task, so the backend doesn't run it.")
     return task
 
@@ -171,8 +164,9 @@ def _stored_result(
     times: dict[str, float],
 ) -> Any:
     task = _load_task(function).using(**using, run_after=_moment(times.get("run_after")))
-    set_fields(
-        result := new_result(task, id, args, kwargs), enqueued_at=_moment(times["enqueued_at"])
+    django_task.set_fields(
+        result := django_task.new_result(task, id, args, kwargs),
+        enqueued_at=_moment(times["enqueued_at"]),
     )
     return result
 
@@ -182,4 +176,4 @@ def run_task(**stored: Any) -> object:
     result = _stored_result(**stored)
     if int(os.environ.get("WEBCRON_ATTEMPT", 1)) > 1:
         result.refresh()  # For the errors of its earlier attempts.
-    return execute(result)
+    return django_task.execute(result)

@@ -32,13 +32,6 @@ def check_notify(state: State, environment: Mapping[str, str]) -> None:
 def notify_problems(entries: list[str], environment: Mapping[str, str]) -> list[Problem]:
     from webcron.alerts.delivery import destinations
 
-    return [
-        Problem(
-            "notify",
-            f"{one.label}: {one.error}. No alert reaches it.",
-            key=one.label,
-            in_settings=True,
-        )
-        for one in destinations(entries, environment)
-        if one.error
-    ]
+    unusable = (one for one in destinations(entries, environment) if one.error)
+    texts = {one.label: f"{one.label}: {one.error}. No alert reaches it." for one in unusable}
+    return [Problem("notify", text, key=key, in_settings=True) for key, text in texts.items()]

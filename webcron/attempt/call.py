@@ -20,15 +20,6 @@ import msgspec
 
 from webcron.api import GiveUp, Reschedule
 from webcron.attempt import functions
-from webcron.attempt.functions import (
-    app_context,
-    call,
-    failure_of,
-    load_app,
-    load_function,
-    takes_run,
-    value_as_json,
-)
 from webcron.attempt.messages import ChildMessage, Job, TaskError, failed
 from webcron.attempt.reuse import ATEXIT_TIMEOUT
 from webcron.attempt.run_parameter import RunParameter
@@ -42,10 +33,8 @@ def serve_jobs(
 ) -> None:
     """Run the job and, with "reuse_process", each further one that the runner sends."""
     pid, files = os.getpid(), WeakSet[Any]()
-    get_app, get_function = (
-        cache(partial(load_app, app)),
-        cache(partial(load_function, str(task.call))),
-    )
+    get_app = cache(partial(functions.load_app, app))
+    get_function = cache(partial(functions.load_function, str(task.call)))
     _prepare_interpreter(task.name)
     for number in count():
         result, report = _run_job(task, job, args, get_app, get_function)
@@ -88,14 +77,14 @@ def _run_job(
     # A copy, because a function may change its arguments. The queued ones stay unexpanded.
     args = deepcopy(args) | msgspec.json.decode(job.queued_args or "{}")
     try:
-        with app_context(get_app()):
-            if takes_run(function := get_function()):
+        with functions.app_context(get_app()):
+            if functions.takes_run(function := get_function()):
                 parameter = RunParameter(task, job)
                 args, report = {"run": parameter.run, **args}, parameter.report
-            value = call(function, args, str(task.call))
+            value = functions.call(function, args, str(task.call))
         is_kept = job.queued_args is not None and value is not None
         return AttemptResult(
-            "ok", _unfinished_threads(), value=value_as_json(value) if is_kept else None
+            "ok", _unfinished_threads(), value=functions.value_as_json(value) if is_kept else None
         ), report
     except BaseException as error:
         return _result_of(error, task.timezone), report
@@ -135,7 +124,7 @@ def _result_of(error: BaseException, zone: str) -> AttemptResult:
         case Reschedule():
             return AttemptResult("rescheduled", reschedule_at=error.due_time(zone, time.time()))
         case GiveUp() | TaskError():
-            return failure_of(error)
+            return functions.failure_of(error)
         case SystemExit(code=code) if code in (None, 0):
             return AttemptResult("ok", _unfinished_threads())
         case SystemExit(code=code):
@@ -145,7 +134,7 @@ def _result_of(error: BaseException, zone: str) -> AttemptResult:
         frames = frames.tb_next
     with suppress(Exception):  # Error trackers such as Sentry put their own hook here.
         sys.excepthook(type(error), error.with_traceback(frames), frames)
-    return failure_of(error)
+    return functions.failure_of(error)
 
 
 def _unfinished_threads() -> str:

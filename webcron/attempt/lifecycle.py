@@ -42,12 +42,7 @@ _INTERRUPTIONS = {
 
 class Attempt:
     def __init__(
-        self,
-        record: TaskState,
-        environment: RunEnvironment,
-        store: Store,
-        store_id: str,
-        job: Job,
+        self, record: TaskState, environment: RunEnvironment, store: Store, store_id: str, job: Job
     ) -> None:
         self._record, self._task, self._job, self._running = record, record.task, job, job.claim
         self._environment, self._store, self._store_id = environment, store, store_id

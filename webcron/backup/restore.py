@@ -7,13 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import IO
 
-from webcron.backup.file import (
-    Backup,
-    copy_to_file,
-    items_in,
-    make_backup,
-    make_backup_without_state,
-)
+from webcron.backup import file as backup_file
 from webcron.backup.rules import is_same_site, restored_state
 from webcron.core.attempts import HistoryEntry
 from webcron.core.state import State
@@ -34,14 +28,14 @@ def live_state(store: Store) -> State:
     return State()
 
 
-def keeps_queue(store: Store, live: State, backup: Backup) -> bool:
+def keeps_queue(store: Store, live: State, backup: backup_file.Backup) -> bool:
     is_lost = live.queue.error or (backup.counts["queue"] and not store.has_queue())
     return is_same_site(live, backup.state, backup.made_at) and not is_lost
 
 
 def restore_backup(
     store: Store,
-    backup: Backup,
+    backup: backup_file.Backup,
     lock_timeout: float,
     tasks_file: str | None = None,
     replace_tasks_file: Callable[[], None] = lambda: None,
@@ -61,7 +55,10 @@ def restore_backup(
         replace_tasks_file()
         replace_state(store, state)
     except BaseException:
-        with suppress(StoreError, OSError), copy_to_file(store.read_chunks(copies[0])) as copy:
+        with (
+            suppress(StoreError, OSError),
+            backup_file.copy_to_file(store.read_chunks(copies[0])) as copy,
+        ):
             _write_lists(store, copy, with_queue)
         raise
     with suppress(StoreError):  # The restore is complete.
@@ -71,7 +68,9 @@ def restore_backup(
     return copies
 
 
-def _write_user_state(store: Store, backup: Backup, live: State, state: State) -> UserState:
+def _write_user_state(
+    store: Store, backup: backup_file.Backup, live: State, state: State
+) -> UserState:
     """Write it under the new store id, so that nothing reads it until the state is replaced."""
     user_state, old = UserState(store, state.meta.store_id), UserState(store, live.meta.store_id)
     in_backup = {one.id for one in backup.state.tasks.values()}
@@ -86,9 +85,11 @@ def _write_user_state(store: Store, backup: Backup, live: State, state: State) -
 
 
 def _write_lists(store: Store, file: IO[bytes], with_queue: bool) -> None:
-    if with_queue and (store.has_queue() or next(items_in(file, "queue"), None)):
-        store.open_queue().replace_all(items_in(file, "queue"), items_in(file, "queue_totals"))
-    store.replace_history(_numbered(items_in(file, "history")))
+    if with_queue and (store.has_queue() or next(backup_file.items_in(file, "queue"), None)):
+        store.open_queue().replace_all(
+            backup_file.items_in(file, "queue"), backup_file.items_in(file, "queue_totals")
+        )
+    store.replace_history(_numbered(backup_file.items_in(file, "history")))
 
 
 def _numbered(entries: Iterator[HistoryEntry]) -> Iterator[tuple[int, HistoryEntry]]:
@@ -104,10 +105,12 @@ def _copy_present_data(store: Store, tasks_file: str | None) -> list[str]:
     when = time.strftime("%Y%m%d-%H%M%S", time.gmtime(now))
     stem = f"{COPY_PREFIX}{when}-{int(now % 1 * 1000):03}{os.urandom(1).hex()}"
     try:
-        documents: dict[str, Iterable[bytes]] = {f"{stem}.json": make_backup(store, tasks_file)}
+        documents: dict[str, Iterable[bytes]] = {
+            f"{stem}.json": backup_file.make_backup(store, tasks_file)
+        }
     except StoreError:
         documents = {
-            f"{stem}.json": make_backup_without_state(store, tasks_file),
+            f"{stem}.json": backup_file.make_backup_without_state(store, tasks_file),
             f"{stem}.damaged": [store.read(STATE) or b""],
             f"{stem}.journal": [store.read(JOURNAL) or b""],
             # Without the state, their tasks' names are unknown. Each line is one task's JSON.

@@ -189,10 +189,8 @@ def cancel(
     keys: tuple[str, ...], task: str | None, everything: bool, state: str | None, yes: bool
 ) -> None:
     """Cancel queued runs. One that is running goes on, and gets no retry."""
-    settings, filters = (
-        load_settings(),
-        _filters(keys, task, everything, [state] if state else OPEN_STATES),
-    )
+    settings = load_settings()
+    filters = _filters(keys, task, everything, [state] if state else OPEN_STATES)
     if not (keys or yes) and "waiting" in filters[0].states:
         waiting = manage_queue.count_runs(settings, replace(filters[0], states=["waiting"]))
         question = f"Cancel {plural(waiting, 'waiting run')}? (--yes skips this question)"

@@ -5,15 +5,7 @@ import sys
 import click
 
 from webcron.alerts.send_test import send_test_alert
-from webcron.cli.common import (
-    LOCK_TIMEOUT,
-    json_option,
-    load_settings,
-    print_json,
-    print_other_problems,
-    print_output,
-    print_table,
-)
+from webcron.cli import common
 from webcron.core.attempts import FAILURES, MANUAL
 from webcron.dispatch.dispatcher import Dispatcher
 from webcron.manage import control, manual
@@ -26,22 +18,22 @@ _STATUS_TEXT = {"idle": "Nothing was due.", "busy": "Another pass is under way."
 
 
 @click.command()
-@json_option
+@common.json_option
 def tick(as_json: bool) -> None:
     """Run what is due, and wait for the end."""
-    settings = load_settings()
+    settings = common.load_settings()
     settings.background = True
     reply = Dispatcher(settings).hit("cli", wait=None)
     if as_json:
-        print_json(reply.as_dict())
+        common.print_json(reply.as_dict())
     else:
         rows = ([run.task, run.outcome, f"{run.seconds:.2f}"] for run in reply.runs)
-        print_table(["TASK", "OUTCOME", "SECONDS"], rows)
+        common.print_table(["TASK", "OUTCOME", "SECONDS"], rows)
         if reply.error:
             raise click.ClickException(one_line(reply.error))
         if reply.pending or reply.status in _STATUS_TEXT:
             click.echo(_STATUS_TEXT.get(reply.status) or f"{plural(reply.pending, 'run')} pending.")
-        print_other_problems(Status(settings).problems(setup_only=True))
+        common.print_other_problems(Status(settings).problems(setup_only=True))
     sys.exit(bool(reply.error) or any(run.outcome in FAILURES for run in reply.runs))
 
 
@@ -49,9 +41,9 @@ def tick(as_json: bool) -> None:
 @click.argument("name")
 def run(name: str) -> None:
     """Run a task now, and show its output."""
-    settings = load_settings()
+    settings = common.load_settings()
     settings.background = True
-    reply = manual.run_now(settings, name, LOCK_TIMEOUT)
+    reply = manual.run_now(settings, name, common.LOCK_TIMEOUT)
     name = name_of({"name": name}) or name
     own = next((run for run in reply.runs if run.source == MANUAL and run.task == name), None)
     if reply.error or not own:
@@ -60,7 +52,7 @@ def run(name: str) -> None:
         )
     status = Status(settings)
     entry = next(e for e in status.history([status.state.tasks[own.task]]) if e.source == MANUAL)
-    print_output(entry.output)
+    common.print_output(entry.output)
     click.echo(one_line(f"{entry.task}: {entry.outcome} in {entry.seconds:.2f}s {entry.message}"))
     for other in reply.runs[reply.runs.index(own) + 1 :]:
         click.echo(one_line(f"{other.task}: {other.outcome} in {other.seconds:.2f}s"))
@@ -71,7 +63,7 @@ def run(name: str) -> None:
 @click.argument("name")
 def stop(name: str) -> None:
     """End a task's running attempt."""
-    has_ended = control.stop(load_settings(), name, STOP_TIMEOUT)
+    has_ended = control.stop(common.load_settings(), name, STOP_TIMEOUT)
     if has_ended is None:
         raise click.ClickException(f"{name} is not running.")
     if not has_ended:
@@ -85,7 +77,7 @@ def stop(name: str) -> None:
 @click.argument("name")
 def pause(name: str) -> None:
     """Keep a task from running on its schedule."""
-    control.set_paused(load_settings(), name, True)
+    control.set_paused(common.load_settings(), name, True)
     click.echo(f"Paused {name}.")
 
 
@@ -93,14 +85,14 @@ def pause(name: str) -> None:
 @click.argument("name")
 def resume(name: str) -> None:
     """Let a paused task run again, from its next slot."""
-    record = control.set_paused(load_settings(), name, False)
+    record = control.set_paused(common.load_settings(), name, False)
     click.echo(f"Resumed {name}." + ("" if record.task.enabled else ' But "enabled" is false.'))
 
 
 @click.command("notify-test")
 def notify_test() -> None:
     """Send a test alert to each URL of "notify"."""
-    answers = send_test_alert(load_settings())
+    answers = send_test_alert(common.load_settings())
     for label, error in answers:
         click.echo(f"{label}: {error or 'delivered'}")
     sys.exit(any(error for _, error in answers))

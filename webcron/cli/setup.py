@@ -12,13 +12,7 @@ from typing import NoReturn
 
 import click
 
-from webcron.cli.common import (
-    json_option,
-    load_settings,
-    print_json,
-    print_problems,
-    validate_base_url,
-)
+from webcron.cli import common
 from webcron.manage.status import Status
 from webcron.settings import MIN_TOKEN_LENGTH, Settings
 from webcron.store.files import append_lines
@@ -31,7 +25,7 @@ from webcron.web.snippets import labelled, public_urls
 @click.command()
 def init() -> None:
     """Write the secrets to .env, and a starter tasks file."""
-    settings = load_settings()
+    settings = common.load_settings()
     folder = settings.tasks.parent
     folder.mkdir(parents=True, exist_ok=True)
     missing = [f"WEBCRON_{name}" for name in ("TOKEN", "PASSWORD") if not settings.get(name)]
@@ -61,7 +55,7 @@ def init() -> None:
 @click.option("--ping", metavar="DURATION", help="Play the monitor: hit /tick this often.")
 def serve(host: str, port: int, ping: str | None) -> NoReturn:
     """Serve with gunicorn, and print the URLs."""
-    settings = load_settings()
+    settings = common.load_settings()
     try:
         period = TASK_KEYS["every"].parse(ping) if ping else None
     except ValueError as error:
@@ -93,7 +87,7 @@ def _print_urls(settings: Settings, base: str) -> None:
     no_token = (
         [] if settings.token else [settings.missing_secret_message("TOKEN", MIN_TOKEN_LENGTH)]
     )
-    print_problems(no_token + status.problems(setup_only=True), status.warnings())
+    common.print_problems(no_token + status.problems(setup_only=True), status.warnings())
     if settings.token:
         urls = public_urls(settings, base)
         click.echo(f"Give a monitor:  {urls['tick']}\nHealth:          {urls['health']}")
@@ -120,17 +114,17 @@ def _ping(server: int, connection: HTTPConnection, token: str, period: float) ->
     "--base",
     default="http://127.0.0.1:8000",
     show_default=True,
-    callback=validate_base_url,
+    callback=common.validate_base_url,
     help="The site's URL, with the middleware's prefix or the CGI script's path.",
 )
-@json_option
+@common.json_option
 def urls(base: str, as_json: bool) -> None:
     """Show what to paste into a monitor or a page."""
-    settings = load_settings()
+    settings = common.load_settings()
     found = public_urls(settings, base)
     if not found["image"]:
         raise click.ClickException(settings.missing_secret_message("TOKEN", MIN_TOKEN_LENGTH))
     if as_json:
-        print_json(found)
+        common.print_json(found)
     else:
         click.echo("\n".join(f"{label}:\n  {text}" for label, text in labelled(found).items()))

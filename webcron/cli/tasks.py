@@ -7,15 +7,7 @@ from itertools import islice
 
 import click
 
-from webcron.cli.common import (
-    json_option,
-    load_settings,
-    print_json,
-    print_json_list,
-    print_output,
-    print_problems,
-    print_table,
-)
+from webcron.cli import common
 from webcron.core.attempts import FAILURES, HistoryEntry
 from webcron.core.schedules import After, OnDemand
 from webcron.core.slots import format_missed
@@ -53,13 +45,13 @@ def _next_in_words(status: Status, record: TaskState) -> str:
 
 
 @click.command()
-@json_option
+@common.json_option
 def check(as_json: bool) -> None:
     """Read the tasks file, and say each schedule in words."""
-    status = Status(load_settings())
+    status = Status(common.load_settings())
     problems = status.problems(setup_only=True)
     if as_json:
-        print_json({"problems": problems, "warnings": status.warnings()})
+        common.print_json({"problems": problems, "warnings": status.warnings()})
     else:
         good = {
             name: record for name, record in status.tasks.items() if not record.definition.broken
@@ -68,8 +60,8 @@ def check(as_json: bool) -> None:
             [name, one.task.schedule_text, _next_in_words(status, one)]
             for name, one in good.items()
         )
-        print_table(["TASK", "SCHEDULE", "NEXT"], rows)
-        print_problems(problems, status.warnings())
+        common.print_table(["TASK", "SCHEDULE", "NEXT"], rows)
+        common.print_problems(problems, status.warnings())
         if not status.state.options.notify and not status.state.file_error:
             click.echo(
                 "Note: no alerts are set up, "
@@ -84,10 +76,10 @@ def check(as_json: bool) -> None:
 @click.argument("name")
 @click.option("--after", metavar="TIME", help="A date and time, year first.  [default: now]")
 @click.option("--count", type=click.IntRange(1, 10_000), default=5, show_default=True)
-@json_option
+@common.json_option
 def next_command(name: str, after: str | None, count: int, as_json: bool) -> None:
     """List a task's coming slots."""
-    status = Status(load_settings())
+    status = Status(common.load_settings())
     record = find_task(status.state, name)
     if record.definition.broken:
         raise click.ClickException(f"{name} has a problem: `webcron check` names it.")
@@ -98,7 +90,7 @@ def next_command(name: str, after: str | None, count: int, as_json: bool) -> Non
         raise click.BadParameter(str(error), param_hint="--after") from None
     slots = record.upcoming_slots(moment, count)
     if as_json:
-        print_json([iso(slot, zone) for slot in slots])
+        common.print_json([iso(slot, zone) for slot in slots])
     else:
         has_no_slots = isinstance(record.schedule, After | OnDemand)
         none = f"{record.task.schedule_text}." if has_no_slots else "No slot is left: it has ended."
@@ -106,10 +98,10 @@ def next_command(name: str, after: str | None, count: int, as_json: bool) -> Non
 
 
 @click.command("status")
-@json_option
+@common.json_option
 def status_command(as_json: bool) -> None:
     """Show the health, the last hit and each task."""
-    status = Status(load_settings())
+    status = Status(common.load_settings())
     problems, last_hit, now = status.problems(), status.requests.last_hit, status.now
     created = status.state.meta.created
     if as_json:
@@ -121,7 +113,7 @@ def status_command(as_json: bool) -> None:
             "tasks": [_task_as_json(status, record) for record in status.tasks.values()],
             "store_since": iso(created) if created else None,
         }
-        print_json(report)
+        common.print_json(report)
     else:
         since = status.last_hit_in_words()
         click.echo(f"{'Unhealthy' if problems else 'Healthy'}. Last hit: {since}.")
@@ -129,7 +121,7 @@ def status_command(as_json: bool) -> None:
             click.echo(
                 f"The store exists since {format_time(created, status.state.options.timezone)}."
             )
-        print_problems(problems, status.warnings())
+        common.print_problems(problems, status.warnings())
         rows = (
             [
                 name,
@@ -142,7 +134,7 @@ def status_command(as_json: bool) -> None:
             ]
             for name, record in status.tasks.items()
         )
-        print_table(["TASK", "STATE", "LAST RUN", "NEXT", "SCHEDULE"], rows)
+        common.print_table(["TASK", "STATE", "LAST RUN", "NEXT", "SCHEDULE"], rows)
     sys.exit(bool(problems))
 
 
@@ -164,10 +156,10 @@ def _message(entry: HistoryEntry) -> str:
 
 @click.command()
 @click.argument("name", required=False)
-@json_option
+@common.json_option
 def history(name: str | None, as_json: bool) -> None:
     """List attempts, newest first."""
-    settings = load_settings()
+    settings = common.load_settings()
     status = Status(settings)
     # If the state is damaged, the task can't be looked up, but its history can still be listed.
     found: Iterable[HistoryEntry]
@@ -177,7 +169,9 @@ def history(name: str | None, as_json: bool) -> None:
         found = (entry for entry in status.all_history() if name in (None, entry.task))
     zones = {name: record.task.timezone for name, record in status.state.tasks.items()}
     if as_json:
-        print_json_list(json.dumps(_entry_as_json(e, zones.get(e.task, "UTC"))) for e in found)
+        common.print_json_list(
+            json.dumps(_entry_as_json(e, zones.get(e.task, "UTC"))) for e in found
+        )
         return
     entries = list(islice(found, HISTORY_LENGTH + 1))
     table = (
@@ -191,7 +185,7 @@ def history(name: str | None, as_json: bool) -> None:
         ]
         for e in entries[:HISTORY_LENGTH]
     )
-    print_table(["STARTED", "TASK", "ATTEMPT", "OUTCOME", "SECONDS", "MESSAGE"], table)
+    common.print_table(["STARTED", "TASK", "ATTEMPT", "OUTCOME", "SECONDS", "MESSAGE"], table)
     if len(entries) > HISTORY_LENGTH:
         click.echo("There are more: name a task, or use --json.")
     elif not entries:
@@ -200,13 +194,13 @@ def history(name: str | None, as_json: bool) -> None:
         failure = next((entry for entry in entries if entry.outcome in FAILURES), None)
         if failure and failure is not entries[0] and failure.output:
             click.echo("\nOutput of the last failure:")
-            print_output(failure.output)
+            common.print_output(failure.output)
         if entries[0].output:
             click.echo("\nOutput of the last attempt:")
-            print_output(entries[0].output)
+            common.print_output(entries[0].output)
 
 
 @click.command()
 def schema() -> None:
     """Print the JSON Schema of the tasks file."""
-    print_json(json_schema())
+    common.print_json(json_schema())

@@ -59,16 +59,8 @@ def claim(
     else:
         record = record.with_last_run(requested_at=None)
     deadline = now + min(record.task.timeout, rules.max_timeout)
-    attempt = RunningAttempt(
-        slot,
-        number,
-        now,
-        deadline,
-        source,
-        record.position.schedule_since,
-        record.task.lane,
-        missed,
-    )
+    since = record.position.schedule_since
+    attempt = RunningAttempt(slot, number, now, deadline, source, since, rules.lane, missed)
     state.tasks[name] = record.with_last_run(running=attempt, started=now)
     return attempt
 

@@ -36,11 +36,9 @@ def assess(
     """All problems and warnings, also those that will begin later if nothing runs until then."""
     problems = [
         Problem(
-            "runner",
-            launch.error or RUNNER_DIED,
-            since=0 if launch.error else launch.at + START_TIMEOUT,
+            "runner", one.error or RUNNER_DIED, since=0 if one.error else one.at + START_TIMEOUT
         )
-        for launch in requests.launches.values()
+        for one in requests.launches.values()
     ]
     problems += [*state.meta.file_problems, *state.meta.notify_problems, *host_problems]
     problems += [*_file_conflict(state.meta, now), _pinger_problem(state, requests)]
@@ -98,9 +96,8 @@ def _file_conflict(meta: Meta, now: float) -> list[Problem]:
 
 def _pinger_problem(state: State, requests: RequestState) -> Problem:
     if not requests.last_hit:
-        return Problem(
-            "no hit", "No hit has come yet: point an uptime monitor or a page at webcron."
-        )
+        message = "No hit has come yet: point an uptime monitor or a page at webcron."
+        return Problem("no hit", message)
     when = format_time(requests.last_hit, state.options.timezone)
     message = f"No hit has come since {when}: {_PINGER_QUESTION}"
     since = requests.last_hit + hit_gaps.stopped_after(requests)

@@ -77,7 +77,7 @@ def needs_waker(
     state: State, requests: RequestState, caller: Caller, now: float, besides: Collection[str] = ()
 ) -> bool:
     """Whether there is work that no runner will come to. Each one asks this at its end."""
-    if deploys.is_replaced(requests, caller, now):
+    if not caller.may_detach or deploys.is_replaced(requests, caller, now):
         return False
     work = lanes_to_start(state, requests, replace(caller, source=TIMER), now)
     return (

@@ -6,16 +6,8 @@ from typing import Any
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from webcron.core import schedules
 from webcron.core.problems import Problem
-from webcron.core.schedules import (
-    After,
-    Cron,
-    Every,
-    Once,
-    is_at_most_daily,
-    latest_slot,
-    truncate_to_ms,
-)
 from webcron.core.slots import cancel_retries, count_unrun, plan_next_slot, unused_slot_after
 from webcron.core.state import Definition, Meta, Position, PreviousSchedule, State, TaskState
 from webcron.core.task import Options, Task
@@ -69,7 +61,7 @@ def apply_file(state: State, parsed: ParsedFile, now: float) -> None:
         state.tasks[name] = record
     state.meta.followers = {}
     for name, record in state.tasks.items():
-        if isinstance(leader := record.task.schedule, After) and not record.is_removed:
+        if isinstance(leader := record.task.schedule, schedules.After) and not record.is_removed:
             state.meta.followers.setdefault(leader.task, []).append(name)
 
 
@@ -111,8 +103,8 @@ def _apply_renames(state: State, parsed: ParsedFile, now: float) -> dict[str, Ta
         task = replace(record.task, name=new)
         tasks[new] = record.with_definition(task=task, former_name=old, renamed_at=now)
     for name, record in tasks.items() if renames else ():
-        if isinstance(leader := record.task.schedule, After) and leader.task in renames:
-            task = replace(record.task, schedule=After(renames[leader.task]))
+        if isinstance(leader := record.task.schedule, schedules.After) and leader.task in renames:
+            task = replace(record.task, schedule=schedules.After(renames[leader.task]))
             tasks[name] = record.with_definition(task=task)
     return tasks
 
@@ -190,14 +182,14 @@ def _only_zone_changed(old: TaskState, task: Task, raw_entry: dict[str, Any]) ->
 
 def _leave_out_repeat(record: TaskState, old: TaskState, now: float) -> TaskState:
     """A slot that has run doesn't run again because its wall time now falls in another zone."""
-    if isinstance(record.schedule, Once):
+    if isinstance(record.schedule, schedules.Once):
         return record if old.position.next_slot else record.with_position(next_slot=None)
     if old.position.used is None or record.position.next_slot is None:
         return record
     wall = local_time(old.position.used[1], old.task.timezone).replace(tzinfo=None)
     repeat = first_instant(wall, time_zone(record.task.timezone))
     if record.position.next_slot > repeat or (
-        repeat > now and not is_at_most_daily(record.schedule)
+        repeat > now and not schedules.is_at_most_daily(record.schedule)
     ):
         return record
     return record.with_position(next_slot=unused_slot_after(record, repeat))
@@ -206,7 +198,7 @@ def _leave_out_repeat(record: TaskState, old: TaskState, now: float) -> TaskStat
 def _keep_passed_slot(record: TaskState, old: TaskState, now: float) -> TaskState:
     """A slot that was still to come runs now, if its wall time has passed in the new zone."""
     schedule, coming = record.schedule, old.next_slot
-    has_fixed_hours = isinstance(schedule, Cron) and schedule.fields.split()[1] != "*"
+    has_fixed_hours = isinstance(schedule, schedules.Cron) and schedule.fields.split()[1] != "*"
     if not (has_fixed_hours and coming and coming > now and old.is_active):
         return record
     wall = local_time(coming, old.task.timezone).replace(tzinfo=None)
@@ -235,7 +227,7 @@ def set_paused(record: TaskState, paused: bool, now: float) -> TaskState:
 
 
 def _begin_schedule(record: TaskState, now: float) -> TaskState:
-    anchor = truncate_to_ms(record.last_run.scheduled_start or now)
+    anchor = schedules.truncate_to_ms(record.last_run.scheduled_start or now)
     record = cancel_retries(record).with_position(
         schedule_since=now,
         anchor=anchor if _needs_anchor(record) else None,
@@ -247,15 +239,17 @@ def _begin_schedule(record: TaskState, now: float) -> TaskState:
 
 def _first_slot(record: TaskState, now: float) -> float | None:
     schedule = record.schedule
-    if not isinstance(schedule, Once | Every):
+    if not isinstance(schedule, schedules.Once | schedules.Every):
         return unused_slot_after(record, now)
     if _needs_anchor(record) and record.last_run.scheduled_start:
         return unused_slot_after(record, record.last_run.scheduled_start)
-    start = schedule.at if isinstance(schedule, Once) else schedule.start or 0
-    slot = latest_slot(schedule, start, now)
+    start = schedule.at if isinstance(schedule, schedules.Once) else schedule.start or 0
+    slot = schedules.latest_slot(schedule, start, now)
     ends = [last for _, last, _ in record.position.used_before]
     # After an early hit or a clock that was set back, future slots may have been used as well.
-    if _was_used(record, slot) or (isinstance(schedule, Every) and max(ends, default=0) > now):
+    if _was_used(record, slot) or (
+        isinstance(schedule, schedules.Every) and max(ends, default=0) > now
+    ):
         return unused_slot_after(record, start - 1)
     return schedule.after(max((end for end in ends if end < slot), default=start - 1))
 
@@ -269,7 +263,7 @@ def _was_used(record: TaskState, slot: float) -> bool:
 
 
 def _needs_anchor(record: TaskState) -> bool:
-    return isinstance(record.task.schedule, Every) and record.task.schedule.start is None
+    return isinstance(record.task.schedule, schedules.Every) and record.task.schedule.start is None
 
 
 def _reactivate(record: TaskState, now: float) -> TaskState:

@@ -1,15 +1,7 @@
 """A task's place in its schedule: which slot runs next, and which are used."""
 
+from webcron.core import schedules
 from webcron.core.due import early_tolerance
-from webcron.core.schedules import (
-    MAX_COUNT,
-    After,
-    count_slots,
-    is_at_most_daily,
-    latest_slot,
-    oldest_of_last,
-    truncate_to_ms,
-)
 from webcron.core.state import TaskState
 
 MAX_SERIES = 8
@@ -35,18 +27,18 @@ def slot_to_run(record: TaskState, now: float, no_early_start: bool) -> float:
         now, limit = min(now, record.task.until), min(limit, record.task.until)
     if record.task.catch_up > 1:
         # Of the slots from before webcron knew the schedule, only the last one runs.
-        first = latest_slot(record.schedule, first, min(position.schedule_since, limit))
-        last = latest_slot(record.schedule, first, now)
-        return oldest_of_last(record.schedule, first, last, record.task.catch_up)
+        first = schedules.latest_slot(record.schedule, first, min(position.schedule_since, limit))
+        last = schedules.latest_slot(record.schedule, first, now)
+        return schedules.oldest_of_last(record.schedule, first, last, record.task.catch_up)
     # A single overdue slot goes before one that is within the early tolerance. Otherwise a
     # pinger that jitters around the edge of the tolerance would keep missing the first.
-    only_one_overdue = position.used and latest_slot(record.schedule, first, now) == first
+    only_one_overdue = position.used and schedules.latest_slot(record.schedule, first, now) == first
     if only_one_overdue and not is_too_late(record, first, now):
         return first
-    slot = latest_slot(record.schedule, first, limit)
+    slot = schedules.latest_slot(record.schedule, first, limit)
     for series_first, series_last in sorted(position.run_series, reverse=True):
         if first < series_first <= slot <= series_last:
-            slot = latest_slot(record.schedule, first, series_first - 1)
+            slot = schedules.latest_slot(record.schedule, first, series_first - 1)
     return slot
 
 
@@ -55,8 +47,10 @@ def count_unrun(record: TaskState, end: float, *, not_before: float = 0) -> int:
     position = record.position
     if position.next_slot is None:
         return 0
-    first = max(position.next_slot, truncate_to_ms(position.schedule_since), not_before)
-    return count_slots(record.schedule, first, min(end, (record.task.until or end) + 0.001))
+    first = max(position.next_slot, schedules.truncate_to_ms(position.schedule_since), not_before)
+    return schedules.count_slots(
+        record.schedule, first, min(end, (record.task.until or end) + 0.001)
+    )
 
 
 def unused_slot_after(record: TaskState, moment: float) -> float | None:
@@ -77,7 +71,7 @@ def use_slot(record: TaskState, slot: float, now: float) -> TaskState:
     catches_up = record.task.catch_up > 1
     if catches_up and (record.position.reschedule_at or record.position.retry_at):
         return record.with_position(slot=slot, retry_at=None, reschedule_at=None)
-    if isinstance(record.schedule, After):
+    if isinstance(record.schedule, schedules.After):
         triggers = [one for one in record.position.triggers if one != slot]
         return record.with_position(
             slot=slot,
@@ -90,7 +84,7 @@ def use_slot(record: TaskState, slot: float, now: float) -> TaskState:
     used = (min(first, slot), max(last, slot))
     record = record.with_position(slot=slot, used=used, retry_at=None, reschedule_at=None)
     series = record.position.run_series
-    if is_at_most_daily(record.schedule) and not any(a <= slot <= b for a, b in series):
+    if schedules.is_at_most_daily(record.schedule) and not any(a <= slot <= b for a, b in series):
         continues = series and record.schedule.after(series[-1][1]) == slot
         series = [*series[:-1], (series[-1][0], slot)] if continues else [*series, (slot, slot)]
     record = record.with_position(run_series=series[-MAX_SERIES:], planned_at=now)
@@ -102,4 +96,4 @@ def cancel_retries(record: TaskState) -> TaskState:
 
 
 def format_missed(count: int) -> str:
-    return f"{count:,}{' or more' * (count >= MAX_COUNT)} missed slot{'s' * (count != 1)}"
+    return f"{count:,}{' or more' * (count >= schedules.MAX_COUNT)} missed slot{'s' * (count != 1)}"

@@ -1,1 +1,1 @@
-"""Starting passes: for a hit, the timer or a queued run."""
+"""Starting runners: for a hit, a manual or queued run, and in the waker."""

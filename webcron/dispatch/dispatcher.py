@@ -8,15 +8,8 @@ from typing import Any
 
 from webcron.core import lanes
 from webcron.core.request_state import Caller
-from webcron.dispatch import rate_limit
+from webcron.dispatch import idle_cache, rate_limit
 from webcron.dispatch.hits import RequestInfo, new_caller, take_hit
-from webcron.dispatch.idle_cache import (
-    FileSignature,
-    IdleCache,
-    file_signature,
-    new_cache,
-    watched_files,
-)
 from webcron.dispatch.reply import Reply
 from webcron.dispatch.waiting import WaitingLoop
 from webcron.settings import Settings, TasksPath, working_folder
@@ -36,12 +29,12 @@ class Dispatcher:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.cache = IdleCache()
+        self.cache = idle_cache.IdleCache()
         self._extended_at = 0.0
-        self._files = watched_files(settings)
+        self._files = idle_cache.watched_files(settings)
 
-    def signatures(self) -> list[FileSignature]:
-        return [*map(file_signature, self._files)]
+    def signatures(self) -> list[idle_cache.FileSignature]:
+        return [*map(idle_cache.file_signature, self._files)]
 
     def is_idle(self, source: str = "tick") -> bool:
         """Whether a hit has nothing to do. It counts towards "stay_awake" all the same."""
@@ -53,62 +46,47 @@ class Dispatcher:
         return True
 
     def hit(
-        self,
-        source: str,
-        wait: float | None,
-        request: RequestInfo = NO_REQUEST,
-        visitor: str | None = None,
+        self, source: str, wait: float | None, request: RequestInfo = NO_REQUEST, visitor: str = ""
     ) -> Reply:
         """`visitor` is the address behind a page view."""
         if self.is_idle(source):
             return Reply("idle")
-        # Taken first, so that a change that comes while we read shows as a new signature.
-        signatures = self.signatures()
-        file = TasksFile(self.settings.tasks)
-        caller = new_caller(self.settings, source, file)
         try:
             with self.settings.open_store() as store:
-                return self._serve(store, file, signatures, caller, wait, request, visitor)
-        except LaneBusy:
-            waker.notify(self.settings, caller)
+                return self._serve(store, source, wait, request, visitor)
+        except LaneBusy:  # The store can't be converted yet.
+            waker.notify(self.settings, new_caller(self.settings, source, None))
             return Reply("busy")
         except StoreError as error:
-            self.cache = IdleCache()
+            self.cache = idle_cache.IdleCache()
             return Reply("error", error=str(error))
 
     def _serve(
-        self,
-        store: Store,
-        file: TasksFile,
-        signatures: list[FileSignature],
-        caller: Caller,
-        wait: float | None,
-        request: RequestInfo,
-        visitor: str | None,
+        self, store: Store, source: str, wait: float | None, request: RequestInfo, visitor: str
     ) -> Reply:
-        settings, now = self.settings, caller.called_at
+        # Taken first, so that a change that comes while we read shows as a new signature.
+        settings, signatures, now = self.settings, self.signatures(), time.time()
+        caller = new_caller(settings, source, file := TasksFile(settings.tasks))
         loop = WaitingLoop(settings, store, caller, wait)
         loop.requests = requests = take_hit(settings, loop.state_store, file, caller, request)
-        visitor = visitor if caller.has_waiting_visitor else None
-        may_start = visitor is None or not rate_limit.waited_recently(requests, visitor, now)
+        is_visitor = caller.has_waiting_visitor
+        may_start = not (is_visitor and rate_limit.waited_recently(requests, visitor, now))
         if may_start:
             loop.begin()
-        self.cache = new_cache(settings, loop.forecast(), signatures, now)
+        self.cache = idle_cache.new_cache(settings, loop.forecast(), signatures, now)
         if may_start and not loop.runners:
             loop.found_busy_lane |= loop.start_upkeep(self.cache.forecast)
         if self.cache.forecast.stay_awake:
             self._stay_awake(caller)
         reply = loop.finish()
         if loop.runners and reply.status != "started":
-            self.cache = new_cache(settings, loop.forecast(), signatures, now)
-        if visitor is not None and any(run.outcome != "skipped" for run in reply.runs):
+            self.cache = idle_cache.new_cache(settings, loop.forecast(), signatures, now)
+        if is_visitor and any(run.outcome != "skipped" for run in reply.runs):
             with suppress(StoreError):
                 update_request_state(store, lambda r: rate_limit.record_wait(r, visitor, now))
         if reply.status == "idle":
-            errors = (
-                lanes.launch_error(one, loop.requests, time.time()) for one in requests.launches
-            )
-            reply.error = next(filter(None, errors), None)
+            errors = [lanes.launch_error(one, requests, time.time()) for one in requests.launches]
+            reply.error = max(errors, default="") or None
         if reply.status in ("idle", "ran") and (error := reply.error or self.cache.forecast.error):
             reply.status, reply.error = "error", error
         return reply

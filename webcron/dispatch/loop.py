@@ -19,11 +19,7 @@ from webcron.runner.protocol import RunnerArgs
 from webcron.settings import Settings
 from webcron.spawn.python import spawn
 from webcron.store import Lock, Store, StoreError
-from webcron.store.request_state import (
-    begin_launch,
-    end_launch,
-    read_request_state,
-)
+from webcron.store.request_state import begin_launch, end_launch, read_request_state
 from webcron.store.state import StateStore
 
 POLL_EVERY = 0.25

@@ -26,7 +26,7 @@ def is_in_server(source: str) -> bool:
     return source in _HTTP_SOURCES or (source != "cli" and is_host_server)
 
 
-def is_wanted(source: str) -> bool:
+def _is_wanted(source: str) -> bool:
     """Whether runs go into the log. A command or a script reports its runs itself."""
     return source in _HTTP_SOURCES or (source != "cli" and _is_lasting_server())
 
@@ -36,13 +36,13 @@ def descriptor(source: str) -> int | None:
     with suppress(OSError):
         found = os.fstat(log := _gunicorn_log() or 2)
         # Under CGI, the reply would wait until every copy of the pipe is closed.
-        if is_wanted(source) and (_is_lasting_server() or stat.S_ISREG(found.st_mode)):
+        if _is_wanted(source) and (_is_lasting_server() or stat.S_ISREG(found.st_mode)):
             return _duplicate(log, found.st_ino)
     return None
 
 
 def write(caller: Caller, text: str) -> None:
-    if caller.server_log or is_wanted(caller.source):
+    if caller.server_log or _is_wanted(caller.source):
         with suppress(OSError):
             os.write(caller.server_log or 2, text.encode())
 

@@ -162,13 +162,8 @@ class WaitingLoop(Loop):
                 record_launch_error(self.store, runner.lane, runner.launched_at, progress.error)
 
     def _leave_to_waker(self, besides: Collection[str] = ()) -> None:
-        state, requests, caller, now = (
-            self.state_store.state,
-            self.requests,
-            self.caller,
-            time.time(),
-        )
-        if caller.may_detach and lanes.needs_waker(state, requests, caller, now, besides):
+        state, caller = self.state_store.state, self.caller
+        if lanes.needs_waker(state, self.requests, caller, time.time(), besides):
             waker.notify(self.settings, caller)
 
     def _final_reply(self) -> Reply:

@@ -23,10 +23,9 @@ from webcron.dispatch.idle_cache import IdleCache, file_signature, new_cache, wa
 from webcron.dispatch.loop import POLL_EVERY, Loop, Work
 from webcron.runner.protocol import is_in_place
 from webcron.settings import Settings
-from webcron.spawn.waker import LOCK_FILE, awake_until, stay_awake
+from webcron.spawn.waker import awake_until, stay_awake
 from webcron.store import StoreError
 from webcron.store.base import LaneBusy
-from webcron.store.machine_folder import local_path
 from webcron.store.request_state import update_request_state
 from webcron.store.snapshot import FORMAT
 from webcron.tasks_file import TasksFile
@@ -46,8 +45,7 @@ def main(argument: str) -> None:
 class Waker(Loop):
     def __init__(self, settings: Settings, caller: Caller, lock: int) -> None:
         super().__init__(settings, settings.open_store(), replace(caller, source=TIMER))
-        self._lock, self._lock_path = lock, os.path.join(local_path(settings.store), LOCK_FILE)
-        self._cache = IdleCache()
+        self._lock, self._cache = lock, IdleCache()
         self._notified_at = self._worked_at = self._look_at = 0.0
         self._page_hit = 0.0, ""  # The last one's time, and the digest of the file that it synced.
 
@@ -149,8 +147,7 @@ class Waker(Loop):
         """Ask for the work that has fallen due, as a hit does."""
 
         def ask(requests: RequestState) -> RequestState:
-            hit = replace(requests.hit, wanted_at=time.time(), in_shell=self.caller.in_shell)
-            requests.hit = hit
+            requests.hit = replace(requests.hit, wanted_at=time.time())
             return requests
 
         as_it_is, stored = self.work(), self.requests

@@ -1,4 +1,4 @@
-"""Manual runs."""
+"""Manual runs: `webcron run`, and Run now."""
 
 import time
 

@@ -26,7 +26,7 @@ from webcron.settings import Settings
 from webcron.settings.environment import read_environment
 from webcron.settings.hosts import deploy_link_above
 from webcron.settings.mistakes import setting_mistakes
-from webcron.store import Store, StoreError, running_attempt
+from webcron.store import StoreError, running_attempt
 from webcron.store.base import HISTORY_LENGTH
 from webcron.store.machine_folder import local_folder
 from webcron.store.request_state import read_request_state
@@ -51,9 +51,12 @@ class Status:
         try:
             with settings.open_store() as store:
                 self.requests, self.state = read_request_state(store), StateStore(store).state
-                errors.append(_write_error(store))
                 for record, attempt in self.state.all_running():
                     self._live_output[record.id] = running_attempt.read_output(store, attempt)
+                try:
+                    store.check_writable()
+                except StoreError as error:
+                    errors.append(str(error))
         except StoreError as error:
             self.store_error = str(error)
         run_upkeep(self.state, self.now)
@@ -82,11 +85,8 @@ class Status:
 
     def live_output(self, record: TaskState) -> str | None:
         """What it has printed so far, or None unless it is running."""
-        return (
-            self._live_output.get(record.id)
-            if health.is_live(self.state.running(record), self.now)
-            else None
-        )
+        is_live = health.is_live(self.state.running(record), self.now)
+        return self._live_output.get(record.id) if is_live else None
 
     def waits_for(self, record: TaskState) -> TaskState | None:
         """The task that has to end before this one can start."""
@@ -185,7 +185,7 @@ class Status:
             yield (
                 f"The store is inside {link}, which is a link. A deploy that moves the link starts "
                 "a fresh store, and finished tasks run again. Set WEBCRON_STORE to a folder "
-                "outside the releases."
+                "outside the deploys."
             )
         for name in options.variables:
             if name not in self._environment.variables and name not in variables(options.notify):
@@ -224,11 +224,3 @@ class Status:
                 f'With background off, a "budget" above {MAX_WAIT}s can outlast the timeout of '
                 "pingers and servers: lower it."
             )
-
-
-def _write_error(store: Store) -> str | None:
-    try:
-        store.check_writable()
-    except StoreError as error:
-        return str(error)
-    return None

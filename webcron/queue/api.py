@@ -4,10 +4,12 @@ import json
 import os
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
 from functools import lru_cache
-from typing import Any, Self
+from typing import Any, Self, TypeVar
+
+from msgspec.structs import replace
 
 from webcron.api import Result, due_time
 from webcron.core.health import is_live
@@ -32,6 +34,7 @@ from webcron.zones import time_zone
 MAX_ARGS_SIZE = 16 * 1024
 MAX_KEY_LENGTH = 200
 MAX_PRIORITY = 100
+T = TypeVar("T")
 STATE_CACHE_SECONDS = 10  # A restore changes the tasks' ids, and may leave the tasks file as it is.
 
 memory_queues: dict[str, Queue] = {}  # By the path of the tasks file.
@@ -120,22 +123,9 @@ class AppQueue:
                 f"The priority is a whole number from -{MAX_PRIORITY} to {MAX_PRIORITY}."
             )
         record, now = self.task(name), time.time()
-        args_json, due = (
-            _encode_args(args, record.task),
-            due_time(after, at, record.task.timezone, now),
-        )
-        return QueuedRun(
-            0,
-            key,
-            record.id,
-            args_json,
-            due,
-            due,
-            now,
-            priority=int(priority),
-            lane=record.task.lane,
-            task_name=record.task.name,
-        )
+        task, due = record.task, due_time(after, at, record.task.timezone, now)
+        run = QueuedRun(0, key, record.id, _encode_args(args, task), due, due, now)
+        return replace(run, priority=int(priority), lane=task.lane, task_name=task.name)
 
     def add(self, run: QueuedRun) -> None:
         if self._in_memory:
@@ -144,7 +134,7 @@ class AppQueue:
             _add(store.open_queue(), run)
             if run.due <= time.time():
                 return start_queued_runs(self.settings, store, [run.lane])
-        # Before any later time, each worker and the timer read the store again anyway.
+        # Before any later time, each worker and the waker read the store again anyway.
         if run.due < time.time() + DATABASE_CACHE_SECONDS + MAX_STAY_AWAKE + 60:
             announce_change(self.settings)
         return None
@@ -158,10 +148,7 @@ class AppQueue:
     def find(self, key: str, name: str | None) -> QueuedRun | None:
         if (which := self._filter(key, name, ())) is None:
             return None
-        if self._in_memory:
-            return self._memory_queue().newest(which)
-        with self.settings.open_store() as store:
-            run = store.open_queue().newest(which) if store.has_queue() else None
+        run = self._read(lambda queue: queue.newest(which))
         is_closed = run and run.state not in OPEN_STATES
         return None if run and is_closed and run.ended < time.time() - KEEP_CLOSED_FOR else run
 
@@ -172,15 +159,16 @@ class AppQueue:
         if record is None:
             return RunFilter(states, key=str(key))
         state = self.known_state().copy()
-        state.queue = QueueSummary(names=self._names())
+        state.queue = QueueSummary(names=self._read(Queue.names) or {})
         unadopted = [old for old, owner in state.unadopted_runs().items() if owner.id == record.id]
         return RunFilter(states, record.id, str(key), unadopted=unadopted)
 
-    def _names(self) -> dict[str, list[str]]:
+    def _read(self, read: Callable[[Queue], T]) -> T | None:
+        """Return None if no run was ever queued."""
         if self._in_memory:
-            return self._memory_queue().names()
+            return read(self._memory_queue())
         with self.settings.open_store() as store:
-            return store.open_queue().names() if store.has_queue() else {}
+            return read(store.open_queue()) if store.has_queue() else None
 
     def _memory_queue(self) -> Queue:
         from webcron.queue.memory import MemoryDatabase  # SQLite is optional with PostgreSQL.

@@ -1,6 +1,5 @@
 """Starting, cancelling and retrying the runs in the store's queue."""
 
-import math
 import os
 import time
 from collections import Counter
@@ -8,7 +7,6 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from webcron.core.due import next_queued_start
 from webcron.core.lanes import is_reserved
 from webcron.core.state import State
 from webcron.dispatch.hits import new_caller, sync_without_hit
@@ -85,12 +83,5 @@ def retry_runs(settings: Settings, which: RunFilter) -> int:
 def _requeue(settings: Settings, change: Callable[[Queue], int]) -> int:
     with settings.open_store() as store:
         if count := change(store.open_queue()) if store.has_queue() else 0:
-            state, now = StateStore(store).state, time.time()
-            records = state.tasks.values()
-            lanes = {
-                one.task.lane
-                for one in records
-                if (next_queued_start(state, one) or math.inf) <= now
-            }
-            start_queued_runs(settings, store, lanes)
+            start_queued_runs(settings, store, StateStore(store).state.lanes())
     return count

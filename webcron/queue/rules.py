@@ -20,15 +20,8 @@ MAX_ERROR_OUTPUT = 4096
 
 def claimed(run: QueuedRun, task: Task, token: str, now: float, rules: PassRules) -> QueuedRun:
     deadline = now + min(task.timeout, rules.max_timeout)
-    return replace(
-        run,
-        state="running",
-        token=token,
-        lane=rules.lane,
-        started=now,
-        deadline=deadline,
-        outcome="",
-    )
+    run = replace(run, state="running", token=token, lane=rules.lane, outcome="")
+    return replace(run, started=now, deadline=deadline)
 
 
 def may_begin(state: State, run: QueuedRun, now: float) -> bool:

@@ -1,6 +1,7 @@
 """The SQLite database that holds a folder store's queue."""
 
 import os
+import re
 import sqlite3
 import threading
 from collections.abc import Callable, Iterator
@@ -16,19 +17,7 @@ from webcron.store.upgrade import queue as upgrade
 
 BUSY_TIMEOUT = 10
 MIN_VERSION = (3, 24)  # For ON CONFLICT.
-_SHARED_FILE_SYSTEMS = (
-    "nfs",
-    "cifs",
-    "smb",
-    "ceph",
-    "fuse",
-    "lustre",
-    "gpfs",
-    "gfs2",
-    "ocfs2",
-    "9p",
-    "virtiofs",
-)
+_SHARED_FILE_SYSTEMS = "nfs|cifs|smb|ceph|fuse|lustre|gpfs|gfs2|ocfs2|9p|virtiofs"
 _BUSY_ADVICE = "Another process is holding it: try again, or close that program."
 _DAMAGE_ADVICE = (
     "Check its permissions. If it is damaged, move it away, and `webcron restore` a backup."
@@ -200,5 +189,5 @@ def _is_on_network(folder: Path) -> bool:
         own = max(
             (one for one in mounts if folder.resolve().is_relative_to(one)), key=len, default=""
         )
-        return mounts.get(own, "").startswith(_SHARED_FILE_SYSTEMS)
+        return bool(re.match(_SHARED_FILE_SYSTEMS, mounts.get(own, "")))
     return False

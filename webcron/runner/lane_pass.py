@@ -12,14 +12,8 @@ from msgspec.structs import replace
 from webcron.alerts.sender import Sender
 from webcron.attempt.supervisor import Supervisor
 from webcron.core import chains, claims, deploys, lanes, outcomes
-from webcron.core.attempts import (
-    MANUAL,
-    TIMER,
-    AttemptResult,
-    HistoryEntry,
-    RunningAttempt,
-)
-from webcron.core.claims import PassRules
+from webcron.core.attempts import MANUAL, TIMER, AttemptResult, HistoryEntry, RunningAttempt
+from webcron.core.claims import RECENT_RUNS, PassRules
 from webcron.core.due import is_due
 from webcron.core.request_state import RequestState
 from webcron.core.schedules import truncate_to_ms
@@ -39,7 +33,6 @@ if TYPE_CHECKING:
 
 START_ALLOWANCE = 1.2  # With background off, this much of a slow start is not taken off the budget.
 MAX_IDLE_ROUNDS = 20
-RECENT_RUNS = 10
 CHECK_OTHER_LANES_EVERY = 0.5
 
 
@@ -87,9 +80,8 @@ class Pass:
         while idle_rounds < MAX_IDLE_ROUNDS and (turns := self._next_round()):
             idle_rounds = 0 if self._take_round(turns) else idle_rounds + 1
         if idle_rounds == MAX_IDLE_ROUNDS:
-            self._executor.error = (
-                f"Task {quoted(turns[0].name)} is due, but its start can't be saved."
-            )
+            name = quoted(turns[0].name)
+            self._executor.error = f"Task {name} is due, but its start can't be saved."
         self._state_store.flush()
         self._executor.idle_processes.end_all()
         Progress(pending=self._pending).send()
@@ -259,14 +251,16 @@ class Pass:
         if before and isinstance(claimed, HistoryEntry):
             self._recorder.add(before.id, claimed)
         elif before and isinstance(claimed, RunningAttempt):
-            if self._has_lost_to_queued_run(before):
-                self._undo_claim(before, claimed)
-                return False
-            result = self._executor.run(before, claimed)
-            if result.never_began:
-                self._undo_claim(before, claimed)
-            else:
-                self._finish(before, claimed, result, current_time())
+            attempt, record = claimed, before
+            result = (
+                None
+                if self._has_lost_to_queued_run(record)
+                else self._executor.run(record, attempt)
+            )
+            if result is None or result.never_began:
+                self._state_store.update(lambda state: claims.undo(state, record, attempt))
+                return result is not None
+            self._finish(record, attempt, result, current_time())
         return claimed is not None
 
     def _has_lost_to_queued_run(self, record: TaskState) -> bool:
@@ -276,9 +270,6 @@ class Pass:
             return False
         self._state_store.refresh_next_runs()
         return any(map(state.running, chains.relatives(state, record)))
-
-    def _undo_claim(self, before: TaskState, attempt: RunningAttempt) -> None:
-        self._state_store.update(lambda state: claims.undo(state, before, attempt))
 
     def _finish(
         self, record: TaskState, attempt: RunningAttempt, result: AttemptResult, now: float

@@ -22,12 +22,7 @@ _BOOT = (
 )
 
 
-def spawn(
-    settings: Settings,
-    module: str,
-    argument: str,
-    pass_fds: Sequence[int] = (),
-) -> FileIO:
+def spawn(settings: Settings, module: str, argument: str, pass_fds: Sequence[int] = ()) -> FileIO:
     """Call `module.main(argument)` in a new interpreter that can import whatever this one can.
 
     Returns the pipe that has its output.
@@ -47,9 +42,9 @@ def spawn(
     environment[FROM_ENV_FILE] = "=".join(environment.keys() - inherited)
     if not settings.get("PYTHON"):
         environment.setdefault(AHEAD_OF_STDLIB, ahead)  # The waker passes on the server's.
-    command = [settings.python, "-Xutf8", "-P", "-c", code, argument, *paths]
-    reader, writer = os.pipe()
-    try:
+    command = [settings.python, "-Xutf8", "-P", "-c", code, argument, *dict.fromkeys(paths)]
+    reader, writer = map(FileIO, os.pipe(), "rw")
+    with writer:
         # The shell exits at once, so init adopts the process and the worker never has a zombie.
         subprocess.run(
             ["/bin/sh", "-c", '"$@" &', "sh", *map(utf8, command)],
@@ -61,9 +56,4 @@ def spawn(
             pass_fds=pass_fds,
             start_new_session=True,
         )
-    except BaseException:
-        os.close(reader)
-        raise
-    finally:
-        os.close(writer)
-    return open(reader, "rb", buffering=0)
+    return reader

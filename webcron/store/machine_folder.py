@@ -17,7 +17,7 @@ def local_path(location: str) -> str:
 
 
 def local_folder(location: str) -> str:
-    """Creates it. Raises OSError if that fails, or if another user could write there."""
+    """Create and return it. Raises OSError if that fails, or if another user could write there."""
     folder = local_path(location)
     if is_database(location):
         os.makedirs(folder, 0o700, exist_ok=True)

@@ -11,15 +11,9 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from webcron.dispatch.dispatcher import Dispatcher
 from webcron.settings import Settings, TasksPath
+from webcron.web import wsgi
 from webcron.web.request import without_token
-from webcron.web.routes import OWN_PATHS
-from webcron.web.wsgi import (
-    checked_prefix,
-    is_under,
-    routes_with_dashboard,
-    takes_arguments,
-    wsgi_text,
-)
+from webcron.web.routes import OWN_PATHS, Routes
 
 # Handing a request to a thread costs more than a small app's reply, so requests share a check.
 CHECK_EVERY = 0.05
@@ -38,11 +32,11 @@ class WebcronASGIMiddleware:
     def __init__(
         self, app: ASGIApplication, prefix: str | None = None, *, tasks: TasksPath = None
     ) -> None:
-        if takes_arguments(app, 2) and not takes_arguments(app, 3):
+        if wsgi.takes_arguments(app, 2) and not wsgi.takes_arguments(app, 3):
             raise TypeError("This is a WSGI app: use WebcronMiddleware, not WebcronASGIMiddleware")
-        self._app, self._prefix = app, checked_prefix(prefix)
+        self._app, self._prefix = app, wsgi.checked_prefix(prefix)
         self._dispatcher = Dispatcher(Settings(tasks))
-        self._routes = routes_with_dashboard(self._dispatcher)
+        self._routes = Routes(self._dispatcher)
         if self._prefix:
             # Each has its own threads, so that slow requests to the dashboard hold up no hit.
             self._routes_adapter = _wsgi_adapter(self._call_routes)
@@ -54,7 +48,7 @@ class WebcronASGIMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
-            if self._prefix and is_under(path := _path_in_app(scope), self._prefix):
+            if self._prefix and wsgi.is_under(path := _path_in_app(scope), self._prefix):
                 return await self._serve(scope, path, receive, send)
             if self._background:
                 if not self._is_check_queued:
@@ -115,9 +109,9 @@ class WebcronASGIMiddleware:
 
     def _call_routes(self, environ: WSGIEnvironment, respond: StartResponse) -> Iterable[bytes]:
         # The adapter would prefer a SCRIPT_NAME from the process's environment.
-        environ["SCRIPT_NAME"] = wsgi_text(environ["asgi.scope"]["root_path"])
+        environ["SCRIPT_NAME"] = wsgi.wsgi_text(environ["asgi.scope"]["root_path"])
         environ["PATH_INFO"] = environ["PATH_INFO"] or "/"
-        environ["webcron.prefix"] = wsgi_text(self._prefix)
+        environ["webcron.prefix"] = wsgi.wsgi_text(self._prefix)
         if "CONTENT_LENGTH" not in environ:  # With a length, Flask notices a body that is cut off.
             environ["wsgi.input_terminated"] = True
         return self._routes(environ, respond)
@@ -138,7 +132,7 @@ def _path_in_app(scope: Scope) -> str:
     """uvicorn puts `root_path` in front of `path`, but FastAPI's own `root_path` is not there."""
     path: str = scope["path"]
     root = scope.get("root_path")
-    return path[len(root) :] if root and is_under(path, root) else path
+    return path[len(root) :] if root and wsgi.is_under(path, root) else path
 
 
 def _page_environ(scope: Scope) -> WSGIEnvironment:

@@ -1,10 +1,8 @@
 """One CGI request. Each starts a new interpreter, so what is imported is most of its cost."""
 
 import gc
-from collections.abc import Iterable
 from typing import TYPE_CHECKING
 from wsgiref.handlers import CGIHandler
-from wsgiref.types import StartResponse, WSGIEnvironment
 
 if TYPE_CHECKING:
     from webcron.settings import TasksPath
@@ -20,11 +18,4 @@ def cgi(tasks: "TasksPath" = None) -> None:
 
     gc.freeze()
     gc.enable()
-    settings = Settings(tasks)
-
-    def dashboard(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        from webcron.web.dashboard import dashboard_app
-
-        return dashboard_app(settings)(environ, start_response)
-
-    CGIHandler().run(Routes(Dispatcher(settings), dashboard))
+    CGIHandler().run(Routes(Dispatcher(Settings(tasks))))

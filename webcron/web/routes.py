@@ -15,15 +15,7 @@ from webcron.dispatch.site_address import public_host
 from webcron.manage.status import Status
 from webcron.settings import MIN_TOKEN_LENGTH
 from webcron.text import FLAG_WORDS, utf8
-from webcron.web.request import (
-    has_token,
-    matches,
-    own_address,
-    parse_query,
-    query_pair,
-    request_info,
-    visitor_address,
-)
+from webcron.web import request
 
 # Longer for page views: they are many, and nobody waits for their answer.
 SHARED_CHECK_SECONDS, SHARED_PAGE_CHECK_SECONDS = 0.002, 0.02
@@ -60,14 +52,15 @@ _WRONG_TOKEN = (
 
 
 class Routes:
-    """Serves its own paths, and leaves all others to `fallback`."""
+    """Serves its own paths, and leaves all others to the dashboard."""
 
-    def __init__(self, dispatcher: Dispatcher, fallback: WSGIApplication) -> None:
-        self._dispatcher, self._settings, self._fallback = dispatcher, dispatcher.settings, fallback
+    def __init__(self, dispatcher: Dispatcher, dashboard: WSGIApplication | None = None) -> None:
+        self._dispatcher, self._settings = dispatcher, dispatcher.settings
+        self._dashboard = dashboard
         self._token = utf8(dispatcher.settings.token or "")
         self._page_key = utf8(dispatcher.settings.page_key or "")
         self._page_views = PageViews(dispatcher)
-        self._usual_query = query_pair("token", dispatcher.settings.token or "").encode()
+        self._usual_query = request.query_pair("token", dispatcher.settings.token or "").encode()
         self._awaits_address = bool(self._token)
         self._loopback_hosts: object = None
         self._is_checking = False
@@ -85,25 +78,33 @@ class Routes:
         elif path in _EMBEDS:
             status, headers, body = self._serve_embed(path, environ)
         else:
-            return self._fallback(environ, start_response)
+            return self._loaded_dashboard()(environ, start_response)
         start_response(status, headers.copy())  # A server may add to the list.
         return [] if environ["REQUEST_METHOD"] == "HEAD" else [body]
+
+    def _loaded_dashboard(self) -> WSGIApplication:
+        from webcron.web.dashboard import (
+            dashboard_app,
+        )  # A Django site or a CGI hit needs no Flask.
+
+        self._dashboard = self._dashboard or dashboard_app(self._settings)
+        return self._dashboard
 
     def page_hit(self, source: str, environ: WSGIEnvironment) -> None:
         if self._is_idle(SHARED_PAGE_CHECK_SECONDS):
             return
         if source != "middleware" or not self._settings.is_testing():
-            address = visitor_address(environ, self._settings.proxies)
-            self._page_views.hit(source, request_info(environ), address)
+            address = request.visitor_address(environ, self._settings.proxies)
+            self._page_views.hit(source, request.request_info(environ), address)
 
     def _look_for_address(self, environ: WSGIEnvironment) -> None:
         """An idle hit records nothing, so the first that names the site must not count as idle."""
         hosts = environ.get("HTTP_HOST"), environ.get("HTTP_X_FORWARDED_HOST")
         if hosts == self._loopback_hosts:
             return
-        if not public_host(own_address(environ, self._settings.proxies)):
+        if not public_host(request.own_address(environ, self._settings.proxies)):
             self._loopback_hosts = hosts
-        elif has_token(self._token, parse_query(environ).get("token", ""), environ):
+        elif request.has_token(self._token, request.parse_query(environ).get("token", ""), environ):
             self._awaits_address, self._shared_check = False, (0.0, 0.0)
             self._dispatcher.cache = IdleCache()
 
@@ -111,7 +112,7 @@ class Routes:
         """The URL that webcron gives for a monitor. It needs no parsing."""
         if not self._token or environ["REQUEST_METHOD"] not in _METHODS:
             return False
-        return matches(self._usual_query, environ.get("QUERY_STRING", ""))
+        return request.matches(self._usual_query, environ.get("QUERY_STRING", ""))
 
     def _is_idle(self, max_age: float = SHARED_CHECK_SECONDS) -> bool:
         # Each stat call releases the GIL, and the thread switches slow a busy worker down. So while
@@ -132,7 +133,10 @@ class Routes:
     def _serve_embed(self, path: str, environ: WSGIEnvironment) -> Response:
         """Always 200 and the same body, because a server pastes whatever it gets into the page."""
         status, headers, body = _EMBEDS[path]
-        if not (self._page_key and matches(self._page_key, parse_query(environ).get("key", ""))):
+        if not (
+            self._page_key
+            and request.matches(self._page_key, request.parse_query(environ).get("key", ""))
+        ):
             return status, [*headers, ("X-Webcron", "wrong key")], body
         self.page_hit(path.removeprefix("tick/"), environ)
         return status, headers, body
@@ -146,8 +150,8 @@ class Routes:
             return _error_response(
                 path, 503, self._settings.missing_secret_message("TOKEN", MIN_TOKEN_LENGTH)
             )
-        query = parse_query(environ)
-        if not has_token(self._token, query.get("token", ""), environ):
+        query = request.parse_query(environ)
+        if not request.has_token(self._token, query.get("token", ""), environ):
             return _error_response(path, 401, _WRONG_TOKEN, ("WWW-Authenticate", "Bearer"))
         if path == "tick":
             return self._tick(query, environ)
@@ -166,8 +170,8 @@ class Routes:
             cached = self._dispatcher.cache.forecast.problems if strict else ()
             problems = [message for since, message in cached if since <= time.time()]
             return _json(503, Reply("idle", problems=problems).as_dict()) if problems else _IDLE
-        address = own_address(environ, self._settings.proxies)
-        reply = self._dispatcher.hit("tick", wait, request_info(environ, address))
+        address = request.own_address(environ, self._settings.proxies)
+        reply = self._dispatcher.hit("tick", wait, request.request_info(environ, address))
         if strict and not reply.error:
             reply.problems = Status(self._settings).problems(with_output=False)
         return _json(503 if reply.error or reply.problems else 200, reply.as_dict())

@@ -1,7 +1,6 @@
 """webcron inside another WSGI app, and the parts that the ASGI middleware shares."""
 
 from collections.abc import Callable, Iterable
-from functools import cache
 from inspect import signature
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
@@ -20,7 +19,7 @@ class WebcronMiddleware:
         if takes_arguments(app, 3) and not takes_arguments(app, 2):
             raise TypeError("This is an ASGI app: use WebcronASGIMiddleware, not WebcronMiddleware")
         self._app, self._prefix = app, wsgi_text(checked_prefix(prefix))
-        self._routes = routes_with_dashboard(Dispatcher(Settings(tasks)))
+        self._routes = Routes(Dispatcher(Settings(tasks)))
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         prefix, path = self._prefix, environ.get("PATH_INFO", "")
@@ -34,17 +33,6 @@ class WebcronMiddleware:
             return self._routes(inside, start_response)
         self._routes.page_hit("middleware", environ)
         return self._app(environ, start_response)
-
-
-def routes_with_dashboard(dispatcher: Dispatcher) -> Routes:
-    @cache
-    def dashboard() -> WSGIApplication:
-        # At the first visit, so that a Django site doesn't load Flask for nothing.
-        from webcron.web.dashboard import dashboard_app
-
-        return dashboard_app(dispatcher.settings)
-
-    return Routes(dispatcher, lambda *request: dashboard()(*request))
 
 
 def checked_prefix(prefix: str | None) -> str:

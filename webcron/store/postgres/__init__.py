@@ -20,29 +20,15 @@ import msgspec
 from webcron.core.attempts import HistoryEntry
 from webcron.core.task import MAIN_LANE
 from webcron.queue.table import Queue
-from webcron.store.base import (
-    HISTORY_LENGTH,
-    Lock,
-    Store,
-    StoreError,
-    decode_entries,
-)
+from webcron.store.base import HISTORY_LENGTH, Lock, Store, StoreError, decode_entries
 from webcron.store.postgres import queue as queue_schema
+from webcron.store.postgres import schema
 from webcron.store.postgres.connection import (
     CONNECT_TIMEOUT,
     Connection,
     DuplicateKey,
     MissingTable,
     Rows,
-)
-from webcron.store.postgres.schema import (
-    DISABLE_ROW_SECURITY,
-    LOCATION,
-    QUEUE_COLUMNS,
-    SET_UP,
-    TABLES,
-    check_location,
-    has_table,
 )
 
 LEASE = 20
@@ -162,22 +148,22 @@ class PostgresStore(Store):
         self._write(f"DELETE FROM webcron_history WHERE {_LEASE_OK} AND task = %(name)s", name=name)
 
     def has_queue(self) -> bool:
-        sql = f"SELECT {has_table('webcron_queue')}"
+        sql = f"SELECT {schema.has_table('webcron_queue')}"
         self._has_queue = self._has_queue or self.select(sql)[0][0]
         return self._has_queue
 
     def open_queue(self) -> Queue:
         if not self.has_queue():
-            self._run(SET_UP.format(tables=queue_schema.CREATION), {})
+            self._run(schema.SET_UP.format(tables=queue_schema.CREATION), {})
         return Queue(self)
 
     def queue_columns(self) -> list[str]:
         if "task_name" not in self._queue_columns:
-            self._queue_columns = [name for (name,) in self.select(QUEUE_COLUMNS)]
+            self._queue_columns = [name for (name,) in self.select(schema.QUEUE_COLUMNS)]
         return self._queue_columns
 
     def convert_queue(self) -> None:
-        self._run(SET_UP.format(tables=queue_schema.conversion(self._queue_columns)), {})
+        self._run(schema.SET_UP.format(tables=queue_schema.conversion(self._queue_columns)), {})
 
     def query(self, sql: str, values: dict[str, object]) -> Rows:
         return self._run(_PARAMETER.sub(r"%(\1)s", sql), values)
@@ -234,10 +220,10 @@ class PostgresStore(Store):
                 self.disconnect()
 
     def restrict_access(self) -> None:
-        self._run(SET_UP.format(tables=""), {})
+        self._run(schema.SET_UP.format(tables=""), {})
 
     def upgrade_tables(self) -> None:
-        self._run(SET_UP.format(tables=DISABLE_ROW_SECURITY), {})
+        self._run(schema.SET_UP.format(tables=schema.DISABLE_ROW_SECURITY), {})
 
     def check_writable(self) -> None:
         self.select("UPDATE webcron_documents SET body = body WHERE false")
@@ -282,7 +268,7 @@ class PostgresStore(Store):
     def execute(self, sql: str, **values: object) -> Rows:
         with suppress(MissingTable):
             return self._run(sql, values)
-        self._run(SET_UP.format(tables=TABLES), {})
+        self._run(schema.SET_UP.format(tables=schema.TABLES), {})
         return self._run(sql, values)
 
     def _run(self, sql: str, values: dict[str, object]) -> Rows:
@@ -290,7 +276,7 @@ class PostgresStore(Store):
         with self._mutex:
             retry_until = self.lease_expires_at if self._in_pass else 0
             if not self._is_located:
-                for row in self._connection.execute(LOCATION, {}, retry_until):
-                    check_location(*row)
+                for row in self._connection.execute(schema.LOCATION, {}, retry_until):
+                    schema.check_location(*row)
                 self._is_located = True
             return self._connection.execute(sql, values, retry_until)

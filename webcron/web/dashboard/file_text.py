@@ -13,16 +13,8 @@ from msgspec.structs import replace
 from webcron.alerts.url_check import notify_problems
 from webcron.manage import file_sync
 from webcron.store import StoreError
-from webcron.tasks_file import LAST_GOOD_FILE, TasksFile
+from webcron.tasks_file import LAST_GOOD_FILE, TasksFile, writer
 from webcron.tasks_file.parse import parse_file
-from webcron.tasks_file.writer import (
-    NO_TASKS,
-    EditRefused,
-    decode,
-    line_of,
-    previous_path,
-    save_file,
-)
 from webcron.web.dashboard.task_form import require_editing
 
 MAX_PROBLEMS_SHOWN, MAX_DIFF_LINES = 10, 200
@@ -34,7 +26,7 @@ blueprint.before_request(require_editing)
 def _earlier_versions() -> dict[str, bytes]:
     found: dict[str, bytes | None] = {}
     with suppress(OSError):
-        found["previous"] = previous_path(g.settings.tasks).read_bytes()
+        found["previous"] = writer.previous_path(g.settings.tasks).read_bytes()
     with suppress(StoreError), g.settings.open_store() as store:
         found["last good"] = store.read(LAST_GOOD_FILE)
     return {label: raw for label, raw in found.items() if raw}
@@ -47,8 +39,10 @@ def _with_plain_line_ends(text: str) -> str:
 @blueprint.route("/file", methods=["GET", "POST"])
 def edit() -> ResponseReturnValue:
     file, earlier = TasksFile(g.settings.tasks), _earlier_versions()
-    on_disk, encoding = decode(file.raw)
-    loaded = decode(earlier.get(request.args.get("load", ""), file.raw))[0] or NO_TASKS
+    on_disk, encoding = writer.decode(file.raw)
+    loaded = (
+        writer.decode(earlier.get(request.args.get("load", ""), file.raw))[0] or writer.NO_TASKS
+    )
     text = _with_plain_line_ends(request.form.get("text", loaded))
     raw = text.replace("\n", "\r\n" if "\r\n" in on_disk else "\n").encode(encoding, "replace")
     parsed = parse_file(raw, file.name)
@@ -69,11 +63,11 @@ def edit() -> ResponseReturnValue:
             _save(file, raw)
             flash("The tasks file is saved.")
             return redirect(url_for("views.overview"))
-        except EditRefused as refusal:
+        except writer.EditRefused as refusal:
             page["error"] = str(refusal)
     by_line = defaultdict(list)
     for problem in sorted(parsed.problems, key=lambda one: one.level)[:MAX_PROBLEMS_SHOWN]:
-        by_line[line_of(problem, text)].append(problem)
+        by_line[writer.line_of(problem, text)].append(problem)
     html = render_template(
         "file.html",
         **page,
@@ -93,6 +87,6 @@ def _save(file: TasksFile, raw: bytes) -> None:
     with suppress(StoreError):
         file_sync.sync_tasks_file(g.settings)
     if TasksFile(file.path).raw != raw:
-        save_file(file, raw)
+        writer.save_file(file, raw)
     with suppress(StoreError):
         file_sync.sync_tasks_file(g.settings)

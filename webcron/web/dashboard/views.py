@@ -86,9 +86,8 @@ def overview() -> str:
     page, pages = page_of(len(rows))
     rows = rows[(page - 1) * ROWS : page * ROWS]
     recent: dict[str, list[HistoryEntry]] = defaultdict(list)
-    for entry in (
-        [] if status.store_error else status.history([row["record"] for row in rows], BARS)
-    ):
+    records = [] if status.store_error else [row["record"] for row in rows]
+    for entry in status.history(records, BARS) if records else ():
         recent[entry.task].append(entry)
     return render_template(
         "overview.html",
@@ -224,10 +223,7 @@ def run() -> ResponseReturnValue:
     name, token = posted_task(), request.form.get("token", "")[:32]
     reply = manual.request_run(g.settings, name, token, DEFAULT_WAIT)
     # While the run waits or goes on, the task's page says so itself.
-    own = next(
-        (one for one in reply.runs if one.source == MANUAL and one.task == name),
-        None,
-    )
+    own = next((one for one in reply.runs if one.source == MANUAL and one.task == name), None)
     ended = own and f"The run has ended: {own.outcome}."
     return back_to_task(name, reply.error or ended or None)
 
