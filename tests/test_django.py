@@ -122,6 +122,7 @@ def project(request, site):
     return Project(site, request.param)
 
 
+@pytest.mark.slow
 def test_the_manuals_page(project, site):
     for name in ("tasks.py", "urls.py", "tests.py"):
         project.write(f"mysite/{name}", snippet("django.md", name))
@@ -137,6 +138,7 @@ def test_the_manuals_page(project, site):
     assert "Subject: Welcome" in site.cli("run", "greet").stdout
 
 
+@pytest.mark.slow
 def test_the_whole_api(project, site, web):
     project.write("mysite/tasks.py", TASKS)
     project.append("mysite/settings.py", "TASKS['default']['QUEUES'] = []")
@@ -199,6 +201,7 @@ def test_the_whole_api(project, site, web):
     wait_until(lambda: "mysite.tasks.evaluate" in str(bodies(web)))
 
 
+@pytest.mark.slow
 def test_check_says_what_is_missing_and_init_adds_it(project, site):
     project.write("mysite/tasks.py", snippet("django.md", "tasks.py"))
     project.write("mysite/urls.py", snippet("django.md", "urls.py"))

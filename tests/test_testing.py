@@ -42,6 +42,7 @@ def in_test_run(monkeypatch):
     webcron.testing.clear()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["-m pytest", "-m pytest -p xdist -n 1", "-m unittest"])
 def test_under_a_test_runner_no_store_is_touched(site, in_test_run, command):
     site.tasks(job(), task("scheduled"))

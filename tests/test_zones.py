@@ -8,6 +8,7 @@ import pytest
 from tests.support.harness import task
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "schedule, where",
     [

@@ -87,6 +87,7 @@ def test_a_hanging_service_holds_up_no_task(site, web):
     wait_until(lambda: not site.status().state.alerts)
 
 
+@pytest.mark.slow
 def test_notify_test_and_check_never_show_the_url(site, web):
     site.tasks()
     assert '"notify"' in site.cli("notify-test", code=1).stderr
@@ -100,6 +101,7 @@ def test_notify_test_and_check_never_show_the_url(site, web):
         assert "hidden" not in done.stdout + done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("value", ["", "nonsense", "json:/typo json://127.0.0.1:1"])
 def test_a_notify_url_that_cannot_work_is_a_problem_before_any_failure(site, web, value):
     site.set(ALERT_URL=value)
@@ -132,6 +134,7 @@ def test_each_service_gets_a_message_that_it_accepts(site, web):
     assert 900 < _max_body_length(target.service) <= 1000
 
 
+@pytest.mark.slow
 def test_a_slow_webhook_and_the_live_url_of_an_entry_get_one_copy(site, web):
     dead = f"json://127.0.0.1:{free_port()}"
     site.tasks(task("job", command="false"), notify=f"{dead}, {hook(web, '/slow')}")

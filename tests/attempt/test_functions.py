@@ -128,6 +128,7 @@ def test_a_flask_app_wraps_the_call(site):
     assert site.outcomes() == [("job", "ok")] and site.history()[0].output == "shop\nclosed\n"
 
 
+@pytest.mark.slow
 def test_a_django_project(site):
     for arguments in ("-m django startproject mysite .", "manage.py migrate"):
         subprocess.run([sys.executable, *arguments.split()], cwd=site.folder, check=True)

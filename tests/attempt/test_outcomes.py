@@ -89,6 +89,7 @@ TROUBLE = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("action", ["call", "command"])
 def test_contained(site, action):
     site.write("jobs.py", JOBS)

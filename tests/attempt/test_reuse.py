@@ -32,6 +32,7 @@ def backlog(site, trouble, **keys):
     enqueue(site, "job", 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("trouble", "outcome", "processes"),
     [
@@ -79,6 +80,7 @@ def test_the_process_outlasts_other_tasks_runs_but_not_its_pass_or_definition(si
     assert pids[0] == pids[1] and len(set(pids)) == 3 and len(pids) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("end", ["stop", "kill the runner", "kill both"])
 def test_a_later_run_is_guarded_like_the_first(site, end):
     site.set(WEBCRON_BACKGROUND="off")

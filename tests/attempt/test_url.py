@@ -3,6 +3,8 @@
 import json
 from urllib.parse import urlencode
 
+import pytest
+
 from tests.support.harness import (
     task,
 )
@@ -15,6 +17,7 @@ def page(web, html, **query):
     return f"{web.url}/cron.php?{urlencode({'html': html, **query})}"
 
 
+@pytest.mark.slow
 def test_a_page_is_checked_and_its_alert_has_its_text(site, web):
     broken = task("wp", url=page(web, ERROR_PAGE), fail_if="database connection")
     site.tasks(broken, notify=f"json://127.0.0.1:{web.server_port}/hook")
@@ -55,6 +58,7 @@ REPLIES = [
 ]
 
 
+@pytest.mark.slow
 def test_urls(site, web):
     rows = [
         {"url": web.url + path, "timeout": 3 if outcome == "timeout" else 15}

@@ -125,6 +125,7 @@ def test_restore_keeps_the_newest_three_copies(any_site):
         assert store.list_documents("replaced-") == copies[2:]
 
 
+@pytest.mark.slow
 def test_backup_and_restore_hold_little_in_memory(any_site):
     any_site.run_one()
     with any_site.store() as store, open(any_site.folder / "copy.json", "w+b") as file:

@@ -96,6 +96,7 @@ class Simulation:
         return overdue + record.position.dropped_slots - ran_early
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(SEEDS))
 @pytest.mark.parametrize("pinger", PINGERS)
 def test_every_slot_is_accounted_for_and_undone_work_is_reported(seed, pinger):
@@ -126,6 +127,7 @@ def test_every_slot_is_accounted_for_and_undone_work_is_reported(seed, pinger):
     assert max(site.starts.values(), default=1) == 1 and sum(site.came.values()) > 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3 * SEEDS))
 def test_no_slot_starts_twice_when_the_clock_changes(seed):
     site, corrections = Simulation(seed, "steady", eventful=False), 0
@@ -141,6 +143,7 @@ def test_no_slot_starts_twice_when_the_clock_changes(seed):
     assert corrections or not repeated
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(SEEDS))
 @pytest.mark.parametrize("pinger", ["steady", "jittery", "daily", "bursty"])
 def test_a_sound_site_stays_healthy_and_quiet(seed, pinger):

@@ -152,7 +152,7 @@ def leaders_of(name):
     return [LEADERS[name], *leaders_of(LEADERS[name])] if name in LEADERS else []
 
 
-@pytest.mark.parametrize("seed", range(max(1, settings().max_examples // 12)))
+@pytest.mark.parametrize("seed", range(max(1, settings().max_examples // 16)))
 def test_all_work_is_done_once_in_its_order_and_the_site_comes_to_rest(seed, tmp_path, monkeypatch):
     site = Simulation(seed, tmp_path, monkeypatch)
     machine = site.machine

@@ -2,6 +2,8 @@
 
 import time
 
+import pytest
+
 from tests.support.harness import blocking_task, task, wait_until
 from tests.support.webhooks import hook, titles
 from webcron.dispatch.dispatcher import Dispatcher
@@ -92,6 +94,7 @@ def test_a_backlog_takes_turns_and_each_run_has_its_own_slot(site):
     ]
 
 
+@pytest.mark.slow
 def test_an_alert_does_not_wait_for_the_rest_of_its_pass(any_site, web):
     any_site.tasks(task("job", command="false"), blocking_task("long"), notify=hook(web))
     any_site.tick(wait=0)
@@ -107,6 +110,7 @@ def test_with_background_off_quick_tasks_share_a_hit_whatever_their_timeout(site
     assert len(site.outcomes()) == 3
 
 
+@pytest.mark.slow
 def test_with_background_off_an_alert_with_no_time_left_goes_first_at_the_next_hit(site, web):
     site.set(WEBCRON_BACKGROUND="off")
     stubborn = task("stubborn", command="trap '' TERM; sleep 99")

@@ -36,6 +36,7 @@ def test_a_rename_keeps_everything_and_frees_the_old_name(any_site):
     assert [len(site.history(name)) for name in ("one", "two")] == [1, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "action", [{"command": "echo $K; printf %.9s $K; sleep 99"}, {"call": "jobs:job"}]
 )

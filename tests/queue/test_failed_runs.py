@@ -36,6 +36,7 @@ def test_five_failures_are_counted_and_only_retrying_or_cancelling_clears_them(w
     assert titles(web) == ["job recovered"]
 
 
+@pytest.mark.slow
 def test_each_failure_reaches_a_person_and_a_stream_of_them_is_gathered(site, web):
     site.set(WEBCRON_BACKGROUND="off")
     site.tasks(job(command="false"), notify=hook(web))
@@ -48,6 +49,7 @@ def test_each_failure_reaches_a_person_and_a_stream_of_them_is_gathered(site, we
     assert [alert.title for alert in state.alerts] == ["job failed in 6 queued runs"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("hours", "has_later_success", "is_healthy"),
     [(23, True, False), (25, False, False), (25, True, True)],

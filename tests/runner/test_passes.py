@@ -27,6 +27,7 @@ from webcron.store.request_state import end_launch, update_request_state
 from webcron.tasks_file import TasksFile
 
 
+@pytest.mark.slow
 def test_bursts_start_each_slot_once_and_one_at_a_time(site):
     site.tasks()
     server = site.gunicorn("--threads=1", workers=4)
@@ -48,6 +49,7 @@ def test_bursts_start_each_slot_once_and_one_at_a_time(site):
     assert len(workers) == 4 and not [p for p in process_table().values() if p[1] in workers]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", ["runner", "watchdog"])
 def test_the_limit_and_the_lock_outlast_a_killed_worker_and_runner(any_site, victim):
     site = any_site
@@ -66,6 +68,7 @@ def test_the_limit_and_the_lock_outlast_a_killed_worker_and_runner(any_site, vic
     assert wait_until(lambda: site.history("next"))[0].started >= entry.started + 4
 
 
+@pytest.mark.slow
 def test_the_limit_holds_when_the_runner_is_stuck(site):
     site.tasks(task("long", command="echo $$ > pid; exec sleep 99", timeout=2))
     site.tick(wait=0)

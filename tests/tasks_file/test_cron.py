@@ -147,6 +147,7 @@ def reference(fields, both, zone, start):
             yield moment.timestamp()
 
 
+@pytest.mark.slow
 @given(
     st.tuples(
         cron_field(0, 59),

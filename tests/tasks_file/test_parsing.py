@@ -257,6 +257,7 @@ def test_fuzz_cron(text, both):
         assert words and schedule.after(at("00:00")) > at("00:00")
 
 
+@pytest.mark.slow
 @given(
     st.dictionaries(st.sampled_from(list(TASK_KEYS)), ANYTHING, max_size=3),
     st.dictionaries(st.sampled_from(list(TOP_KEYS)), ANYTHING, max_size=1),

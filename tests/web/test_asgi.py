@@ -93,6 +93,7 @@ def request_for(path, **more):
     return scope | {"query_string": b"", "headers": []} | more
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("label", APPS)
 def test_a_host_app_streams_while_a_task_runs(site, label):
     site.tasks(blocking_task("job"))
@@ -219,6 +220,7 @@ def test_only_a_prefix_needs_the_extra(site, monkeypatch):
         WebcronASGIMiddleware(empty_app, "/webcron", tasks=site.path)
 
 
+@pytest.mark.slow
 def test_bodies_that_never_come_hold_up_no_hit_and_are_given_up(site):
     site.tasks(task("job"))
     server = uvicorn(site, before="import webcron.web.asgi; webcron.web.asgi.BODY_TIMEOUT = 3\n")

@@ -103,6 +103,7 @@ def parts():
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("framework", ["flask", "django"])
 def test_a_host_app_streams_while_a_task_runs(site, framework):
     wrapping = snippet("your-app.md", framework)

@@ -87,6 +87,7 @@ def test_names_and_output_stay_text(site, admin):
         assert reply.headers["Cache-Control"] == "no-store"
 
 
+@pytest.mark.slow
 def test_the_overview_leads_with_set_up_and_then_with_trouble(site, admin):
     site.tasks(
         *(task(f"t{n}", daily="4:00") for n in range(998)),

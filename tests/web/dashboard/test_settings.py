@@ -28,6 +28,7 @@ def last_alert(web):
     return json.loads(wait_until(lambda: web.requests).pop().body)
 
 
+@pytest.mark.slow
 def test_an_alert_names_its_site_and_a_token_cannot_move_its_link(site, web):
     server = site.gunicorn()
 
