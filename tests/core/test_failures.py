@@ -108,15 +108,13 @@ def test_reschedule_replaces_the_schedule_once():
     ]
 
 
-@pytest.mark.parametrize("event", ["pause", "edit", "manual success"])
+@pytest.mark.parametrize("event", ["pause", "manual success"])
 def test_what_resets_the_count(event):
     simulator = Simulator(**SYNC)
     simulator.hit("02:40", "failed")
     if event == "pause":
         simulator.pause("03:00")
         simulator.pause("03:01", False)
-    elif event == "edit":
-        simulator.define("03:00", **SYNC | {"daily": "02:39"})
     else:
         simulator.hit("03:00", source="manual")
     assert simulator.hit("03:40") is None

@@ -94,7 +94,7 @@ def test_a_jittery_pinger_with_the_same_period_misses_no_slot(phase):
         ),
         ({"daily": "2:40"}, {"cron": "40 2 * * *"}, "2027-03-02 02:40"),
         ({"daily": "5:00"}, {"daily": "5:00 am", "retries": 1}, "05:00"),
-        ({"daily": "5:00"}, {"daily": "5:00", "timezone": "Europe/Madrid"}, "2027-03-02 04:00"),
+        ({"daily": "5:00"}, {"daily": "5:00", "timezone": "Europe/Madrid"}, "05:00"),
         ({"every": "1d"}, {"every": "4h"}, "07:00"),
         ({"every": "1d"}, {"every": "1h"}, "04:00"),
         ({"every": "1d"}, {"once": "2020-01-01"}, "2020-01-01 00:00"),
@@ -255,7 +255,7 @@ def test_setting_the_zone_repeats_no_run(keys, zone):
 def test_setting_the_zone_just_before_a_slot_loses_no_run():
     simulator = Simulator(daily="09:30")
     simulator.define("09:00", daily="09:30", timezone="Europe/Madrid")  # There it is 10:00.
-    assert [simulator.hit(now) for now in ("09:01", "09:31")] == [at("08:30"), None]
+    assert [simulator.hit(now) for now in ("09:01", "09:31", "23:59")] == [None, at("09:30"), None]
 
 
 def test_a_retry_outlasts_a_corrected_clock():

@@ -15,7 +15,7 @@ from webcron.core.due import clock_was_corrected, next_due
 from webcron.core.forecast import forecast
 from webcron.core.request_state import RequestState
 from webcron.core.schedules import is_at_most_daily
-from webcron.core.slots import count_unrun
+from webcron.core.slots import has_first_run_ahead, unrun_slots
 from webcron.core.state import State
 from webcron.core.upkeep import run_upkeep
 
@@ -52,7 +52,15 @@ class Simulation:
 
     def sync(self):
         entries = [{"name": name, "command": "x", **keys} for name, keys in self.entries.items()]
+        before = self.state.copy()
         reconcile.apply_file(self.state, parse(*entries, notify="json://x"), self.now)
+        for name, record in self.state.tasks.items():
+            # An edit can move an overdue slot, and a new `every` or `once` can be due at once.
+            old = before.tasks.get(name)
+            if old is None or old.position.schedule_since != record.position.schedule_since:
+                change = self.accounted[name] + self.not_yet_accounted(name) - self.came[name]
+                assert abs(change) <= 1
+                self.came[name] += change
 
     def problems(self, now):
         found = health.assess(self.state, self.requests, [], now)
@@ -63,7 +71,8 @@ class Simulation:
         end = round(self.now + seconds, 3)
         for name, record in self.state.tasks.items():
             slot = self.now
-            while record.is_active and (slot := record.schedule.after(slot)) and slot <= end:
+            has_slots = record.is_active or not has_first_run_ahead(record)
+            while has_slots and (slot := record.slots.after(slot)) and slot <= end:
                 self.came[name] += 1
         self.now = end
 
@@ -78,10 +87,8 @@ class Simulation:
             before = state.tasks[name]
             claimed = claims.claim(state, name, now, PassRules())
             is_retry = before.position.retry_at and claimed.slot == before.position.slot
-            # A task's first slot may be from before webcron knew it.
-            is_own = claimed.slot > before.position.schedule_since
-            self.accounted[name] += claimed.missed + (is_own and not is_retry)
             if isinstance(claimed, RunningAttempt):
+                self.accounted[name] += claimed.missed + (not is_retry)
                 self.starts[name, claimed.slot] += not is_retry
                 fails = self.eventful and self.rng.random() < 0.2
                 outcome = self.rng.choice(["failed", "interrupted"]) if fails else "ok"
@@ -91,9 +98,11 @@ class Simulation:
 
     def not_yet_accounted(self, name):
         record = self.state.tasks[name]
-        overdue = count_unrun(record, self.now + 0.001) if record.is_active else 0
+        is_unfixed = has_first_run_ahead(record) and not record.is_active
+        overdue = 0 if is_unfixed else len(unrun_slots(record, self.now + 0.001))
+        skipped = sum(skip.count for skip in record.position.skips)
         ran_early = (record.position.slot or 0) > self.now
-        return overdue + record.position.dropped_slots - ran_early
+        return overdue + skipped + record.position.dropped_slots - ran_early
 
 
 @pytest.mark.slow

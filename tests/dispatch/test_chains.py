@@ -108,7 +108,7 @@ def test_a_leader_waits_for_its_running_follower_and_then_needs_no_hit(site, how
         site.make_due("export")
         assert site.tick().status == "busy"
     elif how == "hand":
-        assert not manual.request_run(site.settings, "export", "", 25).runs
+        assert not manual.request_run(site.settings, "export", manual.Request(), 25).runs
     else:
         webcron.enqueue("export", tasks=site.path)
     site.write("go", "")

@@ -86,7 +86,7 @@ class Simulation:
         webcron.enqueue(name, self.machine.now, key=key, after=after, tasks=self.path)
 
     def run_now(self):
-        manual.request_run(Settings(self.path), "export", "", 0)
+        manual.request_run(Settings(self.path), "export", manual.Request(), 0)
 
     def kill_waker(self):
         self.machine.kill("waker")

@@ -3,14 +3,14 @@
 import json
 from datetime import datetime
 
-from webcron.core import claims, health, outcomes, reconcile
+from webcron.core import claims, health, outcomes, pauses, reconcile
 from webcron.core.attempts import AttemptResult, HistoryEntry
 from webcron.core.claims import PassRules
 from webcron.core.due import next_due
 from webcron.core.request_state import RequestState
 from webcron.core.state import State
 from webcron.core.turns import next_round
-from webcron.core.upkeep import run_upkeep
+from webcron.core.upkeep import note_hit, run_upkeep
 from webcron.tasks_file.parse import parse_file
 
 
@@ -53,16 +53,22 @@ class Simulator:
     def define(self, now, **keys):
         self.load(now, parse({"name": "job", "command": "true", **keys}, notify="json://x"))
 
-    def pause(self, now, paused=True):
-        self.state.tasks["job"] = reconcile.set_paused(self.record, paused, _moment(now))
+    def pause(self, now, paused=True, until=None):
+        self.state.tasks["job"] = pauses.set_paused(
+            self.record, paused, _moment(now), until and at(until)
+        )
 
-    def hit(self, now, outcome="ok", source="tick", **result):
+    def hit(self, now, outcome="ok", source="tick", meanwhile=None, **result):
         """Returns the slot that ran, "skipped", or None."""
         now = _moment(now)
         run_upkeep(self.state, now)
+        if source != "manual":
+            note_hit(self.state)
         attempt = claims.claim(self.state, "job", now, PassRules(source))
         if attempt is None or isinstance(attempt, HistoryEntry):
             return attempt and attempt.outcome
+        if meanwhile:
+            meanwhile()
         outcomes.finish(self.state, "job", attempt, AttemptResult(outcome, **result), now)
         self.attempts.append(attempt)
         return attempt.slot

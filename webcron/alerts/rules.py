@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from webcron.alerts.models import Alert, AlertState
-from webcron.core.attempts import FAILURES, MANUAL, AttemptResult, RunningAttempt
+from webcron.core.attempts import FAILURES, AttemptResult, RunningAttempt
 from webcron.core.due import next_due
 from webcron.core.problems import Problem
 from webcron.core.schedules import After
@@ -65,10 +65,10 @@ def after_attempt(
     now: float,
 ) -> TaskState:
     task, told = record.task, record.failure.alert
-    if attempt.source == MANUAL and result.outcome == "ok" and told.alerted_at is not None:
+    if attempt.is_extra and result.outcome == "ok" and told.alerted_at is not None:
         # After a manual success, alert on the next failure.
         return record.with_failure(alert=replace(told, alerted_at=now - REPEAT_AFTER))
-    is_by_hand = attempt.source == MANUAL or result.outcome == "stopped"
+    is_by_hand = attempt.is_extra or result.outcome == "stopped"
     if is_by_hand or not state.options.notify or task.notify_on == "never":
         return record
     name, when, is_alerted = task.name, format_time(attempt.started, task.timezone), False

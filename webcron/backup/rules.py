@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from webcron.core.reconcile import set_paused
+from webcron.core.pauses import set_paused
 from webcron.core.slots import cancel_retries, plan_next_slot
 from webcron.core.state import State
 
@@ -34,7 +34,9 @@ def restored_state(live: State, saved: State, made_at: float, now: float) -> Sta
         if is_same and present:
             if present.task.name != name:  # So that the backup's tasks file finds it.
                 present = present.with_definition(former_name=name, renamed_at=None)
-            state.tasks[present.task.name] = set_paused(present, old.position.paused, now)
+            state.tasks[present.task.name] = set_paused(
+                present, old.position.paused, now, old.position.paused_until
+            )
         elif is_same:  # It was purged, so which of its slots have run is unknown.
             old = old.with_position(reschedule_at=None, triggers=[], held_triggers=[])
             old = cancel_retries(old.with_last_run(requested_at=None))

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import webcron
-from webcron.cli import bundle, data, queue, runs, setup, tasks
+from webcron.cli import bundle, data, history, queue, runs, setup, tasks
 from webcron.cli.common import tasks_option
 from webcron.manage.control import NoSuchTask
 from webcron.store import StoreError
@@ -39,7 +39,7 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # A name may be in any alphabet.
 
 
-for _module in (setup, tasks, runs, queue, data, bundle):
+for _module in (setup, tasks, history, runs, queue, data, bundle):
     for _command in vars(_module).values():
         if isinstance(_command, click.Command):
             main.add_command(tasks_option(_command))

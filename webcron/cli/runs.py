@@ -6,12 +6,12 @@ import click
 
 from webcron.alerts.send_test import send_test_alert
 from webcron.cli import common
+from webcron.core import claims
 from webcron.core.attempts import FAILURES, MANUAL
 from webcron.dispatch.dispatcher import Dispatcher
 from webcron.manage import control, manual
 from webcron.manage.status import Status
-from webcron.tasks_file.parse import name_of
-from webcron.text import one_line, plural
+from webcron.text import format_time, one_line, plural
 
 STOP_TIMEOUT = 10
 _STATUS_TEXT = {"idle": "Nothing was due.", "busy": "Another pass is under way."}
@@ -39,23 +39,32 @@ def tick(as_json: bool) -> None:
 
 @click.command()
 @click.argument("name")
-def run(name: str) -> None:
-    """Run a task now, and show its output."""
+@click.option("--extra", is_flag=True, help="Take no slot, even if one is due.")
+def run(name: str, extra: bool) -> None:
+    """Run a task now, and show its output. If a slot is due, this is that slot's run."""
     settings = common.load_settings()
     settings.background = True
-    reply = manual.run_now(settings, name, common.LOCK_TIMEOUT)
-    name = name_of({"name": name}) or name
+    record = control.find_task((status := Status(settings)).state, name)
+    name, zone = record.task.name, record.task.timezone
+    slot = None if extra else claims.due_slot(record, status.now)
+    request = manual.Request(extra, None if slot is None else record.last_run.scheduled_start or 0)
+    try:
+        reply = manual.run_now(settings, name, request, common.LOCK_TIMEOUT)
+    except manual.SlotStarted as started:
+        return click.echo(f"The slot of {format_time(slot or 0, zone)} was due. {started}")
     own = next((run for run in reply.runs if run.source == MANUAL and run.task == name), None)
     if reply.error or not own:
         raise click.ClickException(
             one_line(reply.error or "The task or its tasks file has changed meanwhile. Try again.")
         )
     status = Status(settings)
-    entry = next(e for e in status.history([status.state.tasks[own.task]]) if e.source == MANUAL)
+    record = status.state.by_id(record.id) or record
+    entry = next(one for one in status.history([record]) if one.started == own.started)
     common.print_output(entry.output)
     click.echo(one_line(f"{entry.task}: {entry.outcome} in {entry.seconds:.2f}s {entry.message}"))
     for other in reply.runs[reply.runs.index(own) + 1 :]:
         click.echo(one_line(f"{other.task}: {other.outcome} in {other.seconds:.2f}s"))
+    click.echo(manual.what_it_was(status, record, entry))
     sys.exit(entry.outcome in FAILURES)
 
 
@@ -73,20 +82,37 @@ def stop(name: str) -> None:
     click.echo(f"Stopped {name}.")
 
 
-@click.command()
-@click.argument("name")
-def pause(name: str) -> None:
-    """Keep a task from running on its schedule."""
-    control.set_paused(common.load_settings(), name, True)
-    click.echo(f"Paused {name}.")
+_all_option = click.option("--all", "everything", is_flag=True, help="All tasks.")
+
+
+def _chosen(names: tuple[str, ...], everything: bool) -> tuple[str, ...] | None:
+    if everything == bool(names):
+        raise click.UsageError("Give names, or --all.")
+    return names or None
 
 
 @click.command()
-@click.argument("name")
-def resume(name: str) -> None:
-    """Let a paused task run again, from its next slot."""
-    record = control.set_paused(common.load_settings(), name, False)
-    click.echo(f"Resumed {name}." + ("" if record.task.enabled else ' But "enabled" is false.'))
+@click.argument("names", nargs=-1)
+@_all_option
+@click.option("--until", metavar="TIME", help="End the pause at a date, or after a duration.")
+def pause(names: tuple[str, ...], everything: bool, until: str | None) -> None:
+    """Keep tasks from running on their schedules."""
+    try:
+        if until is not None and not until.strip():
+            raise ValueError("it is empty: give a date or a duration")
+        sentences = control.pause(common.load_settings(), _chosen(names, everything), until or "")
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="--until") from None
+    click.echo("\n".join(sentences) or "There is no task.")
+
+
+@click.command()
+@click.argument("names", nargs=-1)
+@_all_option
+def resume(names: tuple[str, ...], everything: bool) -> None:
+    """Let paused tasks run again, from their next slots."""
+    sentences = control.resume(common.load_settings(), _chosen(names, everything))
+    click.echo("\n".join(sentences) or "No task is paused.")
 
 
 @click.command("notify-test")

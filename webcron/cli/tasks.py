@@ -1,24 +1,19 @@
 """The commands that show tasks, and change nothing."""
 
-import json
 import sys
 from collections.abc import Iterable
-from itertools import islice
 
 import click
 
 from webcron.cli import common
-from webcron.core.attempts import FAILURES, HistoryEntry
+from webcron.core import edits
 from webcron.core.schedules import After, OnDemand
-from webcron.core.slots import format_missed
 from webcron.core.state import TaskState
 from webcron.manage.control import find_task
 from webcron.manage.status import Status
-from webcron.queue.health import run_name
-from webcron.store.base import HISTORY_LENGTH
 from webcron.tasks_file import values
 from webcron.tasks_file.keys import json_schema
-from webcron.text import format_relative, format_time, iso, plural, with_last_line
+from webcron.text import format_relative, format_time, iso, plural, quoted
 
 
 def _task_as_json(status: Status, record: TaskState) -> dict[str, object]:
@@ -32,6 +27,7 @@ def _task_as_json(status: Status, record: TaskState) -> dict[str, object]:
         "last_run": last.started and iso(last.started, zone),
         "last_outcome": last.outcome,
         "paused": record.position.paused,
+        "paused_until": (until := record.position.paused_until) and iso(until, zone),
         "lane": record.task.lane,
         "running": None if output is None else running,
     }
@@ -42,6 +38,12 @@ def _next_in_words(status: Status, record: TaskState) -> str:
     if due is None:
         return "ended" if status.condition(record) == "ended" else "-"
     return "at the next hit" if due <= status.now else format_time(due, record.task.timezone)
+
+
+def _print_edit_notes(status: Status, records: Iterable[TaskState]) -> None:
+    for record in records:
+        if note := edits.note(record, status.now):
+            click.echo(f"Note: task {quoted(record.task.name)}: {note}")
 
 
 @click.command()
@@ -61,6 +63,7 @@ def check(as_json: bool) -> None:
             for name, one in good.items()
         )
         common.print_table(["TASK", "SCHEDULE", "NEXT"], rows)
+        _print_edit_notes(status, good.values())
         common.print_problems(problems, status.warnings())
         if not status.state.options.notify and not status.state.file_error:
             click.echo(
@@ -95,6 +98,7 @@ def next_command(name: str, after: str | None, count: int, as_json: bool) -> Non
         has_no_slots = isinstance(record.schedule, After | OnDemand)
         none = f"{record.task.schedule_text}." if has_no_slots else "No slot is left: it has ended."
         click.echo("\n".join(format_time(slot, zone) for slot in slots) or none)
+        _print_edit_notes(status, [record])
 
 
 @click.command("status")
@@ -135,69 +139,8 @@ def status_command(as_json: bool) -> None:
             for name, record in status.tasks.items()
         )
         common.print_table(["TASK", "STATE", "LAST RUN", "NEXT", "SCHEDULE"], rows)
+        _print_edit_notes(status, status.tasks.values())
     sys.exit(bool(problems))
-
-
-def _entry_as_json(entry: HistoryEntry, zone: str) -> dict[str, object]:
-    names = "task slot attempt started seconds outcome message output source missed key"
-    fields = {name: getattr(entry, name) for name in names.split()}
-    fields |= {"function": entry.label} if entry.label else {}
-    return fields | {"slot": iso(entry.slot, zone), "started": iso(entry.started, zone)}
-
-
-def _message(entry: HistoryEntry) -> str:
-    parts = [
-        entry.missed and format_missed(entry.missed),
-        entry.key and f"run {run_name(entry)}",
-        with_last_line(entry.message, entry.output if entry.outcome in FAILURES else ""),
-    ]
-    return "; ".join(part for part in parts if part)
-
-
-@click.command()
-@click.argument("name", required=False)
-@common.json_option
-def history(name: str | None, as_json: bool) -> None:
-    """List attempts, newest first."""
-    settings = common.load_settings()
-    status = Status(settings)
-    # If the state is damaged, the task can't be looked up, but its history can still be listed.
-    found: Iterable[HistoryEntry]
-    if name and not status.store_error:
-        found = status.history([find_task(status.state, name, removed_too=True)])
-    else:
-        found = (entry for entry in status.all_history() if name in (None, entry.task))
-    zones = {name: record.task.timezone for name, record in status.state.tasks.items()}
-    if as_json:
-        common.print_json_list(
-            json.dumps(_entry_as_json(e, zones.get(e.task, "UTC"))) for e in found
-        )
-        return
-    entries = list(islice(found, HISTORY_LENGTH + 1))
-    table = (
-        [
-            format_time(e.started, zones.get(e.task, "UTC")),
-            e.task,
-            str(e.attempt),
-            e.outcome,
-            f"{e.seconds:.2f}",
-            _message(e),
-        ]
-        for e in entries[:HISTORY_LENGTH]
-    )
-    common.print_table(["STARTED", "TASK", "ATTEMPT", "OUTCOME", "SECONDS", "MESSAGE"], table)
-    if len(entries) > HISTORY_LENGTH:
-        click.echo("There are more: name a task, or use --json.")
-    elif not entries:
-        click.echo("No attempts yet.")
-    elif name:
-        failure = next((entry for entry in entries if entry.outcome in FAILURES), None)
-        if failure and failure is not entries[0] and failure.output:
-            click.echo("\nOutput of the last failure:")
-            common.print_output(failure.output)
-        if entries[0].output:
-            click.echo("\nOutput of the last attempt:")
-            common.print_output(entries[0].output)
 
 
 @click.command()

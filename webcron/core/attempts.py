@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from webcron.core.task import MAIN_LANE
 
@@ -24,6 +24,13 @@ class RunningAttempt(Struct, frozen=True, omit_defaults=True):
     schedule_since: float
     lane: str = MAIN_LANE
     missed: int = 0
+    days: dict[str, int] = field(default_factory=dict)  # As in its history entry.
+    takes_slot: bool = False  # It is a manual run, and is the run of a slot that was due.
+
+    @property
+    def is_extra(self) -> bool:
+        """Whether it is a manual run that moves nothing: it has no retries and no alerts."""
+        return self.source == MANUAL and not self.takes_slot
 
 
 class AttemptResult(Struct, frozen=True, omit_defaults=True):
@@ -58,3 +65,7 @@ class HistoryEntry(Struct, frozen=True, omit_defaults=True):
     reschedule_at: float | None = None
     value: str | None = None
     error_type: str = ""
+    skipped: int = 0  # How many slots a `skipped` entry stands for. Before format 4 it was one.
+    # The missed or skipped slots by the day that they were due, such as "2027-01-03", in the
+    # task's zone. Those from before format 4, or over 400 days before the rest, are left out.
+    days: dict[str, int] = field(default_factory=dict)

@@ -8,10 +8,10 @@ import math
 from collections.abc import Iterable
 
 from webcron.alerts import rules as alert_rules
-from webcron.core.attempts import QUEUE, HistoryEntry
+from webcron.core import fates, pauses
 from webcron.core.due import gap_end, next_due
 from webcron.core.schedules import After
-from webcron.core.slots import cancel_retries
+from webcron.core.slots import cancel_retries, unrun_slots
 from webcron.core.state import State, TaskState
 from webcron.text import quoted
 
@@ -95,17 +95,12 @@ def after_leader_ran(state: State, leader: TaskState, now: float) -> None:
         state.tasks[record.task.name] = record
 
 
-def skip_held_slots(state: State, leader: TaskState, now: float) -> list[HistoryEntry]:
-    """Drop the slots that wait for a leader's next success, and return their history entries."""
-    entries, cause = [], f"a queued run of {quoted(leader.task.name)} started first"
+def skip_held_slots(state: State, leader: TaskState, now: float) -> None:
+    """Skip the slots that wait for the leader's next success, because it has run from the queue."""
+    cause = f"a queued run of {quoted(leader.task.name)} started first"
     for record in descendants(state, leader):
-        if slots := record.position.held_triggers:
-            state.tasks[record.task.name] = record.with_position(held_triggers=[])
-            entries += [
-                HistoryEntry(record.task.name, slot, 1, now, 0, "skipped", cause, "", QUEUE)
-                for slot in slots
-            ]
-    return entries
+        record = fates.skip(record, record.position.held_triggers, cause, now)
+        state.tasks[record.task.name] = record.with_position(held_triggers=[])
 
 
 def awaited_lanes(state: State, members: Iterable[TaskState], until: float, now: float) -> set[str]:
@@ -127,13 +122,10 @@ def awaited_lanes(state: State, members: Iterable[TaskState], until: float, now:
 
 
 def trigger_followers(state: State, name: str, slot: float, now: float) -> None:
-    for record in map(state.tasks.get, state.meta.followers.get(name, ())):
-        if record and record.is_active:
-            position, keep = record.position, record.task.catch_up
-            slots = [*position.held_triggers, *position.triggers, slot]
-            state.tasks[record.task.name] = record.with_position(
-                triggers=slots[-keep:],
-                held_triggers=[],
-                dropped_slots=position.dropped_slots + max(0, len(slots) - keep),
-                next_slot=now,
-            )
+    for record in filter(None, map(state.tasks.get, state.meta.followers.get(name, ()))):
+        record = pauses.end_timed_pause(record, now)
+        slots, keep = [*unrun_slots(record, now), slot], record.task.catch_up
+        record = record.with_position(triggers=slots, held_triggers=[], next_slot=now)
+        if record.is_active:
+            record = fates.miss(record, slots[:-keep]).with_position(triggers=slots[-keep:])
+        state.tasks[record.task.name] = pauses.skip_while_off(record, now)

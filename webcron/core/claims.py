@@ -6,11 +6,11 @@ from itertools import dropwhile
 from msgspec import Struct
 from msgspec.structs import replace
 
-from webcron.core import chains
+from webcron.core import chains, fates
 from webcron.core.attempts import MANUAL, HistoryEntry, RunningAttempt
-from webcron.core.due import is_due, next_due
-from webcron.core.schedules import MAX_COUNT
-from webcron.core.slots import count_unrun, is_too_late, slot_to_run, use_slot
+from webcron.core.due import due_without_gap, is_due, next_due
+from webcron.core.schedules import After
+from webcron.core.slots import is_too_late, slot_to_run, unrun_slots, use_slot
 from webcron.core.state import State, TaskState
 from webcron.core.task import MAIN_LANE
 from webcron.text import format_duration
@@ -30,6 +30,14 @@ class PassRules(Struct, frozen=True):
     hit_at: float = math.inf  # Earlier than that, if "stay_awake" has asked for the work.
 
 
+def due_slot(record: TaskState, now: float) -> float | None:
+    """Return the slot that a manual run would take now, or None if it would be an extra run."""
+    due = due_without_gap(record)
+    if record.position.unseen or due is None or due > now:
+        return None
+    return slot_to_run(record, now, no_early_start=True)
+
+
 def claim(
     state: State, name: str, now: float, rules: PassRules
 ) -> RunningAttempt | HistoryEntry | None:
@@ -37,55 +45,69 @@ def claim(
 
     Returns the attempt to run, the history entry of a skipped slot, or None if nothing is due.
     """
-    record, source = state.tasks.get(name), rules.source
+    record, by_hand = state.tasks.get(name), rules.source == MANUAL
     if record is None or record.definition.broken or record.is_removed:
         return None
     if record.task.lane != rules.lane or chains.blocker(state, record, now):
         return None
-    slot, number, missed = now, 1, 0
-    if source != MANUAL:
-        if not is_due(state, record, now, rules.no_early_start):
-            return None
-        slot, number = slot_to_run(record, now, rules.no_early_start), record.failure.attempts + 1
-        is_skipped = is_too_late(record, slot, now)
-        record, missed = _count_missed(state, record, slot, now)
-        record = use_slot(record, slot, now)
-        if is_skipped:
-            skips = record.last_run.skips + 1
-            state.tasks[name] = record.with_last_run(outcome="skipped", skips=skips)
-            reason = f"{format_duration(round(now - slot), 2)} late, which is more than max_late"
-            return HistoryEntry(name, slot, 1, now, 0, "skipped", reason, "", source, missed)
+    request, slot = record.last_run.request, None
+    if by_hand and request != "extra":
+        slot = due_slot(record, now)
+    elif not by_hand and is_due(state, record, now, rules.no_early_start):
+        slot = slot_to_run(record, now, rules.no_early_start)
+    if slot is not None and not by_hand and is_too_late(record, slot, now):
+        state.tasks[name] = record = _skip_late(state, record, slot, now)
+        return fates.history_entry(record, record.position.skips[-1], rules.source)
+    if by_hand or (slot is not None and request == "slot"):
+        state.tasks[name] = record = record.with_last_run(requested_at=None, request="either")
+    if slot is None and (not by_hand or request == "slot"):
+        return None
+    deadline, since = (
+        now + min(record.task.timeout, rules.max_timeout),
+        record.position.schedule_since,
+    )
+    attempt = RunningAttempt(now, 1, now, deadline, rules.source, since, rules.lane)
+    if slot is not None:
+        record = _note_missed(state, record, slot, now)
+        position, number = record.position, record.failure.attempts + 1
+        attempt = replace(attempt, slot=slot, attempt=number, takes_slot=by_hand)
+        attempt = replace(attempt, missed=position.dropped_slots, days=position.dropped_days)
+        record = use_slot(record, slot, now, has_started=True)
+        record = record.with_position(dropped_slots=0, dropped_days={}, unseen=False)
         record = record.with_last_run(scheduled_start=now, skips=0)
-    else:
-        record = record.with_last_run(requested_at=None)
-    deadline = now + min(record.task.timeout, rules.max_timeout)
-    since = record.position.schedule_since
-    attempt = RunningAttempt(slot, number, now, deadline, source, since, rules.lane, missed)
     state.tasks[name] = record.with_last_run(running=attempt, started=now)
     return attempt
 
 
-def _count_missed(
-    state: State, record: TaskState, slot: float, now: float
-) -> tuple[TaskState, int]:
-    """How many slots a run for `slot` stands in for."""
-    position, last_run = record.position, record.last_run
+def _skip_late(state: State, record: TaskState, slot: float, now: float) -> TaskState:
+    """Skip a slot that is older than "max_late", and so the ones before it too."""
+    slots = [*_slots_before(record, slot), slot]
+    cause = f"{format_duration(round(now - slot), 2)} late, which is more than max_late"
+    record = _with_recent_run(state, record, len(slots), now)
+    record = use_slot(fates.skip(record, slots, cause, now), slot, now, has_started=False)
+    return record.with_last_run(outcome="skipped", skips=record.last_run.skips + 1)
+
+
+def _slots_before(record: TaskState, end: float) -> list[float]:
+    return [] if isinstance(record.schedule, After) else unrun_slots(record, end)
+
+
+def _note_missed(state: State, record: TaskState, slot: float, now: float) -> TaskState:
+    """Note the slots that a run for `slot` stands in for."""
+    position, gap = record.position, record.task.min_gap
     if record.task.catch_up > 1 and (position.reschedule_at or position.retry_at):
-        return record, 0
-    if position.reschedule_at is not None:  # The task itself chose to replace these slots.
-        missed, unintended = count_unrun(record, now + 0.001), 0
-    else:
-        missed = unintended = count_unrun(record, slot)
-        if missed and record.task.min_gap and last_run.started:
-            unintended = count_unrun(
-                record, slot, not_before=last_run.started + record.task.min_gap
-            )
-    unintended += is_too_late(record, slot, now)
-    this_run = (unintended, _held_up_by(state, record, bool(unintended), now))
-    recent = [*last_run.recent, this_run][-RECENT_RUNS:]
-    record = record.with_last_run(recent=list(dropwhile(lambda run: run == (0, ""), recent)))
-    record = record.with_position(dropped_slots=0)
-    return record, min(missed + position.dropped_slots, MAX_COUNT)
+        return record
+    missed = _slots_before(record, slot if position.reschedule_at is None else now + 0.001)
+    # Those that `Reschedule` or "min_gap" has replaced are no reason for a warning.
+    intended_until = (record.last_run.started or 0) + gap if gap else 0
+    unintended = 0 if position.reschedule_at else sum(one >= intended_until for one in missed)
+    return fates.miss(_with_recent_run(state, record, unintended, now), missed)
+
+
+def _with_recent_run(state: State, record: TaskState, missed: int, now: float) -> TaskState:
+    this_run = (missed, _held_up_by(state, record, bool(missed), now))
+    recent = [*record.last_run.recent, this_run][-RECENT_RUNS:]
+    return record.with_last_run(recent=list(dropwhile(lambda run: run == (0, ""), recent)))
 
 
 def _held_up_by(state: State, record: TaskState, has_missed: bool, now: float) -> str:
@@ -114,4 +136,8 @@ def undo(state: State, before: TaskState, attempt: RunningAttempt) -> None:
         record = replace(record, last_run=before.last_run)
         if record.is_active and record.position.schedule_since == attempt.schedule_since:
             record = replace(record, position=before.position)
+        elif not attempt.is_extra and attempt.attempt == 1:  # An edit or a pause came first.
+            record = fates.skip(
+                record, [attempt.slot], "its process could not start", attempt.started
+            )
         state.tasks[record.task.name] = record

@@ -10,6 +10,11 @@ CLOCK_CORRECTION = 3 * 3600
 
 def next_due(state: State, record: TaskState, *, early: float = 0) -> float | None:
     """When the task should run next. A regular slot counts from `early` seconds before."""
+    due = due_without_gap(record, early)
+    return None if due is None else max(due, gap_end(state, record))
+
+
+def due_without_gap(record: TaskState, early: float = 0) -> float | None:
     if record.definition.broken or not record.is_active:
         return None
     position, due = record.position, record.position.reschedule_at
@@ -17,9 +22,7 @@ def next_due(state: State, record: TaskState, *, early: float = 0) -> float | No
         due = position.retry_at  # A slot's retries end before the next slot starts.
     if due is None and (slot := record.next_slot) is not None:
         due = slot - early if position.retry_at is None else min(slot - early, position.retry_at)
-    if due is None:
-        due = position.retry_at
-    return None if due is None else max(due, gap_end(state, record))
+    return position.retry_at if due is None else due
 
 
 def gap_end(state: State, record: TaskState) -> float:

@@ -68,6 +68,7 @@ def _work_times(
     work: list[tuple[str, float | None]] = [(run.lane, 0) for run in state.queue.running.values()]
     has_file = not state.file_error
     for record in state.tasks.values():
+        work.append((record.task.lane, record.position.paused_until))
         if record.claim:  # Its runner may be dead. Only the lane's lock can tell.
             work.append((record.claim.lane, 0))
         elif clock_was_corrected(record, now):

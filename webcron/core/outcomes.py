@@ -1,7 +1,7 @@
 """The end of an attempt: what follows from its outcome."""
 
 from webcron.alerts import rules as alert_rules
-from webcron.core.attempts import FAILURES, MANUAL, AttemptResult, HistoryEntry, RunningAttempt
+from webcron.core.attempts import FAILURES, AttemptResult, HistoryEntry, RunningAttempt
 from webcron.core.chains import after_leader_ran, trigger_followers
 from webcron.core.slots import cancel_retries
 from webcron.core.state import State, TaskState
@@ -47,7 +47,7 @@ def history_entry(
 ) -> HistoryEntry:
     fields = {field: getattr(result, field) for field in _RESULT_FIELDS}
     fields |= {"key": run.key, "args": run.args, "label": run.label} if run else {}
-    fields |= {"source": attempt.source, "missed": attempt.missed}
+    fields |= {"source": attempt.source, "missed": attempt.missed, "days": attempt.days}
     return HistoryEntry(name, attempt.slot, attempt.attempt, attempt.started, **fields)
 
 
@@ -56,7 +56,7 @@ def result_in(entry: HistoryEntry) -> AttemptResult:
 
 
 def is_final_failure(task: Task, attempt: RunningAttempt, result: AttemptResult) -> bool:
-    has_failed = result.outcome in FAILURES and attempt.source != MANUAL
+    has_failed = result.outcome in FAILURES and not attempt.is_extra
     return has_failed and (result.gave_up or attempt.attempt > task.retries)
 
 
@@ -67,17 +67,13 @@ def _after_outcome(
     if result.outcome == "ok":
         record = record.with_last_run(success=attempt.started)
         return cancel_retries(record).with_failure(message=None, last_line="")
-    if attempt.source == MANUAL:
+    if attempt.is_extra:
         return record
     if result.outcome == "stopped":
         return cancel_retries(record)
-    # A pause or a schedule edit during the attempt overrides its retry or its Reschedule.
-    overridden = not record.is_active or record.position.schedule_since != attempt.schedule_since
     if result.outcome == "rescheduled":
-        due = None if overridden else max(result.reschedule_at or now, now)
+        due = max(result.reschedule_at or now, now)
         return record.with_failure(message=None, attempts=0).with_position(reschedule_at=due)
-    if overridden:
-        return record
     retry_at = retry_time(record.task, attempt, result, now)
     cause = result.message or result.outcome
     return record.with_failure(attempts=attempt.attempt, retry_cause=cause).with_position(

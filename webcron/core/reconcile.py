@@ -1,4 +1,4 @@
-"""What an edit of the tasks file, or a pause, does to a task's state."""
+"""Reading a tasks file into the state: new, renamed and removed tasks."""
 
 import hashlib
 from typing import Any
@@ -6,17 +6,13 @@ from typing import Any
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from webcron.core import schedules
+from webcron.core import pauses
+from webcron.core.edits import UNDO_WITHIN, redefine
 from webcron.core.problems import Problem
-from webcron.core.slots import cancel_retries, count_unrun, plan_next_slot, unused_slot_after
-from webcron.core.state import Definition, Meta, Position, PreviousSchedule, State, TaskState
+from webcron.core.schedules import After
+from webcron.core.state import Definition, Meta, Position, State, TaskState
 from webcron.core.task import Options, Task
-from webcron.core.upkeep import used_spans
-from webcron.text import local_time
-from webcron.zones import first_instant, time_zone
 
-# During a rolling deploy, old and new machines each apply their own file for a while.
-UNDO_WITHIN = 3600
 MAX_FILE_SWITCHES = 6
 
 
@@ -49,7 +45,7 @@ def apply_file(state: State, parsed: ParsedFile, now: float) -> None:
             record = record.with_definition(former_name=old_name, renamed_at=now)
         elif record.definition.former_name and record.definition.renamed_at is None:
             record = record.with_definition(renamed_at=now)
-        record = _bring_back(record, now)
+        record = _bring_back(pauses.end_timed_pause(record, now), now)
         task = parsed.tasks.get(name)
         record = redefine(record, task, raw_entry, now) if task else record
         state.tasks[name] = record.with_definition(raw_entry=raw_entry, broken=task is None)
@@ -57,11 +53,12 @@ def apply_file(state: State, parsed: ParsedFile, now: float) -> None:
         if not record.is_removed:
             # An entry with no readable name may be this task, which must then keep its slots.
             removed_at = None if parsed.has_nameless else now
+            record = pauses.skip_while_off(record, now)
             record = record.with_definition(broken=parsed.has_nameless, removed_at=removed_at)
         state.tasks[name] = record
     state.meta.followers = {}
     for name, record in state.tasks.items():
-        if isinstance(leader := record.task.schedule, schedules.After) and not record.is_removed:
+        if isinstance(leader := record.task.schedule, After) and not record.is_removed:
             state.meta.followers.setdefault(leader.task, []).append(name)
 
 
@@ -103,175 +100,20 @@ def _apply_renames(state: State, parsed: ParsedFile, now: float) -> dict[str, Ta
         task = replace(record.task, name=new)
         tasks[new] = record.with_definition(task=task, former_name=old, renamed_at=now)
     for name, record in tasks.items() if renames else ():
-        if isinstance(leader := record.task.schedule, schedules.After) and leader.task in renames:
-            task = replace(record.task, schedule=schedules.After(renames[leader.task]))
+        if isinstance(leader := record.task.schedule, After) and leader.task in renames:
+            task = replace(record.task, schedule=After(renames[leader.task]))
             tasks[name] = record.with_definition(task=task)
     return tasks
 
 
 def new_task(name: str, now: float, seed: str = "") -> TaskState:
     task_id = hashlib.sha256(f"{seed} {name}".encode()).hexdigest()[:12]
-    return TaskState(Definition(Task(name), {}, id=task_id), Position(now))
+    return TaskState(Definition(Task(name), {}, id=task_id), Position(now, unseen=True))
 
 
 def _bring_back(record: TaskState, now: float) -> TaskState:
     removed_at = record.definition.removed_at
+    was_away = removed_at is not None and now - removed_at > UNDO_WITHIN
+    record = pauses.skip_while_off(record, now) if was_away else record
     record = record.with_definition(removed_at=None, deleted_text=None)
-    if removed_at is None or now - removed_at <= UNDO_WITHIN:
-        return record
-    return _reactivate(_drop_overdue(record, removed_at), now)
-
-
-def redefine(old: TaskState, task: Task, raw_entry: dict[str, Any], now: float) -> TaskState:
-    if task.max_late != old.task.max_late:
-        old = old.with_last_run(skips=0)
-    if task.schedule != old.task.schedule or not old.task.schedule_text:
-        return _change_schedule(old, task, raw_entry, now)
-    if old.task.enabled and not task.enabled:
-        old = _drop_overdue(old, now)
-    record = old.with_definition(task=task)
-    was_off = not old.is_active or (old.next_slot is None and record.next_slot is not None)
-    return _reactivate(record, now) if record.is_active and was_off else record
-
-
-def _change_schedule(
-    old: TaskState, task: Task, raw_entry: dict[str, Any], now: float
-) -> TaskState:
-    position = old.position
-    record = _drop_overdue(old, now).with_definition(task=task).with_last_run(skips=0, recent=[])
-    record = _begin_schedule(record.with_position(used=None, used_before=used_spans(old)), now)
-    previous = position.previous
-    if (
-        previous
-        and previous.schedule == task.schedule
-        and now - previous.replaced_at <= UNDO_WITHIN
-    ):
-        record = _resume_schedule(record, previous)
-    elif _only_zone_changed(old, task, raw_entry):
-        record = _keep_passed_slot(_leave_out_repeat(record, old, now), old, now)
-        record = record.with_failure(attempts=old.failure.attempts)
-        record = record.with_position(
-            retry_at=position.retry_at, reschedule_at=position.reschedule_at
-        )
-    if not old.task.schedule_text or not old.is_active:
-        return record.with_position(previous=None)
-    fields = (position.schedule_since, position.anchor, position.next_slot, position.dropped_slots)
-    pending = (position.retry_at, position.reschedule_at, old.failure.attempts)
-    return record.with_position(
-        previous=PreviousSchedule(old.task.schedule, now, *fields, *pending)
-    )
-
-
-def _resume_schedule(record: TaskState, previous: PreviousSchedule) -> TaskState:
-    record = record.with_position(
-        schedule_since=previous.schedule_since,
-        anchor=previous.anchor,
-        dropped_slots=previous.dropped_slots,
-        retry_at=previous.retry_at,
-        reschedule_at=previous.reschedule_at,
-    ).with_failure(attempts=previous.failed_attempts)
-    slot = previous.next_slot
-    return record.with_position(next_slot=slot and unused_slot_after(record, slot - 0.001))
-
-
-def _only_zone_changed(old: TaskState, task: Task, raw_entry: dict[str, Any]) -> bool:
-    keys = ("daily", "every", "start", "cron", "once", "days")
-    is_same = all(old.definition.raw_entry.get(key) == raw_entry.get(key) for key in keys)
-    return is_same and task.timezone != old.task.timezone
-
-
-def _leave_out_repeat(record: TaskState, old: TaskState, now: float) -> TaskState:
-    """A slot that has run doesn't run again because its wall time now falls in another zone."""
-    if isinstance(record.schedule, schedules.Once):
-        return record if old.position.next_slot else record.with_position(next_slot=None)
-    if old.position.used is None or record.position.next_slot is None:
-        return record
-    wall = local_time(old.position.used[1], old.task.timezone).replace(tzinfo=None)
-    repeat = first_instant(wall, time_zone(record.task.timezone))
-    if record.position.next_slot > repeat or (
-        repeat > now and not schedules.is_at_most_daily(record.schedule)
-    ):
-        return record
-    return record.with_position(next_slot=unused_slot_after(record, repeat))
-
-
-def _keep_passed_slot(record: TaskState, old: TaskState, now: float) -> TaskState:
-    """A slot that was still to come runs now, if its wall time has passed in the new zone."""
-    schedule, coming = record.schedule, old.next_slot
-    has_fixed_hours = isinstance(schedule, schedules.Cron) and schedule.fields.split()[1] != "*"
-    if not (has_fixed_hours and coming and coming > now and old.is_active):
-        return record
-    wall = local_time(coming, old.task.timezone).replace(tzinfo=None)
-    slot = first_instant(wall, time_zone(record.task.timezone))
-    is_unused = unused_slot_after(record, slot - 1) == slot
-    return record.with_position(next_slot=slot) if slot <= now and is_unused else record
-
-
-def _drop_overdue(record: TaskState, until: float) -> TaskState:
-    """Overdue slots that will never run are counted, for the next run to report."""
-    overdue = count_unrun(record, until + 0.001) if record.is_active else 0
-    position = record.position
-    dropped = position.dropped_slots + overdue + len(position.triggers + position.held_triggers)
-    next_slot = None if position.triggers else position.next_slot
-    return record.with_position(
-        dropped_slots=dropped, triggers=[], held_triggers=[], next_slot=next_slot
-    )
-
-
-def set_paused(record: TaskState, paused: bool, now: float) -> TaskState:
-    if paused == record.position.paused:
-        return record
-    record = _drop_overdue(record, now).with_position(paused=paused)
-    record = cancel_retries(record) if record.next_slot else record
-    return record if paused else _reactivate(record, now)
-
-
-def _begin_schedule(record: TaskState, now: float) -> TaskState:
-    anchor = schedules.truncate_to_ms(record.last_run.scheduled_start or now)
-    record = cancel_retries(record).with_position(
-        schedule_since=now,
-        anchor=anchor if _needs_anchor(record) else None,
-        reschedule_at=None,
-        run_series=[],
-    )
-    return record.with_position(next_slot=_first_slot(record, now), planned_at=now)
-
-
-def _first_slot(record: TaskState, now: float) -> float | None:
-    schedule = record.schedule
-    if not isinstance(schedule, schedules.Once | schedules.Every):
-        return unused_slot_after(record, now)
-    if _needs_anchor(record) and record.last_run.scheduled_start:
-        return unused_slot_after(record, record.last_run.scheduled_start)
-    start = schedule.at if isinstance(schedule, schedules.Once) else schedule.start or 0
-    slot = schedules.latest_slot(schedule, start, now)
-    ends = [last for _, last, _ in record.position.used_before]
-    # After an early hit or a clock that was set back, future slots may have been used as well.
-    if _was_used(record, slot) or (
-        isinstance(schedule, schedules.Every) and max(ends, default=0) > now
-    ):
-        return unused_slot_after(record, start - 1)
-    return schedule.after(max((end for end in ends if end < slot), default=start - 1))
-
-
-def _was_used(record: TaskState, slot: float) -> bool:
-    """Whether one of the task's earlier schedules has covered this slot."""
-    return any(
-        slot in (first, last) or (first < slot < last and schedule.after(slot - 0.5) == slot)
-        for first, last, schedule in record.position.used_before
-    )
-
-
-def _needs_anchor(record: TaskState) -> bool:
-    return isinstance(record.task.schedule, schedules.Every) and record.task.schedule.start is None
-
-
-def _reactivate(record: TaskState, now: float) -> TaskState:
-    """A task that was paused, disabled or removed doesn't catch up on the slots of that time."""
-    if _needs_anchor(record) and record.position.slot is None:
-        return _begin_schedule(record, now)
-    if record.position.next_slot is None:  # No later slot will stand in for a retry or a next step.
-        return record
-    due = record.position.reschedule_at
-    record = record.with_position(reschedule_at=due if due and due > now else None)
-    return plan_next_slot(cancel_retries(record), now)
+    return pauses.reactivate(record, now) if was_away and record.is_active else record

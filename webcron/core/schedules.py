@@ -6,6 +6,7 @@ Two schedules that mean the same compare equal, however they were written.
 import math
 from collections.abc import Iterator
 from datetime import datetime, timedelta
+from itertools import chain
 
 from msgspec import Struct
 
@@ -104,7 +105,22 @@ class After(Struct, frozen=True, tag="after"):
 Schedule = Once | Every | Cron | OnDemand | After
 
 
-def latest_slot(schedule: Schedule, slot: float, limit: float) -> float:
+class Edited(Struct, frozen=True):
+    """A schedule just after an edit: its slots after `begins`, and some of the old one's."""
+
+    schedule: Schedule
+    begins: float
+    kept: list[float]
+
+    def after(self, moment: float) -> float | None:
+        own = self.schedule.after(max(moment, self.begins))
+        return min((slot for slot in (own, *self.kept) if slot and slot > moment), default=None)
+
+
+Slots = Schedule | Edited
+
+
+def latest_slot(schedule: Slots, slot: float, limit: float) -> float:
     """The last slot from `slot` up to `limit`. A binary search, so missed years stay cheap."""
     while (following := schedule.after(slot)) is not None and following <= limit:
         middle = (following + limit) / 2
@@ -116,40 +132,39 @@ def latest_slot(schedule: Schedule, slot: float, limit: float) -> float:
     return slot
 
 
-def next_slots(schedule: Schedule, moment: float, count: int) -> list[float]:
+def next_slots(schedule: Slots, moment: float, count: int) -> list[float]:
     slots: list[float] = []
     while len(slots) < count and (slot := schedule.after(moment)) is not None:
         slots.append(moment := slot)
     return slots
 
 
-def count_slots(schedule: Schedule, first: float, end: float, limit: int = MAX_COUNT) -> int:
-    """The slots from `first` up to, but not including, `end`. At most `limit`."""
+def slots_between(schedule: Slots, first: float, end: float, limit: int = MAX_COUNT) -> list[float]:
+    """Return the slots from `first` up to, but not including, `end`. At most the first `limit`."""
+    if isinstance(schedule, Edited):
+        own = slots_between(schedule.schedule, max(first, schedule.begins + 0.001), end, limit)
+        return sorted({*own, *(slot for slot in schedule.kept if first <= slot < end)})[:limit]
+    found: set[float] = set()
     slot = schedule.after(first - 0.001) if first < end else None
-    if slot is None or slot >= end:
-        return 0
-    if isinstance(schedule, Every) and schedule.zone:
-        last = latest_slot(schedule, slot, end - 0.001)
-        return min(round((last - slot) / schedule.period) + 1, limit)
-    if isinstance(schedule, Every):
-        span = milliseconds(end) - milliseconds(slot)
-        return min(math.ceil(span / milliseconds(schedule.period)), limit)
-    found = {slot}
-    for slots in schedule.slots_by_wall_time(slot) if isinstance(schedule, Cron) else ():
-        found.update(one for one in slots if slot < one < end)
-        if len(found) >= limit or (slots and slots[0] >= end):
-            break
-    return min(len(found), limit)
+    if slot and slot < end and isinstance(schedule, Cron):  # One walk is far quicker than `after`.
+        for slots in chain([[slot]], schedule.slots_by_wall_time(slot)):
+            found.update(one for one in slots if slot <= one < end)
+            if len(found) >= limit or (slots and slots[0] >= end):
+                return sorted(found)[:limit]
+    while slot and slot < end and len(found) < limit:
+        found.add(slot)
+        slot = schedule.after(slot)
+    return sorted(found)
 
 
-def oldest_of_last(schedule: Schedule, first: float, last: float, count: int) -> float:
+def oldest_of_last(schedule: Slots, first: float, last: float, count: int) -> float:
     """The oldest of the last `count` slots from `first` to `last`."""
     low, high = first, last
-    if count_slots(schedule, first, last, count) < count:
+    if len(slots_between(schedule, first, last, count)) < count:
         return first
     while high - low > 0.25:  # Slots are a second or more apart.
         middle = (low + high) / 2
-        fits = count_slots(schedule, middle, last, count) < count
+        fits = len(slots_between(schedule, middle, last, count)) < count
         low, high = (low, middle) if fits else (middle, high)
     return schedule.after(high - 0.001) or last
 

@@ -1,15 +1,19 @@
 """A task's place in its schedule: which slot runs next, and which are used."""
 
+from datetime import date
+
 from webcron.core import schedules
 from webcron.core.due import early_tolerance
 from webcron.core.state import TaskState
+from webcron.text import local_time
 
 MAX_SERIES = 8
 
 
 def is_too_late(record: TaskState, slot: float, now: float) -> bool:
     on_schedule = record.position.retry_at is None and record.position.reschedule_at is None
-    return on_schedule and record.task.max_late is not None and now - slot > record.task.max_late
+    is_late = record.task.max_late is not None and now - slot > record.task.max_late
+    return on_schedule and is_late and record.last_run.requested_at is None
 
 
 def slot_to_run(record: TaskState, now: float, no_early_start: bool) -> float:
@@ -26,37 +30,50 @@ def slot_to_run(record: TaskState, now: float, no_early_start: bool) -> float:
     if record.task.until:
         now, limit = min(now, record.task.until), min(limit, record.task.until)
     if record.task.catch_up > 1:
-        # Of the slots from before webcron knew the schedule, only the last one runs.
-        first = schedules.latest_slot(record.schedule, first, min(position.schedule_since, limit))
-        last = schedules.latest_slot(record.schedule, first, now)
-        return schedules.oldest_of_last(record.schedule, first, last, record.task.catch_up)
+        first = min(_first_due(record, first), schedules.latest_slot(record.slots, first, limit))
+        last = schedules.latest_slot(record.slots, first, now)
+        return schedules.oldest_of_last(record.slots, first, last, record.task.catch_up)
     # A single overdue slot goes before one that is within the early tolerance. Otherwise a
     # pinger that jitters around the edge of the tolerance would keep missing the first.
-    only_one_overdue = position.used and schedules.latest_slot(record.schedule, first, now) == first
+    only_one_overdue = position.used and schedules.latest_slot(record.slots, first, now) == first
     if only_one_overdue and not is_too_late(record, first, now):
         return first
-    slot = schedules.latest_slot(record.schedule, first, limit)
+    slot = schedules.latest_slot(record.slots, first, limit)
     for series_first, series_last in sorted(position.run_series, reverse=True):
         if first < series_first <= slot <= series_last:
-            slot = schedules.latest_slot(record.schedule, first, series_first - 1)
+            slot = schedules.latest_slot(record.slots, first, series_first - 1)
     return slot
 
 
-def count_unrun(record: TaskState, end: float, *, not_before: float = 0) -> int:
-    """The slots before `end` that were never run. Those from before the schedule don't count."""
+def unrun_slots(record: TaskState, end: float) -> list[float]:
+    """Return the slots before `end` that have neither run nor been passed over."""
     position = record.position
+    if isinstance(record.schedule, schedules.After):
+        return [*position.held_triggers, *position.triggers]
     if position.next_slot is None:
-        return 0
-    first = max(position.next_slot, schedules.truncate_to_ms(position.schedule_since), not_before)
-    return schedules.count_slots(
-        record.schedule, first, min(end, (record.task.until or end) + 0.001)
-    )
+        return []
+    first = _first_due(record, position.next_slot)
+    end = min(end, (record.task.until or end) + 0.001)
+    slots = schedules.slots_between(record.slots, first, end)
+    return [slot for slot in slots if not any(a <= slot <= b for a, b in position.run_series)]
+
+
+def _first_due(record: TaskState, first: float) -> float:
+    """Of the slots from before webcron knew the schedule, only the last one was ever due."""
+    since = record.position.schedule_since
+    is_known = first >= since or record.position.edit
+    return first if is_known else schedules.latest_slot(record.schedule, first, since)
+
+
+def day_of(record: TaskState, slot: float) -> date:
+    kept = dict(record.position.edit.kept) if record.position.edit else {}
+    return kept.get(slot) or local_time(slot, record.task.timezone).date()
 
 
 def unused_slot_after(record: TaskState, moment: float) -> float | None:
     """The first slot after `moment`, and after every slot that this task has used."""
     ends = [span[1] for span in (record.position.used, *record.position.used_before) if span]
-    slot = record.schedule.after(max([moment, *ends]))
+    slot = record.slots.after(max([moment, *ends]))
     for first, last in sorted(record.position.run_series):
         slot = record.schedule.after(last) if slot and first <= slot <= last else slot
     return slot
@@ -67,7 +84,8 @@ def plan_next_slot(record: TaskState, now: float) -> TaskState:
     return record.with_position(next_slot=slot, planned_at=now)
 
 
-def use_slot(record: TaskState, slot: float, now: float) -> TaskState:
+def use_slot(record: TaskState, slot: float, now: float, *, has_started: bool) -> TaskState:
+    """Move past a slot that starts now, or that is skipped."""
     catches_up = record.task.catch_up > 1
     if catches_up and (record.position.reschedule_at or record.position.retry_at):
         return record.with_position(slot=slot, retry_at=None, reschedule_at=None)
@@ -80,6 +98,10 @@ def use_slot(record: TaskState, slot: float, now: float) -> TaskState:
             retry_at=None,
             reschedule_at=None,
         )
+    if slot != record.position.slot and record.position.reschedule_at is None and has_started:
+        # After a change of zone, a slot that it stands in for can be of a later day.
+        days = [day_of(record, slot), *map(date.fromisoformat, record.position.dropped_days)]
+        record = record.with_position(last_day=max(*days, record.position.last_day or date.min))
     first, last = record.position.used or (slot, slot)
     used = (min(first, slot), max(last, slot))
     record = record.with_position(slot=slot, used=used, retry_at=None, reschedule_at=None)
@@ -97,3 +119,14 @@ def cancel_retries(record: TaskState) -> TaskState:
 
 def format_missed(count: int) -> str:
     return f"{count:,}{' or more' * (count >= schedules.MAX_COUNT)} missed slot{'s' * (count != 1)}"
+
+
+def counts_from_first_run(record: TaskState) -> bool:
+    """Whether it is an `every` with no "start"."""
+    schedule = record.task.schedule
+    return isinstance(schedule, schedules.Every) and schedule.start is None
+
+
+def has_first_run_ahead(record: TaskState) -> bool:
+    """Whether its slots are not fixed yet, because they count from a run that is still to come."""
+    return counts_from_first_run(record) and record.position.slot is None

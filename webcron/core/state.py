@@ -1,8 +1,9 @@
 """The state: each task's place in its schedule. It is stored, so a new field needs a default."""
 
 from collections.abc import Collection
+from datetime import date
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from msgspec import Struct, field
 from msgspec.structs import force_setattr, replace
@@ -10,7 +11,7 @@ from msgspec.structs import force_setattr, replace
 from webcron.alerts.models import Alert, AlertState, QueueAlertState
 from webcron.core.attempts import Outcome, RunningAttempt
 from webcron.core.problems import Problem
-from webcron.core.schedules import Every, Schedule, next_slots
+from webcron.core.schedules import Edited, Every, Schedule, Slots, next_slots
 from webcron.core.task import MAIN_LANE, Options, Task
 from webcron.queue.models import QueueSummary
 from webcron.zones import find_zone
@@ -33,6 +34,27 @@ class Definition(Struct, frozen=True, omit_defaults=True):
             force_setattr(self, "id", self.task.name)
 
 
+class Skip(Struct, frozen=True):
+    """Slots in a row that did not run, for one cause."""
+
+    cause: str
+    first: float
+    last: float
+    count: int
+    days: dict[str, int]
+    noted_at: float
+
+
+class Edit(Struct, frozen=True, omit_defaults=True):
+    """How the last edit has moved the task's runs. See `core/edits.py`."""
+
+    period: str
+    at: float
+    left_out: float | None = None  # The new schedule's last slot that is left out.
+    # The old schedule's slots that stay, each with its date in that schedule's zone.
+    kept: list[tuple[float, date]] = field(default_factory=list)
+
+
 class PreviousSchedule(Struct, frozen=True):
     """Where a task stood before its schedule was changed, in case the change is undone."""
 
@@ -42,16 +64,18 @@ class PreviousSchedule(Struct, frozen=True):
     anchor: float | None
     next_slot: float | None
     dropped_slots: int
-    retry_at: float | None
-    reschedule_at: float | None
-    failed_attempts: int
+    dropped_days: dict[str, int] = field(default_factory=dict)
+    skips: list[Skip] = field(default_factory=list)
+    edit: Edit | None = None
 
 
 class Position(Struct, frozen=True, omit_defaults=True):
     """Where a task stands in its schedule."""
 
     schedule_since: float  # When webcron first saw the present schedule.
+    unseen: bool = False  # No hit has come since the task was added.
     paused: bool = False
+    paused_until: float | None = None
     anchor: float | None = None  # The start of an `every` that has no "start" key.
     next_slot: float | None = None  # The first slot that has been neither run nor passed over.
     planned_at: float = 0  # When `next_slot` was computed.
@@ -63,7 +87,11 @@ class Position(Struct, frozen=True, omit_defaults=True):
     # The first and last slot of each recent series with none missed. They don't run again after a
     # clock correction. Only for schedules with one slot a day at most.
     run_series: list[tuple[float, float]] = field(default_factory=list)
-    dropped_slots: int = 0  # Overdue at an edit or a pause. The next run reports them as missed.
+    last_day: date | None = None  # Of the latest slot that has started, in that slot's own zone.
+    edit: Edit | None = None
+    dropped_slots: int = 0  # The next run stands in for them, and reports them as missed.
+    dropped_days: dict[str, int] = field(default_factory=dict)
+    skips: list[Skip] = field(default_factory=list)  # Until its next run moves them to the history.
     previous: PreviousSchedule | None = None
     triggers: list[float] = field(default_factory=list)  # For `after`: the slots that are waiting.
     # The triggers that were waiting when its leader started again, until the leader next succeeds.
@@ -81,6 +109,8 @@ class LastRun(Struct, frozen=True, omit_defaults=True):
     seconds: float = 0
     ended: float = 0
     requested_at: float | None = None  # A manual run was asked for, and has yet to start.
+    # What it is to run: the slot that is due, an extra run, or whichever of those applies.
+    request: Literal["slot", "extra", "either"] = "either"
     request_token: str = ""  # Of the last press, so that a double click counts once.
     skips: int = 0  # Skipped slots in a row.
     # For each of the last runs: the slots that it missed, and the task that held it up, if any.
@@ -124,6 +154,13 @@ class TaskState(Struct, frozen=True, omit_defaults=True):
         return schedule
 
     @property
+    def slots(self) -> Slots:
+        """The schedule's slots, as the last edit has moved them."""
+        if (edit := self.position.edit) is None:
+            return self.schedule
+        return Edited(self.schedule, edit.left_out or edit.at, [slot for slot, _ in edit.kept])
+
+    @property
     def is_removed(self) -> bool:
         return self.definition.removed_at is not None
 
@@ -138,7 +175,8 @@ class TaskState(Struct, frozen=True, omit_defaults=True):
         return None if slot and until and slot > until else slot
 
     def upcoming_slots(self, moment: float, count: int) -> list[float]:
-        slots = next_slots(self.schedule, moment, count) if self.task.schedule_text else []
+        moment = max(moment, (self.position.paused_until or 0) - 0.001)
+        slots = next_slots(self.slots, moment, count) if self.task.schedule_text else []
         return [slot for slot in slots if slot <= (self.task.until or slot)]
 
     def with_definition(self, **fields: Any) -> Self:

@@ -1,8 +1,9 @@
-"""Repairs to the state that each pass begins with: a corrected clock, and expired tasks."""
+"""What time does to the state: a corrected clock, pauses that end, expired tasks."""
 
 from webcron.core.due import clock_was_corrected
+from webcron.core.pauses import end_timed_pause
 from webcron.core.schedules import Schedule, is_at_most_daily, truncate_to_ms
-from webcron.core.slots import plan_next_slot
+from webcron.core.slots import day_of, plan_next_slot
 from webcron.core.state import State, TaskState
 
 KEEP_REMOVED_FOR = 30 * 86400
@@ -24,7 +25,15 @@ def run_upkeep(state: State, now: float) -> list[str]:
             del state.tasks[name]
         elif clock_was_corrected(record, now):
             state.tasks[name] = _reset_future_times(record, now)
+        elif record.position.paused_until:
+            state.tasks[name] = end_timed_pause(record, now)
     return expired
+
+
+def note_hit(state: State) -> None:
+    for name, record in state.tasks.items():
+        if record.position.unseen:
+            state.tasks[name] = record.with_position(unseen=False)
 
 
 def used_spans(record: TaskState) -> list[tuple[float, float, Schedule]]:
@@ -58,6 +67,8 @@ def _reset_future_times(record: TaskState, now: float) -> TaskState:
         used_before=spans,
         run_series=series,
         previous=None,
+        edit=None,
+        last_day=position.last_day and min(position.last_day, day_of(record, now)),
     ).with_last_run(
         started=last_run.started and now, scheduled_start=last_run.scheduled_start and now
     )

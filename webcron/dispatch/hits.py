@@ -11,7 +11,7 @@ from webcron.core.hit_gaps import add_hit
 from webcron.core.problems import Problem
 from webcron.core.request_state import Caller, Deploy, Hit, RequestState
 from webcron.core.state import State
-from webcron.core.upkeep import run_upkeep
+from webcron.core.upkeep import note_hit, run_upkeep
 from webcron.dispatch import server_log, site_address
 from webcron.settings import Settings
 from webcron.store import Store, StoreError
@@ -100,9 +100,10 @@ def sync_store(
 
     def edit(state: State) -> list[str]:
         expired = run_upkeep(state, time.time())
-        if host_problems is not None:
-            state.meta.host_problems = host_problems
         file.sync(state, caller.called_at)
+        if host_problems is not None:  # Only a hit brings them.
+            state.meta.host_problems = host_problems
+            note_hit(state)
         return expired
 
     if state_store.format < FORMAT:

@@ -145,6 +145,8 @@ class Status:
         """When it next starts: on its schedule, from the queue, or by request."""
         times = [next_due(self.state, record), next_queued_start(self.state, record)]
         times.append(requested_at(record))
+        if record.position.paused_until and record.task.enabled:
+            times += record.upcoming_slots(self.now, 1)
         return min((time for time in times if time is not None), default=None)
 
     def problems(self, *, setup_only: bool = False, with_output: bool = True) -> list[str]:

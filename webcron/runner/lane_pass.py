@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from webcron.alerts.sender import Sender
 from webcron.attempt.supervisor import Supervisor
-from webcron.core import chains, claims, deploys, lanes, outcomes
+from webcron.core import chains, claims, deploys, fates, lanes, outcomes
 from webcron.core.attempts import MANUAL, TIMER, AttemptResult, HistoryEntry, RunningAttempt
 from webcron.core.claims import RECENT_RUNS, PassRules
 from webcron.core.due import is_due
@@ -247,9 +247,11 @@ class Pass:
             if not (claimed and record and record.claim == claimed):
                 before, claimed = record, claims.claim(state, name, current_time(), rules)
 
+        self._record_skips(name)
         self._state_store.update(claim)
         if before and isinstance(claimed, HistoryEntry):
             self._recorder.add(before.id, claimed)
+            self._record_skips(name)
         elif before and isinstance(claimed, RunningAttempt):
             attempt, record = claimed, before
             result = (
@@ -262,6 +264,12 @@ class Pass:
                 return result is not None
             self._finish(record, attempt, result, current_time())
         return claimed is not None
+
+    def _record_skips(self, name: str) -> None:
+        """Only the holder of a task's lane writes its history, so skips wait in the state."""
+        record = self._state_store.state.tasks.get(name)
+        if record and record.position.skips and self._recorder.add_skips(record):
+            self._state_store.defer(lambda state: fates.forget_recorded(state, record))
 
     def _has_lost_to_queued_run(self, record: TaskState) -> bool:
         """Another lane may have claimed one of its chain since we read the queue."""

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from webcron.alerts import rules as alert_rules
 from webcron.alerts.sender import Sender
 from webcron.core import chains
-from webcron.core.attempts import AttemptResult, HistoryEntry
+from webcron.core.attempts import AttemptResult
 from webcron.core.claims import PassRules
 from webcron.core.due import waiting_runs
 from webcron.core.state import Definition, Position, State, TaskState
@@ -65,8 +65,7 @@ class QueuedRuns:
         after = queue_rules.after_outcome(run, task, result, now, rules)
         if self._state_store.state.name_for_id(run.task) in self._state_store.state.meta.followers:
             # Before the row, so that a crash in between lets no follower go on.
-            for entry in self._state_store.update(lambda s: _after_leader(s, run.task, now)):
-                self._recorder.add(self._state_store.state.tasks[entry.task].id, entry)
+            self._state_store.update(lambda state: _after_leader(state, run.task, now))
         self._queue.finish(after)
         queue_rules.add_to_totals(self._state_store.state, after)
         if after.state == "failed":
@@ -92,9 +91,7 @@ class QueuedRuns:
         self._state_store.refresh()
 
 
-def _after_leader(state: State, task_id: str, now: float) -> list[HistoryEntry]:
-    """A queued run starts no follower, so those that were waiting lose their slots."""
-    if (leader := state.by_id(task_id)) is None:
-        return []
-    chains.after_leader_ran(state, leader, now)
-    return chains.skip_held_slots(state, leader, now)
+def _after_leader(state: State, task_id: str, now: float) -> None:
+    if leader := state.by_id(task_id):
+        chains.after_leader_ran(state, leader, now)
+        chains.skip_held_slots(state, leader, now)

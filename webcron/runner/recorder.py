@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from webcron.core import fates
 from webcron.core.attempts import FAILURES, QUEUE, AttemptResult, HistoryEntry, RunningAttempt
 from webcron.core.outcomes import INTERRUPTED, STOPPED, history_entry, result_in
 from webcron.core.state import TaskState
@@ -40,6 +41,16 @@ class Recorder:
                 os.write(self._server_log, progress.log.encode())
             progress.log = ""
         progress.send()
+
+    def add_skips(self, record: TaskState) -> bool:
+        """Move the task's skipped slots to its history. Return whether that has worked."""
+        try:
+            history = self._store.history([record.id])
+            for entry in fates.unrecorded(record, record.position.skips, history):
+                self._store.add_history(replace(entry, task=record.id))
+        except StoreError as error:
+            self.error = str(error)
+        return not self.error
 
     def result_of_dead_attempt(
         self, record: TaskState, attempt: RunningAttempt, run: QueuedRun | None = None

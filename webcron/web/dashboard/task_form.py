@@ -9,6 +9,7 @@ from flask import Blueprint, abort, flash, g, redirect, render_template, request
 from flask.typing import ResponseReturnValue
 
 from webcron.core import reconcile
+from webcron.core.edits import redefine
 from webcron.core.schedules import Once
 from webcron.manage import control, file_sync
 from webcron.manage.status import Status
@@ -238,7 +239,7 @@ def _preview(entry: dict[str, Any], name: str | None, zone: str) -> dict[str, An
     if task is None:
         return {"timing": None}
     known = Status(g.settings).state.tasks.get(name or "")
-    record = reconcile.redefine(known or reconcile.new_task(task.name, now), task, entry, now)
+    record = redefine(known or reconcile.new_task(task.name, now), task, entry, now)
     at_once = record.next_slot is not None and record.next_slot <= now
     return {"timing": task, "at_once": at_once, "slots": record.upcoming_slots(now, SLOTS)}
 

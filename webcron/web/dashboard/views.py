@@ -221,7 +221,7 @@ def back_to_task(name: str, message: str | None) -> ResponseReturnValue:
 @blueprint.post("/run")
 def run() -> ResponseReturnValue:
     name, token = posted_task(), request.form.get("token", "")[:32]
-    reply = manual.request_run(g.settings, name, token, DEFAULT_WAIT)
+    reply = manual.request_run(g.settings, name, manual.Request(token=token), DEFAULT_WAIT)
     # While the run waits or goes on, the task's page says so itself.
     own = next((one for one in reply.runs if one.source == MANUAL and one.task == name), None)
     ended = own and f"The run has ended: {own.outcome}."
@@ -255,8 +255,8 @@ def withdraw() -> ResponseReturnValue:
 
 @blueprint.post("/pause")
 def pause() -> ResponseReturnValue:
-    record = control.set_paused(g.settings, name := posted_task(), True)
-    notes = ["Paused."]
+    notes = control.pause(g.settings, [name := posted_task()])
+    record = control.find_task(Status(g.settings).state, name)
     if manual.withdraw_request(g.settings, name):
         notes.append("The manual run that was waiting is cancelled.")
     if Status(g.settings).live_output(record) is not None:
@@ -266,5 +266,5 @@ def pause() -> ResponseReturnValue:
 
 @blueprint.post("/resume")
 def resume() -> ResponseReturnValue:
-    control.set_paused(g.settings, name := posted_task(), False)
-    return back_to_task(name, "Resumed, from its next slot.")
+    notes = control.resume(g.settings, [name := posted_task()])
+    return back_to_task(name, " ".join(notes))

@@ -1,0 +1,130 @@
+"""An edit moves runs, and adds or drops none."""
+
+import pytest
+
+from tests.support.simulator import Simulator, at
+from webcron.core import edits
+
+BERLIN = {"timezone": "Europe/Berlin"}
+
+
+def monthly(day, hour=9):
+    return {"cron": f"0 {hour} {day} * *"}
+
+
+def january(time):
+    return at(f"2027-{time}")
+
+
+@pytest.mark.parametrize(
+    ("old", "hit", "edit_at", "new", "coming", "note"),
+    [
+        (monthly(1), "01-01 09:00", "01-01 09:30", monthly(1, 10), ["02-01 10:00"], "left out"),
+        (monthly(1), "01-01 09:00", "01-10 12:00", monthly(25), ["02-25 09:00"], "left out"),
+        (monthly(1), None, "01-01 08:30", monthly(1, 8), ["01-01 09:00", "02-01 08:00"], "stays"),
+        (monthly(25), None, "01-10 12:00", monthly(1), ["01-25 09:00", "02-01 09:00"], "stays"),
+        (monthly(1), None, "01-10 12:00", monthly(25), ["01-25 09:00", "02-25 09:00"], ""),
+        (monthly(1), None, "01-10 12:00", monthly(5), ["01-01 09:00", "02-05 09:00"], "stays"),
+        ({"daily": "22:00"}, None, "01-01 08:00", {"daily": "09:00"}, ["01-01 09:00"], ""),
+        (
+            {"daily": ["09:00"]},
+            "01-01 09:00",
+            "01-01 09:30",
+            {"daily": ["09:00", "10:00"]},
+            ["01-01 10:00"],
+            "",
+        ),
+        (
+            {"daily": "09:00"},
+            "01-06 09:00",
+            "01-06 12:00",
+            {"daily": "09:00", "days": "fri"},
+            ["01-08 09:00"],
+            "",
+        ),
+        (
+            {"daily": "09:00", "days": "wed"},
+            "01-06 09:00",
+            "01-06 12:00",
+            {"daily": "09:00", "days": "sun"},
+            ["01-17 09:00"],
+            "left out",
+        ),
+        (
+            {"daily": "22:00"} | BERLIN,
+            None,
+            "01-01 17:22",
+            {"daily": "22:00", "timezone": "Asia/Tokyo"},
+            ["01-01 21:00", "01-02 13:00"],
+            "stays",
+        ),
+        (
+            {"cron": "*/15 9-17 * * mon-fri"},
+            "01-04 17:00",
+            "01-04 17:10",
+            {"cron": "*/15 9-17 * * mon-fri", "timezone": "CET"},
+            ["01-05 08:00"],
+            "",
+        ),
+        (
+            {"daily": "22:00"},
+            None,
+            "01-01 10:00",
+            {"every": "1d", "start": "2020-01-01 09:00"},
+            ["01-01 22:00", "01-02 09:00"],
+            "stays",
+        ),
+        (
+            {"once": "2027-01-01 09:00"},
+            "01-01 09:00",
+            "01-01 10:00",
+            {"once": "2027-01-01 09:00", "timezone": "America/New_York"},
+            [],
+            "left out",
+        ),
+    ],
+)
+def test_the_runs_after_an_edit(old, hit, edit_at, new, coming, note):
+    simulator = Simulator(january("01-01 00:00"), **old)
+    assert hit is None or simulator.hit(january(hit))
+    simulator.define(now := january(edit_at), **new)
+    record, slots = simulator.record, [*map(january, coming)]
+    words = edits.note(record, now)
+    assert note in words and bool(note) == bool(words) and record.position.skips == []
+    listed = [slot for slot in slots if slot > now]
+    assert record.upcoming_slots(now, len(listed) or 1) == listed
+    for slot in slots:
+        assert simulator.next_due == slot == simulator.hit(max(slot, now))
+    assert [attempt.missed for attempt in simulator.attempts[bool(hit) :]] == [0] * len(slots)
+
+
+@pytest.mark.parametrize("back_at", ["17:24", "17:30"])
+def test_a_zone_that_is_saved_and_taken_back_gives_one_run(back_at):
+    simulator = Simulator(daily="18:25", **BERLIN)
+    for minute in range(20, 60):
+        now = f"17:{minute}"
+        if now in ("17:23", back_at):
+            zone = BERLIN if now == back_at else {"timezone": "Europe/Helsinki"}
+            simulator.define(now, daily="18:25", **zone)
+        simulator.hit(now)
+    assert [attempt.slot for attempt in simulator.attempts] == [at("17:25")]
+
+
+def test_an_overdue_slot_with_no_place_in_the_new_schedule_is_skipped_unless_that_is_undone():
+    simulator = Simulator(cron="@hourly")
+    before = simulator.record
+    simulator.define("02:30", daily="09:00")
+    [skip] = simulator.record.position.skips
+    assert (skip.cause, skip.count, skip.days) == (edits.EDITED, 2, {"2027-03-01": 2})
+    simulator.define("03:10", cron="@hourly")
+    assert simulator.record.position.skips == [] and simulator.record.next_slot == before.next_slot
+
+
+@pytest.mark.parametrize("is_running", [False, True])
+def test_a_retry_goes_on_after_an_edit(is_running):
+    simulator = Simulator(**monthly(1), retries=1)
+    move = lambda: simulator.define("09:01", **monthly(2), retries=1)  # noqa: E731
+    simulator.hit("09:00", "failed", meanwhile=move if is_running else None)
+    move()
+    assert simulator.hit("09:05") == at("09:00") and simulator.attempts[-1].attempt == 2
+    assert simulator.next_due == at("2027-04-02 09:00")

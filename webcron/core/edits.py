@@ -1,0 +1,195 @@
+"""What an edit does to a task's slots. It moves runs, and adds or drops none.
+
+The *period* is the longest of a month, a week and a day in which both the old and the new schedule
+have one slot at most. If the task has started a slot in a period, the new schedule's slot there is
+left out. If the old slot has not run and the new one has passed, the old one stays, this once.
+With no such period, the task goes on from the new schedule's next slot.
+"""
+
+from datetime import date, datetime, time, timedelta
+from typing import Any
+
+from webcron.core import fates, pauses
+from webcron.core.schedules import (
+    Cron,
+    Every,
+    Once,
+    is_at_most_daily,
+    latest_slot,
+    next_slots,
+    truncate_to_ms,
+)
+from webcron.core.slots import (
+    counts_from_first_run,
+    day_of,
+    plan_next_slot,
+    unrun_slots,
+    unused_slot_after,
+)
+from webcron.core.state import Edit, PreviousSchedule, TaskState
+from webcron.core.task import Task
+from webcron.core.upkeep import used_spans
+from webcron.text import format_time
+from webcron.zones import first_instant, time_zone
+
+# During a rolling deploy, old and new machines each apply their own file for a while.
+UNDO_WITHIN = 3600
+EDITED = "its schedule was edited"
+SAMPLE = 30  # This many coming slots tell whether a schedule has two in one month or week.
+
+
+def redefine(old: TaskState, task: Task, raw_entry: dict[str, Any], now: float) -> TaskState:
+    if task == old.task:
+        return old.with_definition(task=task)  # Equality takes 1 for true.
+    if task.max_late != old.task.max_late:
+        old = old.with_last_run(skips=0)
+    old = pauses.skip_while_off(old, now)
+    record = old.with_definition(task=task)
+    if task.schedule != old.task.schedule or not old.task.schedule_text:
+        record = _undo(record, now) or _change_schedule(old, record, raw_entry, now)
+    elif old.next_slot is None and record.next_slot is not None:  # "until" has moved on.
+        record = plan_next_slot(record, now)
+    elif task.until and task.until < now and task.until != old.task.until:
+        cut_off = [slot for slot in unrun_slots(old, now + 0.001) if slot > task.until]
+        record = fates.skip(record, cut_off, EDITED, now)
+    return pauses.reactivate(record, now) if record.is_active and not old.is_active else record
+
+
+def note(record: TaskState, now: float) -> str:
+    """Say which coming slot the last edit has left out or kept, if any."""
+    edit, zone = record.position.edit, record.task.timezone
+    for slot, _ in edit.kept if edit and record.next_slot else ():
+        if edit and slot >= (record.next_slot or 0):
+            passed = f"the new schedule's slot of that {edit.period} has passed"
+            return f"{format_time(slot, zone)} stays, this once, because {passed}."
+    if edit and edit.left_out and edit.left_out > now:
+        ran = f"the task has already run {f'in that {edit.period}' if edit.period else 'once'}"
+        return f"{format_time(edit.left_out, zone)} is left out, because {ran}."
+    return ""
+
+
+def _undo(record: TaskState, now: float) -> TaskState | None:
+    """Put the task back where it stood, if this undoes a recent edit and nothing has run since."""
+    previous, position = record.position.previous, record.position
+    if previous is None or previous.schedule != record.task.schedule or position.used:
+        return None
+    if not (record.last_run.started or 0) <= previous.replaced_at >= now - UNDO_WITHIN:
+        return None
+    fields = {name: getattr(previous, name) for name in PreviousSchedule.__struct_fields__[2:]}
+    return record.with_position(**fields, previous=None)
+
+
+def _change_schedule(
+    old: TaskState, record: TaskState, raw_entry: dict[str, Any], now: float
+) -> TaskState:
+    fields = {name: getattr(old.position, name) for name in PreviousSchedule.__struct_fields__[2:]}
+    may_undo = old.task.schedule_text and old.is_active
+    anchor = truncate_to_ms(old.last_run.scheduled_start or now)
+    record = record.with_last_run(skips=0, recent=[]).with_position(
+        previous=PreviousSchedule(old.task.schedule, now, **fields) if may_undo else None,
+        schedule_since=now,
+        planned_at=now,
+        anchor=anchor if counts_from_first_run(record) else None,
+        used=None,
+        used_before=used_spans(old),
+        run_series=[],
+        triggers=[],
+        held_triggers=[],
+        edit=None,
+    )
+    if period := _period(old, record, now):
+        return _move_runs(old, record, period, now)
+    if not isinstance(old.schedule, Once) or not isinstance(record.schedule, Once):
+        record = _pass_over(old, record, unrun_slots(old, now + 0.001), [], now)
+    elif old.next_slot is None and old.definition.raw_entry.get("once") == raw_entry.get("once"):
+        # Only its zone has changed, and it is done.
+        return record.with_position(edit=Edit("", now, record.schedule.at), next_slot=None)
+    return record.with_position(next_slot=_first_slot(record, now))
+
+
+def _period(old: TaskState, new: TaskState, now: float) -> str | None:
+    schedules = (old.schedule, new.schedule)
+    if counts_from_first_run(new) or not all(
+        isinstance(one, Cron | Every) and is_at_most_daily(one) for one in schedules
+    ):
+        return None
+    samples = [
+        [day_of(one, slot) for slot in next_slots(one.schedule, now, SAMPLE)] for one in (old, new)
+    ]
+    for period in ("month", "week"):
+        if all(len({_first_day(day, period) for day in days}) == len(days) for days in samples):
+            return period
+    return "day"
+
+
+def _first_day(day: date, period: str) -> date:
+    if period == "month":
+        return day.replace(day=1)
+    return day - timedelta(day.weekday()) if period == "week" else day
+
+
+def _move_runs(old: TaskState, record: TaskState, period: str, now: float) -> TaskState:
+    schedule, zone = record.schedule, time_zone(record.task.timezone)
+
+    def period_of(new_slot: float) -> date:
+        return _first_day(day_of(record, new_slot), period)
+
+    # Formats 1 to 3 have no `last_day`.
+    used = old.position.used
+    last_day = old.position.last_day or (day_of(old, used[1]) if used else None)
+    left_out = None
+    while (slot := schedule.after(left_out or now)) and last_day and period_of(slot) <= last_day:
+        left_out = slot
+    kept, lost = [], []
+    for slot in unrun_slots(old, now + 35 * 86400):
+        first_day = _first_day(day_of(old, slot), period)
+        new_slot = schedule.after(first_instant(datetime.combine(first_day, time()), zone) - 0.001)
+        if (
+            new_slot is None
+            or period_of(new_slot) != first_day
+            or now < new_slot <= (left_out or 0)
+        ):
+            lost += [slot] if slot <= now else []
+        elif new_slot <= now:
+            kept.append(slot)
+    missed = [slot for slot in kept if slot <= now][: -record.task.catch_up]
+    # In two zones, one moment can be a slot of two days. One run then stands for both.
+    missed += [slot for slot in kept if slot > now and schedule.after(slot - 0.001) == slot]
+    kept = sorted({*kept} - {*missed})
+    edit = Edit(period, now, left_out, [(slot, day_of(old, slot)) for slot in kept])
+    record = _pass_over(old, record, lost, missed, now).with_position(edit=edit, last_day=last_day)
+    return record.with_position(next_slot=unused_slot_after(record, min([now, *kept]) - 0.001))
+
+
+def _pass_over(
+    old: TaskState, record: TaskState, skipped: list[float], missed: list[float], now: float
+) -> TaskState:
+    """Note slots of the old schedule, each on its day in the old zone."""
+    noted = fates.miss(fates.skip(old, skipped, EDITED, now), missed).position
+    return record.with_position(
+        skips=noted.skips, dropped_slots=noted.dropped_slots, dropped_days=noted.dropped_days
+    )
+
+
+def _first_slot(record: TaskState, now: float) -> float | None:
+    """Return a new schedule's first slot. For `once` and `every`, that may have passed."""
+    schedule = record.schedule
+    if not isinstance(schedule, Once | Every):
+        return unused_slot_after(record, now)
+    if counts_from_first_run(record) and record.last_run.scheduled_start:
+        return unused_slot_after(record, record.last_run.scheduled_start)
+    start = schedule.at if isinstance(schedule, Once) else schedule.start or 0
+    slot = latest_slot(schedule, start, now)
+    ends = [last for _, last, _ in record.position.used_before]
+    # After an early hit or a clock that was set back, future slots may have been used as well.
+    if _was_used(record, slot) or (isinstance(schedule, Every) and max(ends, default=0) > now):
+        return unused_slot_after(record, start - 1)
+    return schedule.after(max((end for end in ends if end < slot), default=start - 1))
+
+
+def _was_used(record: TaskState, slot: float) -> bool:
+    """Whether one of the task's earlier schedules has covered this slot."""
+    return any(
+        slot in (first, last) or (first < slot < last and schedule.after(slot - 0.5) == slot)
+        for first, last, schedule in record.position.used_before
+    )
