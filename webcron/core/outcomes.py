@@ -26,6 +26,8 @@ def finish(
         record = record.with_last_run(
             running=None, outcome=result.outcome, seconds=result.seconds, ended=now
         )
+        if result.outcome in FAILURES:
+            record = record.with_last_run(failed=attempt.started)
         if is_final:
             message = result.message or result.outcome
             record = cancel_retries(record).with_failure(

@@ -105,6 +105,7 @@ class LastRun(Struct, frozen=True, omit_defaults=True):
     started: float | None = None
     scheduled_start: float | None = None  # The last start that was not a manual run.
     success: float | None = None  # The start of the last successful attempt.
+    failed: float | None = None  # The start of the last failed attempt.
     outcome: Outcome | None = None
     seconds: float = 0
     ended: float = 0

@@ -1,14 +1,11 @@
 """The status that /health, the command line and the dashboard all show."""
 
-import heapq
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from functools import cache, cached_property
+from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
-
-from msgspec.structs import replace
 
 from webcron.alerts.url_check import check_notify
 from webcron.attempt.diagnosis import command_warnings
@@ -20,6 +17,7 @@ from webcron.core.request_state import RequestState
 from webcron.core.state import State, TaskState
 from webcron.core.upkeep import run_upkeep
 from webcron.dispatch.dispatcher import MAX_WAIT
+from webcron.manage import history
 from webcron.queue.models import QueuedRun
 from webcron.secrets import variables
 from webcron.settings import Settings
@@ -27,7 +25,6 @@ from webcron.settings.environment import read_environment
 from webcron.settings.hosts import deploy_link_above
 from webcron.settings.mistakes import setting_mistakes
 from webcron.store import StoreError, running_attempt
-from webcron.store.base import HISTORY_LENGTH
 from webcron.store.machine_folder import local_folder
 from webcron.store.request_state import read_request_state
 from webcron.store.state import StateStore
@@ -42,7 +39,8 @@ class Status:
     """The state as the next hit will find it, with the present tasks file. Writes nothing."""
 
     def __init__(self, settings: Settings) -> None:
-        self._settings, self.now = settings, time.time()
+        self.settings = self._settings = settings
+        self.now = time.time()
         self.state, self.requests = State(), RequestState()
         self._environment = read_environment(settings.env_file)
         self.store_error: str | None = None
@@ -125,21 +123,11 @@ class Status:
             return f"within the last {minutes} minutes"
         return f"about {format_relative(last_hit, self.now)}"
 
-    def history(self, records: list[TaskState], limit: int = HISTORY_LENGTH) -> list[HistoryEntry]:
-        """Each task's newest first, and under its present name."""
-        with self._settings.open_store() as store:
-            return list(self._named(store.history([one.id for one in records], limit)))
+    def history(self, records: list[TaskState], limit: int | None = None) -> list[HistoryEntry]:
+        return history.entries(self, records, limit)
 
     def all_history(self) -> Iterator[HistoryEntry]:
-        """Newest first. It holds a few entries of each task at a time."""
-        with self._settings.open_store() as store:
-            yield from self._named(
-                heapq.merge(*store.histories(), key=lambda entry: -entry.started)
-            )
-
-    def _named(self, entries: Iterable[HistoryEntry]) -> Iterator[HistoryEntry]:
-        name_for_id = cache(self.state.name_for_id)
-        return (replace(entry, task=name_for_id(entry.task)) for entry in entries)
+        return history.all_entries(self)
 
     def next_run(self, record: TaskState) -> float | None:
         """When it next starts: on its schedule, from the queue, or by request."""
