@@ -115,8 +115,14 @@ def last_line(output: str, message: str) -> str:
     return "" if line in message or line.endswith(f".{message}") else shorten(line, 160)
 
 
-def with_last_line(message: str, output: str) -> str:
-    return ": ".join(filter(None, [message, last_line(output, message)]))
+def labelled_last_line(line: str) -> str:
+    return line and f"last line: {line}"
+
+
+def with_excerpt(message: str, output: str, excerpt: str = "") -> str:
+    """A failure in one line. Without an `excerpt`, the output's last line stands in."""
+    excerpt = excerpt or labelled_last_line(last_line(output, message))
+    return f"{message} ({excerpt})" if excerpt else message
 
 
 def utf8(text: str) -> bytes:

@@ -1,5 +1,7 @@
 """A run is `ok` only if its exit status and its output say that the work was done."""
 
+from urllib.parse import urlencode
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -63,3 +65,28 @@ def test_a_text_is_found_as_a_person_sees_it(output):
         assert check.fault("ok") is None
         check.feed(bytes([byte]))
     assert "fail_if" in check.fault("ok")
+
+
+def test_a_failure_is_shown_with_the_line_that_says_most(site, web):
+    site.set(API_KEY="a-long-secret")
+    page = "<title>Not here</title><p>Sorry<p><a href=/>Home</a>"
+    rows = [
+        ({"command": "echo a; echo Node.js v20; exit 1"}, "(last line: Node.js v20)"),
+        ({"command": "echo All good; sleep 9", "timeout": "1s"}, "(last line: All good)"),
+        (
+            {
+                "command": "echo An Error: $K; seq 99999",
+                "fail_if": "Error",
+                "env": {"K": "${API_KEY}"},
+            },
+            "(matching line: An Error: ***)",
+        ),
+        (
+            {"url": f"{web.url}/?{urlencode({'html': page})}", "expect": "Done"},
+            "(page title: Not here)",
+        ),
+    ]
+    site.run_each(keys for keys, _ in rows)
+    for number, (_, ending) in enumerate(rows):
+        assert ending in site.cli("history", f"row {number}").stdout
+        assert any(text.endswith(ending) for text in site.status().problems())

@@ -59,7 +59,7 @@ def test_tick_status_and_history(any_site):
     assert list(status) == ["healthy", "problems", "warnings", "last_hit", "tasks", "store_since"]
     assert (
         " ".join(status["tasks"][0])
-        == "name schedule next_due last_run last_outcome paused lane running"
+        == "name schedule next_due last_run last_outcome paused paused_until lane running"
     )
     bad, good = site.json("history")
     assert (

@@ -170,6 +170,6 @@ def test_a_slot_that_a_follower_loses_to_its_leaders_queued_run_is_recorded(site
     site.tick()
     site.cli("run", "a")
     site.cli("enqueue", "a")
-    wait_until(lambda: len(site.history("b")) == 2)
-    entry = site.history("b")[0]
-    assert entry.outcome == "skipped" and 'a queued run of "a"' in entry.message
+    wait_until(lambda: len(site.json("history", "b")) == 2)
+    entry = site.json("history", "b")[0]
+    assert entry["outcome"] == "skipped" and 'a queued run of "a"' in entry["message"]

@@ -10,7 +10,7 @@ from webcron.core.schedules import After
 from webcron.core.state import State, TaskState
 from webcron.core.task import Task
 from webcron.secrets import public_url
-from webcron.text import format_time, one_line, plural, quoted, shorten, with_last_line
+from webcron.text import format_time, one_line, plural, quoted, shorten, with_excerpt
 
 REPEAT_AFTER = 12 * 3600
 FLAPPING_WITHIN = 3600
@@ -79,7 +79,7 @@ def after_attempt(
         told = _send_recovery(state, name, told, now)
     if is_alerted:
         output = result.output[-MAX_OUTPUT_SHOWN:] if task.notify_on == "failure" else result.output
-        cause = with_last_line(result.message or result.outcome, result.output)
+        cause = with_excerpt(result.message or result.outcome, result.output, result.excerpt)
         _add_failure(state, record, attempt.attempt, cause, now, output)
     else:
         add_report(state, record, attempt, result, now)

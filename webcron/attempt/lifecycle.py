@@ -72,10 +72,16 @@ class Attempt:
             return never_began(f"the host refused a new process ({error.strerror})")
         output = masked_output(group, mask)
         result = self._result or self._result_from_exit(group, supervisor.shutting_down, output)
+        excerpt = ""
         if fault := check.fault(result.outcome):
             result = replace(failed(fault), output=result.output)
+            excerpt = (
+                line := check.matching_line(mask, result.output)
+            ) and f"matching line: {line}"
         if result.output and result.outcome == "failed":  # A page's text. Its beginning says most.
             output = shorten(mask(result.output), MAX_OUTPUT_SHOWN)
+            title = shorten(one_line(output.partition("\n")[0]), 160)
+            excerpt = excerpt or f"page title: {title}"
         if group.is_idle:
             idle.keep(self._record, group)
         message = result.message
@@ -86,6 +92,7 @@ class Attempt:
             result,
             message=shorten(mask(without_colours(message)), MAX_MESSAGE),
             output=output,
+            excerpt=excerpt,
             value=result.value and mask.in_json(result.value),
             seconds=round(time.monotonic() - began, 3),
         )

@@ -12,7 +12,7 @@ from webcron.backup.rules import is_same_site, restored_state
 from webcron.core.attempts import HistoryEntry
 from webcron.core.state import State
 from webcron.store.base import HISTORY_LENGTH, JOURNAL, STATE, Store, StoreError
-from webcron.store.request_state import take_lanes, update_request_state
+from webcron.store.request_state import take_lanes
 from webcron.store.snapshot import FORMAT
 from webcron.store.state import StateStore, new_store_id, replace_state
 from webcron.store.user_state import PREFIX, UserState
@@ -62,7 +62,6 @@ def restore_backup(
             _write_lists(store, copy, with_queue)
         raise
     with suppress(StoreError):  # The restore is complete.
-        update_request_state(store, lambda r: setattr(r, "last_hit", r.last_hit or backup.last_hit))
         user_state.delete_stale()
         _prune_copies(store)
     return copies

@@ -13,7 +13,7 @@ from webcron.manage.control import find_task
 from webcron.manage.status import Status
 from webcron.queue.health import run_name
 from webcron.store.base import HISTORY_LENGTH
-from webcron.text import format_time, iso, with_last_line
+from webcron.text import format_time, iso, with_excerpt
 
 
 def _entry_as_json(entry: HistoryEntry, zone: str) -> dict[str, object]:
@@ -27,7 +27,7 @@ def _message(entry: HistoryEntry) -> str:
     parts = [
         entry.missed and format_missed(entry.missed),
         entry.key and f"run {run_name(entry)}",
-        with_last_line(entry.message, entry.output if entry.outcome in FAILURES else ""),
+        with_excerpt(entry.message, entry.output * (entry.outcome in FAILURES), entry.excerpt),
     ]
     return "; ".join(part for part in parts if part)
 

@@ -31,7 +31,6 @@ from webcron.text import (
     plural,
     quoted,
     shorten,
-    with_last_line,
 )
 
 MAX_ROWS = 50
@@ -158,7 +157,7 @@ def list_queue(task: str | None, key: str | None, states: tuple[str, ...], as_js
             run.state,
             format_time(run.due, state.options.timezone),
             shorten(run.args, 60),
-            "" if run.state == "done" else with_last_line(run.message, run.last_output),
+            "" if run.state == "done" else run.with_excerpt(run.message),
         ]
         for run in runs
     )

@@ -43,6 +43,8 @@ class AttemptResult(Struct, frozen=True, omit_defaults=True):
     never_began: bool = False  # webcron or the host failed before any of the task's code ran.
     value: str | None = None  # What a function returned, as JSON.
     error_type: str = ""  # The dotted path of the exception that it raised.
+    # A labelled line of the output that says more than its last, such as "page title: Not Found".
+    excerpt: str = ""
 
 
 class HistoryEntry(Struct, frozen=True, omit_defaults=True):
@@ -65,6 +67,7 @@ class HistoryEntry(Struct, frozen=True, omit_defaults=True):
     reschedule_at: float | None = None
     value: str | None = None
     error_type: str = ""
+    excerpt: str = ""
     skipped: int = 0  # How many slots a `skipped` entry stands for. Before format 4 it was one.
     # The missed or skipped slots by the day that they were due, such as "2027-01-03", in the
     # task's zone. Those from before format 4, or over 400 days before the rest, are left out.

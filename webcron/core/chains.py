@@ -88,7 +88,7 @@ def after_leader_ran(state: State, leader: TaskState, now: float) -> None:
             attempts = max(record.failure.attempts, 1)
             record = cancel_retries(record).with_position(reschedule_at=None)
             record = alert_rules.after_retries_ended(state, record, attempts, message, now)
-            record = record.with_failure(message=message, last_line="")
+            record = record.with_failure(message=message, last_line="", excerpt="")
         if position.triggers:
             held = [*position.held_triggers, *position.triggers]
             record = record.with_position(held_triggers=held, triggers=[], next_slot=None)

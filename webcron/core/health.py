@@ -8,7 +8,7 @@ from os.path import dirname
 
 from msgspec.structs import replace
 
-from webcron.core import chains, hit_gaps
+from webcron.core import chains, hit_gaps, pauses
 from webcron.core.attempts import FAILURES, RunningAttempt
 from webcron.core.claims import RECENT_RUNS
 from webcron.core.due import next_due, next_queued_start
@@ -16,12 +16,14 @@ from webcron.core.problems import Problem
 from webcron.core.request_state import RequestState
 from webcron.core.schedules import After
 from webcron.core.state import Meta, State, TaskState
-from webcron.text import format_time, plural, quoted
+from webcron.text import format_duration, format_time, labelled_last_line, plural, quoted
 
 _PINGER_QUESTION = "has the pinger stopped?"
 OVERRUN = 5  # An attempt that is this many seconds past its limit has lost its runner.
 START_TIMEOUT = 30
 UNDELIVERED_AFTER = 3600
+SILENT_AFTER = 600  # Beyond two usual gaps between hits.
+LONG_PAUSE = 7 * 86400
 MAX_SKIPS = 3
 OFTEN = 3  # Of a task's recent runs.
 RUNNER_DIED = (
@@ -42,9 +44,10 @@ def assess(
     ]
     problems += [*state.meta.file_problems, *state.meta.notify_problems, *host_problems]
     problems += [*_file_conflict(state.meta, now), _pinger_problem(state, requests)]
-    late_after = state.options.late_after
+    late_after, usual_gap = state.options.late_after, hit_gaps.usual_gap(requests)
+    unserved: list[float] = []  # Due times that no hit has followed.
     if late_after is None:
-        late_after = hit_gaps.LATE_AFTER + hit_gaps.usual_gap(requests)
+        late_after = hit_gaps.LATE_AFTER + usual_gap
     running = {one.lane: record for record, one in state.all_running() if is_live(one, now)}
 
     def overdue(record: TaskState, due: float, subject: str) -> Problem:
@@ -53,11 +56,17 @@ def assess(
         return _overdue(record, subject, due, late_after, reason, requests, now)
 
     for record in state.tasks.values():
+        if record.position.paused and not record.is_removed:
+            problems += _pause_warnings(record, now)
         if record.is_active:
-            problems += _run_problems(record)
+            problems += _run_problems(record, state.options.stay_awake, usual_gap)
             # Only tasks that are overdue now: a hit finds the others due before they get so.
             if (due := _overdue_from(state, record)) is not None and due + late_after <= now:
                 problems.append(overdue(record, due, "Task"))
+            elif due is not None and not record.claim and due > (requests.last_hit or math.inf):
+                unserved.append(due)
+    if requests.gaps and min(unserved, default=now) + 2 * usual_gap + SILENT_AFTER < now:
+        problems.append(_silence_warning(requests.last_hit or 0, usual_gap, now))
     of_queue = list(_waiting_run_problems(state, late_after, overdue, now))
     if state.queue.size or state.queue.error:
         from webcron.queue import health as queue_health
@@ -104,11 +113,41 @@ def _pinger_problem(state: State, requests: RequestState) -> Problem:
     return Problem("no hit", message, since=since, pinger_stopped=True)
 
 
-def _run_problems(record: TaskState) -> Iterator[Problem]:
+def _silence_warning(last_hit: float, usual_gap: float, now: float) -> Problem:
+    message = (
+        f"A task is due, but no hit has come for {_roughly(now - last_hit)}. Hits used to come "
+        f"at most {_roughly(usual_gap)} apart: {_PINGER_QUESTION}"
+    )
+    return Problem("silence", message, level="warning")
+
+
+def _roughly(seconds: float) -> str:
+    return format_duration(round(seconds / 60) * 60 if seconds >= 60 else round(seconds), 2)
+
+
+def _pause_warnings(record: TaskState, now: float) -> Iterator[Problem]:
+    name, since = record.task.name, pauses.first_slot_of_pause(record)
+    if record.task.enabled and not record.position.paused_until and since + LONG_PAUSE <= now:
+        message = (
+            f"Task {quoted(name)} is paused, and has skipped its slots since "
+            f"{format_time(since, record.task.timezone)}. Resume it, or give the pause an end."
+        )
+        yield Problem("paused", message, name, level="warning")
+    if record.failure.message:
+        yield replace(_failure(record), level="warning")
+
+
+def _failure(record: TaskState) -> Problem:
+    name, failure = record.task.name, record.failure
+    excerpt = failure.excerpt or labelled_last_line(failure.last_line)
+    message = f"Task {quoted(name)} failed: {failure.message}"
+    return Problem("failed", message, name, excerpt=excerpt)
+
+
+def _run_problems(record: TaskState, stay_awake: float, usual_gap: float) -> Iterator[Problem]:
     name, last_run = record.task.name, record.last_run
     if record.failure.message:
-        message = f"Task {quoted(name)} failed: {record.failure.message}"
-        yield Problem("failed", message, name, last_line=record.failure.last_line)
+        yield _failure(record)
     if last_run.skips >= MAX_SKIPS:
         message = (
             f"Task {quoted(name)} was skipped {last_run.skips} times in a row, because no hit "
@@ -119,10 +158,12 @@ def _run_problems(record: TaskState) -> Iterator[Problem]:
         message = f'Task {quoted(name)} did not run: its last slot was older than its "max_late".'
         yield Problem("skipped", message, name, level="warning")
     if last_run.recent:
-        yield from _missed_slots_warning(record)
+        yield from _missed_slots_warning(record, stay_awake, usual_gap)
 
 
-def _missed_slots_warning(record: TaskState) -> Iterator[Problem]:
+def _missed_slots_warning(
+    record: TaskState, stay_awake: float, usual_gap: float
+) -> Iterator[Problem]:
     warning = Problem("missed", "", record.task.name, level="warning")
     recent, name = record.last_run.recent, quoted(record.task.name)
     missed = [count for count, _ in recent if count]
@@ -133,11 +174,13 @@ def _missed_slots_warning(record: TaskState) -> Iterator[Problem]:
         cure = 'Hits come too rarely, or not within its "max_late": ping more often.'
     elif _outlasts_its_slot(record):
         cure = "It runs for longer than its slots are apart: schedule it less often."
+    elif stay_awake > usual_gap:
+        return
     else:
         warning = replace(warning, in_settings=True)
         cure = (
-            "Hits come less often than its slots, or just before them. Ping more often, or set "
-            '"stay_awake" to a little more than the time between hits.'
+            f"Hits come up to {_roughly(usual_gap)} apart: less often than its slots, "
+            'or just before them. Ping more often, or set "stay_awake" a little above that gap.'
         )
     if len(missed) >= OFTEN:
         slots = f"{sum(missed):,} slots in {len(missed)} of its last {RECENT_RUNS} runs"

@@ -31,7 +31,7 @@ def finish(
         if is_final:
             message = result.message or result.outcome
             record = cancel_retries(record).with_failure(
-                message=message, last_line=last_line(result.output, message)
+                message=message, last_line=last_line(result.output, message), excerpt=result.excerpt
             )
         else:
             record = _after_outcome(record, attempt, result, now)
@@ -68,7 +68,7 @@ def _after_outcome(
     """For every outcome but a final failure."""
     if result.outcome == "ok":
         record = record.with_last_run(success=attempt.started)
-        return cancel_retries(record).with_failure(message=None, last_line="")
+        return cancel_retries(record).with_failure(message=None)
     if attempt.is_extra:
         return record
     if result.outcome == "stopped":

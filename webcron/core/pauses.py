@@ -57,6 +57,7 @@ def reactivate(record: TaskState, now: float) -> TaskState:
         return record
     if record.position.retry_at is not None:
         cause = record.failure.retry_cause or "it failed"
-        record = record.with_failure(message=f"{cause}, and a pause ended its retries")
+        message = f"{cause}, and a pause ended its retries"
+        record = record.with_failure(message=message, last_line="", excerpt="")
     due = record.position.reschedule_at
     return cancel_retries(record).with_position(reschedule_at=due if due and due > now else None)

@@ -21,9 +21,9 @@ class Problem(Struct, frozen=True, omit_defaults=True):
     in_settings: bool = False  # A top-level key of the tasks file causes or cures it.
     pinger_stopped: bool = False  # It is there only because no hit comes.
     in_queue: bool = False  # It is about the task's queued runs.
-    # The failed attempt's last line. Like all output, it stays out of the replies to a pinger.
-    last_line: str = ""
+    # A labelled line of the failure's output. Like all output, it stays out of a pinger's replies.
+    excerpt: str = ""
 
     @property
     def text(self) -> str:
-        return f"{self.message} (last line: {self.last_line})" if self.last_line else self.message
+        return f"{self.message} ({self.excerpt})" if self.excerpt else self.message

@@ -124,6 +124,7 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     retry_cause: str = ""  # Of the last of those.
     message: str | None = None  # The cause of a final failure that no success has followed.
     last_line: str = ""  # That the attempt printed, if it says more than `message`.
+    excerpt: str = ""  # As in its result.
     alert: AlertState = AlertState()
     queue_alert: QueueAlertState = QueueAlertState()
 

@@ -28,7 +28,7 @@ from webcron.settings import Settings, TasksPath
 from webcron.store.state import StateStore
 from webcron.store.user_state import check_json
 from webcron.tasks_file import TasksFile
-from webcron.text import one_line, quoted, with_last_line
+from webcron.text import one_line, quoted
 from webcron.zones import time_zone
 
 MAX_ARGS_SIZE = 16 * 1024
@@ -214,7 +214,7 @@ def result_of(run: QueuedRun, state: State) -> Result:
     record, errors = state.owner(run.task, [run.task_name or run.task]), run.error_list
     zone = time_zone(record.task.timezone if record else state.options.timezone)
     run_state, ended = run.state, run.ended or run.failed_at
-    error = with_last_line(run.message, run.last_output)
+    error = run.with_excerpt(run.message)
     has_further_attempt = run.state in ("running", "done") or run.outcome == "stopped"
     # Its runner has died, and no pass has come since to record that.
     if run.state == "running" and not is_live(run.running_attempt, time.time()):

@@ -13,7 +13,7 @@ from webcron.core.attempts import HistoryEntry
 from webcron.core.problems import Level, Problem
 from webcron.core.state import State, TaskState
 from webcron.queue.models import FailedRuns, QueuedRun, QueueTotals
-from webcron.text import last_line, one_line, quoted, shorten, with_last_line
+from webcron.text import labelled_last_line, last_line, one_line, quoted, shorten
 
 MAX_RUNS = 100_000
 NEARLY_FULL = 0.8
@@ -36,17 +36,19 @@ def problems(state: State, now: float) -> Iterator[Problem]:
         )
         yield Problem("queue", message, level="warning")
     for record in map(state.by_id, queue.failed):
-        if record and record.is_active and (failed := queue.failed[record.id]).count:
+        if record and (failed := queue.failed[record.id]).count:
             advice = f"Retry or cancel {'it' if failed.count == 1 else 'them'}."
             message = f"{_failure_text(record, failed).rstrip('.')}. {advice}"
-            level: Level = "warning" if _is_old(state, record, now) else "problem"
-            line = last_line(failed.newest[0].last_output, failed.newest[0].message)
-            yield Problem("failed", message, record.task.name, level=level, last_line=line)
+            level: Level = "problem" if _is_problem(state, record, now) else "warning"
+            error = failed.newest[0].last_error
+            excerpt = error.excerpt or labelled_last_line(last_line(error.output, error.message))
+            yield Problem("failed", message, record.task.name, level=level, excerpt=excerpt)
 
 
-def _is_old(state: State, record: TaskState, now: float) -> bool:
+def _is_problem(state: State, record: TaskState, now: float) -> bool:
     failed_at = max((run.failed_at or 0 for run in state.queue.failed[record.id].newest), default=0)
-    return now >= failed_at + WARNING_AFTER and (state.last_run(record).success or 0) > failed_at
+    has_worked_since = (state.last_run(record).success or 0) > failed_at
+    return record.is_active and not (has_worked_since and now >= failed_at + WARNING_AFTER)
 
 
 def _failure_text(record: TaskState, failed: FailedRuns) -> str:
@@ -73,7 +75,7 @@ def alert_due(state: State, record: TaskState, now: float) -> float | None:
     sent_at = [time for time in told.sent_at if time <= now]
     if _failures(state, record) != told.failures or not told.awaits_recovery:
         return sent_at[-ALERTS_AN_HOUR] + 3600 if len(sent_at) >= ALERTS_AN_HOUR else 0
-    is_problem = record.is_active and not _is_old(state, record, now)
+    is_problem = _is_problem(state, record, now)
     return max(sent_at, default=0) + alert_rules.REPEAT_AFTER if is_problem else None
 
 
@@ -89,7 +91,7 @@ def add_due_alerts(state: State, now: float) -> None:
         if failed:
             title = f"{name} failed" + f" in {failed.count:,} queued runs" * (failed.count > 1)
             body = _alert_body(state, record, failed)
-            output = failed.newest[0].last_output[-alert_rules.MAX_OUTPUT_SHOWN :]
+            output = failed.newest[0].last_error.output[-alert_rules.MAX_OUTPUT_SHOWN :]
             alert_rules.add(state, Alert(name, title, body, now, now, output=output))
             sent_at = [*told.sent_at, now][-ALERTS_AN_HOUR:]
             told = QueueAlertState(_failures(state, record), sent_at, awaits_recovery=True)
@@ -102,12 +104,9 @@ def add_due_alerts(state: State, now: float) -> None:
 
 def _alert_body(state: State, record: TaskState, failed: FailedRuns) -> str:
     last, *others = failed.newest
-    lines = [with_last_line(_failure_text(record, failed), last.last_output)]
+    lines = [last.with_excerpt(_failure_text(record, failed))]
     for run in others:
-        lines.append(
-            f"Before it, {run_name(run)}: "
-            f"{with_last_line(shorten(run.message, 200), run.last_output)}"
-        )
+        lines.append(f"Before it, {run_name(run)}: {run.with_excerpt(shorten(run.message, 200))}")
     lines[-1] += alert_rules.task_details(state, record)
     lines.append("`webcron queue` and the dashboard list the failed runs, to retry or cancel.")
     return "\n".join(lines)

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from webcron.core.attempts import QUEUE, Outcome, RunningAttempt
 from webcron.core.task import MAIN_LANE
+from webcron.text import with_excerpt
 
 RunState = Literal["waiting", "running", "done", "failed", "cancelled"]
 
@@ -20,6 +21,7 @@ class RunError(Struct, frozen=True):
     message: str
     output: str
     type: str = ""
+    excerpt: str = ""
 
 
 class QueuedRun(Struct, frozen=True):
@@ -61,9 +63,12 @@ class QueuedRun(Struct, frozen=True):
         return msgspec.json.decode(self.errors, type=list[RunError])
 
     @property
-    def last_output(self) -> str:
-        """Of its last failed attempt."""
-        return "".join(error.output for error in self.error_list[-1:])
+    def last_error(self) -> RunError:
+        return (self.error_list or [RunError(0, 0, "", "")])[-1]
+
+    def with_excerpt(self, message: str) -> str:
+        error = self.last_error
+        return with_excerpt(message, error.output, error.excerpt)
 
 
 class QueueTotals(Struct, frozen=True):

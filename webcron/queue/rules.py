@@ -47,7 +47,7 @@ def after_outcome(
         state = "done" if result.outcome == "ok" else "cancelled"
         return replace(run, state=state, failed_at=None, value=result.value)
     message, output = one_line(result.message or result.outcome), result.output[-MAX_ERROR_OUTPUT:]
-    error = RunError(run.attempt, run.started, message, output, result.error_type)
+    error = RunError(run.attempt, run.started, message, output, result.error_type, result.excerpt)
     errors = msgspec.json.encode([*run.error_list, error][-MAX_ERRORS:]).decode()
     run = replace(run, message=message, errors=errors)
     if is_final_failure(task, attempt, result):

@@ -137,7 +137,7 @@ def test_the_overview_refreshes_and_agrees_with_its_rows(site, owner):
     expect(overview.locator("h1")).to_have_text("It is working")
     site.write("go", "")
     expect(overview.locator("h1")).to_contain_text("1 task failed")
-    expect(overview.locator("tbody tr")).to_contain_text("exit status 1: no space left")
+    expect(overview.locator("tbody tr")).to_contain_text("exit status 1 (last line: no space left)")
     page.bring_to_front()
     expect(page.locator("pre")).to_contain_text("3000\nno space left")
     box, text = page.locator(".output").bounding_box(), page.locator("pre").bounding_box()

@@ -48,7 +48,7 @@ def dashboard_app(settings: Settings) -> Flask:
     app = Flask(__name__)
     app.request_class = _Request
     app.jinja_env.trim_blocks = app.jinja_env.lstrip_blocks = True
-    for function in (*_FILTERS, text.iso, text.plural, text.plain_output, text.with_last_line):
+    for function in (*_FILTERS, text.iso, text.plural, text.plain_output):
         app.add_template_filter(function)
     app.jinja_env.globals["webcron_version"] = webcron.__version__
     if settings.proxies:

@@ -22,7 +22,7 @@ from webcron.dispatch.dispatcher import DEFAULT_WAIT
 from webcron.manage import control, manual
 from webcron.manage.status import Status
 from webcron.secrets import MASK
-from webcron.text import plain_output, plural, shorten, with_last_line
+from webcron.text import plain_output, plural, shorten, with_excerpt
 from webcron.web import snippets
 
 ROWS, BARS, SLOTS = 50, 16, 5
@@ -158,8 +158,10 @@ def chart_bars(entries: list[HistoryEntry]) -> list[HistoryEntry | int | None]:
 @blueprint.app_template_filter()
 def summary(entry: HistoryEntry) -> str:
     """Its message and, for a failure, the last line that it printed."""
-    return with_last_line(
-        shorten(plain_output(entry.message), 240), entry.output * (entry.outcome in FAILURES)
+    return with_excerpt(
+        shorten(plain_output(entry.message), 240),
+        entry.output * (entry.outcome in FAILURES),
+        entry.excerpt,
     )
 
 
