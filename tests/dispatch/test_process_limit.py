@@ -23,9 +23,6 @@ def test_eight_lanes_all_run_under_a_limit_on_processes():
         os.chown(folder, user, user)
         options = {"user": user, "group": user, "extra_groups": []}
         options["preexec_fn"] = lambda: resource.setrlimit(resource.RLIMIT_NPROC, (20, 20))
-        # On a busy machine the limit can refuse a later runner. Its slots wait for the next hit.
-        for at_least in (3, 4, 8):
-            subprocess.run([SYSTEM_PYTHON, "-m", "webcron", "tick"], cwd=site.folder, **options)
-            site.wait_for_runners()
-            assert len(site.lines()) >= at_least
+        subprocess.run([SYSTEM_PYTHON, "-m", "webcron", "tick"], cwd=site.folder, **options)
+        site.wait_for_runners()
         assert [entry.outcome for entry in site.history()] == ["ok"] * 8

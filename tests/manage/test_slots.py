@@ -139,3 +139,9 @@ def test_a_restore_on_a_new_site_brings_no_hit(site, tmp_path):
         new.tasks(task("one"))
         new.cli("restore", tmp_path / "copy.json")
         assert new.json("status", code=1)["last_hit"] is None
+
+
+def test_a_first_trial_by_hand_takes_no_slot_and_alerts_nobody(site):
+    site.tasks(task("new", command="false"), notify="json://127.0.0.1:9")
+    assert "That was an extra run" in site.cli("run", "new", code=1).stdout
+    assert site.status().state.alerts == [] and site.outcomes() == [("new", "failed")]

@@ -58,7 +58,10 @@ def run(name: str, extra: bool) -> None:
             one_line(reply.error or "The task or its tasks file has changed meanwhile. Try again.")
         )
     status = Status(settings)
-    record = status.state.by_id(record.id) or record
+    # A task that was new had no lasting id before this run.
+    record = status.state.by_id(record.id) or control.find_task(
+        status.state, name, removed_too=True
+    )
     entry = next(one for one in status.history([record]) if one.started == own.started)
     common.print_output(entry.output)
     click.echo(one_line(f"{entry.task}: {entry.outcome} in {entry.seconds:.2f}s {entry.message}"))
