@@ -2,14 +2,16 @@
 
 import tracemalloc
 
+from tests.support.harness import task
 from webcron.core.attempts import HistoryEntry
 
 
 def test_listing_all_history_holds_little_of_it(any_site):
-    any_site.tasks()
+    any_site.tasks(*(task(f"t{k}", on_demand=True) for k in range(20)))
+    any_site.tick()
     entries = (
-        (n, HistoryEntry(f"t{k}", 0, 1, 1000 - n, 0, "ok", "", "x" * 8000, "tick"))
-        for k in range(20)
+        (n, HistoryEntry(record.id, 0, 1, 1000 - n, 0, "ok", "", "x" * 8000, "tick"))
+        for record in any_site.status().tasks.values()
         for n in range(50)
     )
     with any_site.store() as store:

@@ -62,7 +62,7 @@ def test_history_is_capped_and_apart_for_each_name(any_site):
     names = ["../a/b", "A", "a", "報告" * 50]
     with any_site.store() as store:
         for number in range(55):
-            store.add_history(entry("a", number))
+            assert store.add_history(entry("a", number)) == number + 1
         for name in names[:2] + names[3:]:
             store.add_history(entry(name, 0))
         assert list(store.history(["a"])) == [entry("a", n) for n in range(54, 4, -1)]

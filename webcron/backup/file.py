@@ -5,6 +5,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import groupby
 from typing import IO, Any, NamedTuple
 
 import msgspec
@@ -14,9 +15,11 @@ from msgspec.structs import asdict
 from webcron.backup.json_stream import read_members
 from webcron.core.attempts import HistoryEntry
 from webcron.core.state import State
+from webcron.core.totals import Totals, with_history
 from webcron.queue.models import QueuedRun, QueueTotals, RunError
 from webcron.store import snapshot, upgrade
 from webcron.store.base import Store, StoreError
+from webcron.store.history import History, kept
 from webcron.store.request_state import read_request_state
 from webcron.store.state import StateStore, decode_snapshot
 from webcron.store.user_state import UserState
@@ -59,9 +62,14 @@ def _lines(
         _UserStateItem(task, old_user_state.get(task) or user_state.read(task))
         for task in (None, *(record.id for record in state.tasks.values()))
     )
+    history = History(store, state.meta.store_id)
+    totals = (history.totals(one.id, one.task.timezone) for one in state.tasks.values())
+    by_task = groupby(store.history(None, None), lambda entry: entry.task)
     lists: dict[str, Iterable[object]] = {
         "user_state": (item for item in saved if item.json != "{}"),
-        "history": store.history(),
+        # Before the history, so that each entry there is either named as counted or newer.
+        "totals": (one for one in totals if one.days),
+        "history": (entry for _, entries in by_task for entry in kept(entries)),
         "queue": store.open_queue() if store.has_queue() else (),
         "queue_totals": state.queue.totals.values(),
     }
@@ -87,6 +95,7 @@ def _chunks(pieces: Iterator[bytes]) -> Iterator[bytes]:
 
 _ITEM_TYPES: dict[str, Any] = {
     "history": HistoryEntry,
+    "totals": Totals,
     "user_state": _UserStateItem,
     "queue": QueuedRun,
     "queue_totals": QueueTotals,
@@ -158,10 +167,13 @@ def _check_item(item: Struct) -> bool:
     is_row = isinstance(item, QueuedRun | QueueTotals)
     for name, value in asdict(item).items():
         limit = 2**31 if isinstance(value, int) and name != "id" else LAST_TIME
-        if (is_row or name == "started") and isinstance(value, int | float) and abs(value) >= limit:
+        is_limited = is_row or name in ("started", "slot")
+        if is_limited and isinstance(value, int | float) and abs(value) >= limit:
             raise ValueError(f"{quoted(name)} is too large")
         if (is_row or name == "task") and isinstance(value, str) and "\0" in value:
             raise ValueError(f"{quoted(name)} has a null character")
+    if isinstance(item, HistoryEntry):
+        with_history(Totals(item.task), [item], "UTC")
     if isinstance(item, QueuedRun):
         msgspec.json.decode(item.args)
         msgspec.json.decode(item.errors, type=list[RunError])

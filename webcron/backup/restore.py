@@ -2,16 +2,20 @@
 
 import os
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import IO
+
+from msgspec.structs import replace
 
 from webcron.backup import file as backup_file
 from webcron.backup.rules import is_same_site, restored_state
 from webcron.core.attempts import HistoryEntry
 from webcron.core.state import State
-from webcron.store.base import HISTORY_LENGTH, JOURNAL, STATE, Store, StoreError
+from webcron.core.totals import identity
+from webcron.store.base import JOURNAL, MAX_KEPT, STATE, Store, StoreError
+from webcron.store.history import History
 from webcron.store.request_state import take_lanes
 from webcron.store.snapshot import FORMAT
 from webcron.store.state import StateStore, new_store_id, replace_state
@@ -51,6 +55,7 @@ def restore_backup(
     state.meta.store_id, with_queue = new_store_id(), not keeps_queue(store, live, backup)
     try:
         user_state = _write_user_state(store, backup, live, state)
+        history = _write_totals(store, backup, live, state)
         _write_lists(store, backup.file, with_queue)
         replace_tasks_file()
         replace_state(store, state)
@@ -63,6 +68,7 @@ def restore_backup(
         raise
     with suppress(StoreError):  # The restore is complete.
         user_state.delete_stale()
+        history.delete_stale()
         _prune_copies(store)
     return copies
 
@@ -83,6 +89,22 @@ def _write_user_state(
     return user_state
 
 
+def _write_totals(store: Store, backup: backup_file.Backup, live: State, state: State) -> History:
+    """Write them under the new store id. The same site keeps its own, as it keeps its schedules."""
+    history, old = History(store, state.meta.store_id), History(store, live.meta.store_id)
+    is_same = is_same_site(live, backup.state, backup.made_at)
+    zones = {one.id: one.task.timezone for one in live.tasks.values()} if is_same else {}
+    for totals in backup.items("totals"):
+        history.write(totals)
+    returning = defaultdict(list)  # These entries were counted when they ran.
+    for entry in backup.items("history") if zones else ():
+        returning[entry.task].append(identity(entry))
+    for task, zone in zones.items():
+        if (totals := old.totals(task, zone)).days:
+            history.write(replace(totals, counted=[*totals.counted, *returning[task]], kept=0))
+    return history
+
+
 def _write_lists(store: Store, file: IO[bytes], with_queue: bool) -> None:
     if with_queue and (store.has_queue() or next(backup_file.items_in(file, "queue"), None)):
         store.open_queue().replace_all(
@@ -94,7 +116,7 @@ def _write_lists(store: Store, file: IO[bytes], with_queue: bool) -> None:
 def _numbered(entries: Iterator[HistoryEntry]) -> Iterator[tuple[int, HistoryEntry]]:
     counts: Counter[str] = Counter()
     for entry in entries:
-        if counts[entry.task] < HISTORY_LENGTH:
+        if counts[entry.task] < MAX_KEPT:
             yield counts[entry.task], entry
         counts[entry.task] += 1
 

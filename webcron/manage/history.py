@@ -9,10 +9,11 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from webcron.core import fates, pauses, totals
-from webcron.core.attempts import FAILURES, HistoryEntry
+from webcron.core.attempts import HistoryEntry
 from webcron.core.state import State, TaskState
 from webcron.core.totals import DayTotals
 from webcron.settings import Settings
+from webcron.store.history import History, kept
 from webcron.text import local_time
 
 
@@ -22,13 +23,17 @@ class Status(Protocol):
     settings: Settings
     state: State
     now: float
+    store_error: str | None
 
 
 def days(status: Status, record: TaskState) -> list[DayTotals]:
     """The totals of the last 400 days, newest first. Days with nothing are left out."""
     zone = record.task.timezone
-    found = totals.with_history(totals.Totals(record.id), entries(status, [record]), zone)
-    today = local_time(status.now, record.task.timezone).date()
+    with status.settings.open_store() as store:
+        found = History(store, status.state.meta.store_id).totals(record.id, zone)
+    # Those that a run has recorded since the state was read are among the counted entries.
+    skips = _waiting_skips(status, record, [])
+    found, today = totals.with_history(found, skips, zone), local_time(status.now, zone).date()
     return [one for one in found.days if (today - one.day).days < fates.DAYS_KEPT]
 
 
@@ -36,11 +41,9 @@ def last_failures(status: Status) -> dict[str, float]:
     """The start of each task's last failed attempt, by task id. It reads nothing."""
     found = {}
     for record in status.state.tasks.values():
-        if failed := record.last_run.failed:
+        last, queued = record.last_run, status.state.queue.totals.get(record.id)
+        if failed := max(last.failed or 0, queued.failed if queued else 0):
             found[record.id] = failed
-    for task_id, queued in status.state.queue.totals.items():
-        if queued.outcome in FAILURES:
-            found[task_id] = max(queued.started, found.get(task_id, 0))
     return found
 
 
@@ -50,19 +53,23 @@ def entries(
     """Each task's newest first, and under its present name. With no limit, all that are kept."""
     stored = defaultdict(list)
     with status.settings.open_store() as store:
-        for entry in store.history([one.id for one in records], limit or 50):
+        for entry in store.history([one.id for one in records], limit):
             stored[entry.task].append(entry)
     found = []
     for record in records:
-        own = stored[record.id]
+        own = list(kept(stored[record.id]))
         found += list(_newest_first([_waiting_skips(status, record, own), own]))[:limit]
     return list(_named(status, found))
 
 
 def all_entries(status: Status) -> Iterator[HistoryEntry]:
-    """Newest first. It holds a few entries of each task at a time."""
+    """Of every task, newest first. It holds a few entries of each task at a time."""
+    records = status.state.tasks.values()
     with status.settings.open_store() as store:
-        yield from _named(status, _newest_first(store.histories()))
+        # If the state is damaged, no id is known, and the history is all that there is to see.
+        stored = store.histories(None if status.store_error else [one.id for one in records])
+        skips = [_waiting_skips(status, one, store.history([one.id])) for one in records]
+        yield from _named(status, _newest_first([*skips, *map(kept, stored)]))
 
 
 def _waiting_skips(

@@ -80,6 +80,7 @@ class QueueTotals(Struct, frozen=True):
     outcome: Outcome | None = None
     success: float = 0
     failures: int = 0  # How often a run has failed for good.
+    failed: float = 0  # The start of the last failed attempt.
 
 
 class FailedRuns(Struct, frozen=True):

@@ -1,5 +1,7 @@
 """The queue's tables. The SQL suits SQLite and PostgreSQL."""
 
+from webcron.core.attempts import FAILURES
+
 _TIME = "double precision NOT NULL"
 # The defaults are for rows that an earlier release wrote.
 COLUMNS = {
@@ -27,15 +29,19 @@ NAME_AND_TASK = "(task_name || '\n' || task)"  # A single value for the same rea
 
 # A trigger's condition and statement. So one UPDATE ends an attempt, and keeps the totals.
 ATTEMPT_ENDED = "OLD.state = 'running' AND NEW.outcome <> ''"
-ADD_TO_TOTALS = """INSERT INTO webcron_queue_totals VALUES (
+ADD_TO_TOTALS = f"""INSERT INTO webcron_queue_totals VALUES (
         NEW.task, NEW.started, NEW.ended, NEW.outcome,
         CASE NEW.outcome WHEN 'ok' THEN NEW.started ELSE 0 END,
-        CASE NEW.state WHEN 'failed' THEN 1 ELSE 0 END)
+        CASE NEW.state WHEN 'failed' THEN 1 ELSE 0 END,
+        CASE WHEN NEW.outcome IN {FAILURES} THEN NEW.started ELSE 0 END)
     ON CONFLICT (task) DO UPDATE SET
         started = excluded.started, ended = excluded.ended, outcome = excluded.outcome,
         success = CASE excluded.outcome WHEN 'ok' THEN excluded.success
             ELSE webcron_queue_totals.success END,
+        failed = CASE WHEN excluded.failed > 0 THEN excluded.failed
+            ELSE webcron_queue_totals.failed END,
         failures = webcron_queue_totals.failures + excluded.failures"""
+LAST_FAILURE_COLUMN = f"failed {_TIME} DEFAULT 0"
 
 NAME_INDEX = f"CREATE INDEX webcron_queue_name ON webcron_queue ({NAME_AND_TASK})"
 INDEXES_AND_TOTALS = [
@@ -48,7 +54,7 @@ INDEXES_AND_TOTALS = [
         WHERE failed_at IS NOT NULL""",
     f"CREATE INDEX webcron_queue_closed ON webcron_queue (ended) WHERE {CLOSED}",
     f"""CREATE TABLE webcron_queue_totals (task text PRIMARY KEY, started {_TIME}, ended {_TIME},
-        outcome text, success {_TIME}, failures integer NOT NULL)""",
+        outcome text, success {_TIME}, failures integer NOT NULL, {LAST_FAILURE_COLUMN})""",
 ]
 
 

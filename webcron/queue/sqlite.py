@@ -100,7 +100,8 @@ class SQLiteDatabase:
             if (format := upgrade.format_of(columns := self.queue_columns())) < 4:
                 with _new_database(f"{self._folder}/queue.format-{format}.sqlite") as copy:
                     connection.backup(copy)
-                drops = ["DROP TRIGGER added", "DROP TRIGGER removed"] if format == 2 else []
+                names = ("added", "removed", "changed", "ended")
+                drops = [f"DROP TRIGGER IF EXISTS {name}" for name in names]
                 _run_together(connection, [*drops, *upgrade.conversion(columns, TRIGGERS)])
                 self.sync_queue()
 

@@ -118,8 +118,8 @@ class Queue:
         columns = old.queue_columns()
         rows = old.query(f"SELECT {', '.join(columns)} FROM webcron_queue", {})
         copy._insert("webcron_queue", columns, rows)
-        if "priority" in columns:  # Format 2 had no totals.
-            copy._insert("webcron_queue_totals", _TOTALS_FIELDS, old.query(_TOTALS, {}))
+        if "priority" in columns:  # Format 2 had no totals, and format 3 lacks their last field.
+            copy._insert("webcron_queue_totals", _TOTALS_FIELDS[:-1], old.query(_TOTALS, {}))
         return copy._database
 
     def _query(self, sql: str, **values: object) -> list[tuple[Any, ...]]:

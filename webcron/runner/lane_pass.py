@@ -44,7 +44,7 @@ class Pass:
         self._supervisor, self._sender = supervisor, sender
         self._state_store, self._store = state_store, state_store.store
         self._began = self._checked_other_lanes = time.monotonic()
-        self._recorder = Recorder(self._store, args.caller.server_log)
+        self._recorder = Recorder(state_store, args.caller.server_log)
         self._executor = Executor(args.caller, state_store, supervisor, self._recorder)
         if len({record.task.lane for record in state_store.state.tasks.values()}) > 1:
             self._executor.on_heartbeat = self._check_other_lanes

@@ -11,7 +11,9 @@ from webcron.core.outcomes import INTERRUPTED, STOPPED, history_entry, result_in
 from webcron.core.state import TaskState
 from webcron.queue.models import QueuedRun
 from webcron.runner.protocol import Progress
-from webcron.store import Store, StoreError, running_attempt
+from webcron.store import StoreError, running_attempt
+from webcron.store.history import History
+from webcron.store.state import StateStore
 from webcron.text import iso, one_line, quoted, shorten_bytes
 
 # With JSON's escapes, the text must still fit into one atomic write to a pipe.
@@ -19,14 +21,14 @@ MAX_LINE_BYTES, MAX_OUTPUT_BYTES = 700, 1200
 
 
 class Recorder:
-    def __init__(self, store: Store, server_log: int | None) -> None:
-        self._store, self._server_log = store, server_log
+    def __init__(self, state_store: StateStore, server_log: int | None) -> None:
+        self._state_store, self._store = state_store, state_store.store
+        self._server_log = server_log
         self.error: str | None = None  # Why the history can't be written.
 
     def add(self, task_id: str, entry: HistoryEntry) -> None:
         try:
-            # A queued run's row is its record, so its history entry needs no fsync.
-            self._store.add_history(replace(entry, task=task_id), durable=entry.source != QUEUE)
+            self._append(task_id, entry)
         except StoreError as error:
             self.error = str(error)
         brief = replace(
@@ -47,10 +49,19 @@ class Recorder:
         try:
             history = self._store.history([record.id])
             for entry in fates.unrecorded(record, record.position.skips, history):
-                self._store.add_history(replace(entry, task=record.id))
+                self._append(record.id, entry)
         except StoreError as error:
             self.error = str(error)
         return not self.error
+
+    def _append(self, task_id: str, entry: HistoryEntry) -> None:
+        state = self._state_store.state
+        record = state.by_id(task_id)
+        History(self._store, state.meta.store_id).add(
+            replace(entry, task=task_id),
+            record.task.timezone if record else "UTC",
+            durable=entry.source != QUEUE,  # A queued run's row is its record.
+        )
 
     def result_of_dead_attempt(
         self, record: TaskState, attempt: RunningAttempt, run: QueuedRun | None = None

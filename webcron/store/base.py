@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 STATE, JOURNAL = "state.json", "journal.json"
 HISTORY_LENGTH = 50
+MAX_KEPT = 2 * HISTORY_LENGTH  # The last entries, and as many failed attempts beside them.
 
 
 class StoreError(Exception):
@@ -63,8 +64,15 @@ class Store(ABC):
     def delete(self, name: str) -> None: ...
 
     @abstractmethod
-    def add_history(self, entry: HistoryEntry, *, durable: bool = True) -> None:
-        """Add to a task's history, and drop what is beyond HISTORY_LENGTH."""
+    def add_history(self, entry: HistoryEntry, *, durable: bool = True) -> int:
+        """Append to a task's history, and return how many entries it now has."""
+
+    @abstractmethod
+    def numbered_history(self, name: str) -> dict[int, bytes]:
+        """A task's entries as they are stored, newest first."""
+
+    @abstractmethod
+    def delete_entries(self, name: str, numbers: list[int]) -> None: ...
 
     @abstractmethod
     def replace_history(self, entries: Iterable[tuple[int, HistoryEntry]]) -> None:
@@ -72,12 +80,12 @@ class Store(ABC):
 
     @abstractmethod
     def history(
-        self, names: list[str] | None = None, limit: int = HISTORY_LENGTH
+        self, names: list[str] | None = None, limit: int | None = HISTORY_LENGTH
     ) -> Iterator[HistoryEntry]:
-        """The last `limit` attempts of these tasks (or of all), each task's newest first."""
+        """The last `limit` entries of these tasks, each task's newest first. None means all."""
 
     @abstractmethod
-    def histories(self) -> list[Iterator[HistoryEntry]]:
+    def histories(self, names: list[str] | None = None) -> list[Iterator[HistoryEntry]]:
         """One for each task, newest first. Each reads only a little ahead."""
 
     @abstractmethod

@@ -14,6 +14,7 @@ from webcron.core.task import MAIN_LANE
 from webcron.store import files
 from webcron.store.base import (
     HISTORY_LENGTH,
+    MAX_KEPT,
     STATE,
     Lock,
     QueueError,
@@ -111,7 +112,7 @@ class FolderStore(Store):
         with self._explaining_errors("write"), suppress(FileNotFoundError):
             os.unlink(self._path(name))
 
-    def add_history(self, entry: HistoryEntry, *, durable: bool = True) -> None:
+    def add_history(self, entry: HistoryEntry, *, durable: bool = True) -> int:
         folder = _history_folder(entry.task)
         with self._explaining_errors("write"):
             numbers = _entry_numbers(self._path(folder))
@@ -120,30 +121,44 @@ class FolderStore(Store):
             [msgspec.json.encode(entry)],
             durable=durable,
         )
-        for number in numbers[HISTORY_LENGTH - 1 :]:
+        return len(numbers) + 1
+
+    def numbered_history(self, name: str) -> dict[int, bytes]:
+        return dict(self._bodies(_history_folder(name), None))
+
+    def delete_entries(self, name: str, numbers: list[int]) -> None:
+        folder = _history_folder(name)
+        for number in numbers:
             self.delete(f"{folder}/{number}.json")
 
     def replace_history(self, entries: Iterable[tuple[int, HistoryEntry]]) -> None:
         for folder in self.list_documents("history/"):
             self._delete_folder(folder)
         for place, entry in entries:
-            name = f"{_history_folder(entry.task)}/{HISTORY_LENGTH - place}.json"
+            name = f"{_history_folder(entry.task)}/{MAX_KEPT - place}.json"
             self.write(name, [msgspec.json.encode(entry)])
 
     def history(
-        self, names: list[str] | None = None, limit: int = HISTORY_LENGTH
+        self, names: list[str] | None = None, limit: int | None = HISTORY_LENGTH
     ) -> Iterator[HistoryEntry]:
+        for entries in self._histories(names, limit):
+            yield from entries
+
+    def histories(self, names: list[str] | None = None) -> list[Iterator[HistoryEntry]]:
+        return list(self._histories(names, None))
+
+    def _histories(
+        self, names: list[str] | None, limit: int | None
+    ) -> Iterator[Iterator[HistoryEntry]]:
         folders = self.list_documents("history/") if names is None else map(_history_folder, names)
         for folder in folders:
-            yield from self._entries(folder, limit)
+            yield decode_entries(body for _, body in self._bodies(folder, limit))
 
-    def histories(self) -> list[Iterator[HistoryEntry]]:
-        return [self._entries(folder, HISTORY_LENGTH) for folder in self.list_documents("history/")]
-
-    def _entries(self, folder: str, limit: int) -> Iterator[HistoryEntry]:
+    def _bodies(self, folder: str, limit: int | None) -> Iterator[tuple[int, bytes]]:
         with self._explaining_errors("read"):
             numbers = _entry_numbers(self._path(folder))[:limit]
-        yield from decode_entries(self.read(f"{folder}/{n}.json") or b"" for n in numbers)
+        for number in numbers:
+            yield number, self.read(f"{folder}/{number}.json") or b""
 
     def delete_history(self, name: str) -> None:
         self._delete_folder(_history_folder(name))

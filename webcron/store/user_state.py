@@ -3,6 +3,7 @@
 import json
 
 from webcron.store.base import Store, file_name_for
+from webcron.store.history import History
 
 PREFIX = "user-state/"
 MAX_SIZE = 64 * 1024
@@ -80,5 +81,5 @@ class UserState:
 
 
 def delete_task_data(store: Store, store_id: str, task: str) -> None:
-    store.delete_history(task)
+    History(store, store_id).delete(task)
     UserState(store, store_id).delete(task)

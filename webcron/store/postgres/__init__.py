@@ -20,7 +20,7 @@ import msgspec
 from webcron.core.attempts import HistoryEntry
 from webcron.core.task import MAIN_LANE
 from webcron.queue.table import Queue
-from webcron.store.base import HISTORY_LENGTH, Lock, Store, StoreError, decode_entries
+from webcron.store.base import HISTORY_LENGTH, MAX_KEPT, Lock, Store, StoreError, decode_entries
 from webcron.store.postgres import queue as queue_schema
 from webcron.store.postgres import schema
 from webcron.store.postgres.connection import (
@@ -88,16 +88,23 @@ class PostgresStore(Store):
         )
         self._write(sql + "%(name)s", name=name)
 
-    def add_history(self, entry: HistoryEntry, *, durable: bool = True) -> None:
-        self._write(
+    def add_history(self, entry: HistoryEntry, *, durable: bool = True) -> int:
+        return self._write(
             f"INSERT INTO webcron_history (task, body) SELECT %(task)s, %(body)s WHERE {_LEASE_OK}",
-            f"""DELETE FROM webcron_history WHERE {_LEASE_OK} AND task = %(task)s AND id <= (
-                SELECT id FROM webcron_history WHERE task = %(task)s
-                ORDER BY id DESC OFFSET {HISTORY_LENGTH - 1} LIMIT 1)""",
+            result="SELECT count(*) + 1 FROM webcron_history WHERE task = %(task)s",
             durable=durable,
             task=entry.task,
             body=msgspec.json.encode(entry),
         )
+
+    def numbered_history(self, name: str) -> dict[int, bytes]:
+        sql = "SELECT id, body FROM webcron_history WHERE task = %(name)s ORDER BY id DESC"
+        return dict(self.select(sql, name=name))
+
+    def delete_entries(self, name: str, numbers: list[int]) -> None:
+        sql = f"""DELETE FROM webcron_history
+            WHERE {_LEASE_OK} AND task = %(name)s AND id = ANY(%(ids)s::bigint[])"""
+        self._write(sql, durable=False, name=name, ids=numbers)
 
     def replace_history(self, entries: Iterable[tuple[int, HistoryEntry]]) -> None:
         for name in self._names_in_history():
@@ -115,22 +122,22 @@ class PostgresStore(Store):
             )
 
     def history(
-        self, names: list[str] | None = None, limit: int = HISTORY_LENGTH
+        self, names: list[str] | None = None, limit: int | None = HISTORY_LENGTH
     ) -> Iterator[HistoryEntry]:
         names = self._names_in_history() if names is None else names
         sql = """SELECT body FROM unnest(%(names)s::text[]) AS name, LATERAL (
             SELECT id, body FROM webcron_history WHERE task = name ORDER BY id DESC LIMIT %(limit)s
         ) AS newest ORDER BY name, id DESC"""
-        step = HISTORY_PAGE // limit
+        step = HISTORY_PAGE // (limit or MAX_KEPT)
         for first in range(0, len(names), step):
             rows = self.select(sql, names=names[first : first + step], limit=limit)
             # An insert that was repeated after a timeout may have been done twice.
             yield from decode_entries(body for (body,), _ in groupby(rows))
 
-    def histories(self) -> list[Iterator[HistoryEntry]]:
+    def histories(self, names: list[str] | None = None) -> list[Iterator[HistoryEntry]]:
         return [
             decode_entries(body for body, _ in groupby(self._bodies(name)))
-            for name in self._names_in_history()
+            for name in (self._names_in_history() if names is None else names)
         ]
 
     def _bodies(self, name: str) -> Iterator[bytes]:
@@ -237,11 +244,16 @@ class PostgresStore(Store):
             self.locks.clear()
         super().close()
 
-    def _write(self, *statements: str, durable: object = True, **values: object) -> int:
-        """Run statements that test _LEASE_OK. Returns how many rows the first one changed."""
-        steps = [f"step{n} AS ({sql} RETURNING 1)" for n, sql in enumerate(statements)]
-        steps.insert(0, f"allowed AS ({_RENEW if self.locks else 'SELECT 1'})")
-        changed = "(SELECT count(*) FROM step0)" if statements else "0"
+    def _write(
+        self, sql: str = "", *, result: object = "", durable: object = True, **values: object
+    ) -> int:
+        """Run a statement that tests _LEASE_OK. Returns how many rows it changed.
+
+        With `result`, it returns that query's number, which is as of before the change.
+        """
+        steps = [f"allowed AS ({_RENEW if self.locks else 'SELECT 1'})"]
+        steps += [f"changed AS ({sql} RETURNING 1)"] if sql else []
+        changed = f"({result or 'SELECT count(*) FROM changed'})" if sql else "0"
         commit_mode = "0" if durable else _NO_WAIT_FOR_DISK
         with self._mutex:
             began = time.monotonic()

@@ -55,6 +55,10 @@ def conversion(columns: list[str]) -> str:
         f"DROP TABLE IF EXISTS {copy}",
         f"CREATE TABLE {copy} AS TABLE webcron_queue",
         "DROP FUNCTION IF EXISTS webcron_count_queue CASCADE",
+        *(
+            f"DROP TRIGGER IF EXISTS {name} ON webcron_queue"
+            for name in ("added", "removed", "changed", "ended")
+        ),
         *upgrade.conversion(columns, _TRIGGERS),
     ]
     return _unless(f"'task_name' IN ({QUEUE_COLUMNS})", statements)

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from msgspec.structs import replace
 
 from webcron.alerts.models import Alert
-from webcron.core.attempts import QUEUE
+from webcron.core.attempts import FAILURES, QUEUE
 from webcron.core.state import State
 from webcron.store import snapshot
 from webcron.store.base import JOURNAL, STATE, QueueError, Store
@@ -56,6 +56,8 @@ def converted(state: State) -> State:
     state = state.copy()
     state.alerts = [_converted_alert(alert) for alert in state.alerts]
     for name, record in state.tasks.items():
+        if record.last_run.outcome in FAILURES:
+            state.tasks[name] = record = record.with_last_run(failed=record.last_run.started)
         if record.claim and record.claim.source == QUEUE:  # Format 2 had it here and in the queue.
             state.tasks[name] = record.with_last_run(running=None)
     return state

@@ -13,6 +13,7 @@ _FROM_FORMAT_2 = [
             AND (later.started, later.id) > (webcron_queue.started, webcron_queue.id))""",
     *schema.INDEXES_AND_TOTALS,
 ]
+_FROM_FORMAT_3 = [f"ALTER TABLE webcron_queue_totals ADD COLUMN {schema.LAST_FAILURE_COLUMN}"]
 
 
 def format_of(columns: Collection[str]) -> int:
@@ -20,10 +21,11 @@ def format_of(columns: Collection[str]) -> int:
 
 
 def conversion(columns: Collection[str], triggers: list[str]) -> list[str]:
-    """For a table with these columns. Format 2's own triggers must be dropped first."""
+    """For a table with these columns. Its old triggers must be dropped first."""
     added = [f"{name} {kind}" for name, kind in schema.COLUMNS.items() if name not in columns]
     return [
         *(f"ALTER TABLE webcron_queue ADD COLUMN {column}" for column in added),
-        *([*_FROM_FORMAT_2, *triggers] if format_of(columns) == 2 else []),
+        *(_FROM_FORMAT_2 if format_of(columns) == 2 else _FROM_FORMAT_3),
+        *triggers,
         schema.NAME_INDEX,
     ]
