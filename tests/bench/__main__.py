@@ -7,7 +7,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from tests.bench import asgi, backlog, cold, costs, doubles, previous, punctuality, queue
+from tests.bench import asgi, backlog, cold, costs, doubles, previous, punctuality, queue, record
 from tests.support.harness import Site
 
 PARTS = [
@@ -24,6 +24,7 @@ PARTS = [
     queue.queue_peers,
     backlog.django_backlog,
     costs.full_history,
+    record.years_record,
     punctuality.sleeping_timer,
     punctuality.punctuality,
     costs.memory,

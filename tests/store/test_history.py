@@ -35,6 +35,7 @@ def total(site, key, name="job"):
 def test_failures_outlast_an_hour_of_successes(any_site):
     site = any_site
     site.tasks(task("job", command="test -e fixed || { echo no disk; exit 1; }", on_demand=True))
+    site.tick()
     for _ in range(4):
         site.cli("run", "job", code=1)
     add(site, ["ok"] * 110)
@@ -126,6 +127,7 @@ def test_the_last_failure_is_known_after_a_success(any_site):
     site = any_site
     names = ("manual", "queued", "good")
     site.tasks(*(task(name, command="test -e fixed", on_demand=True) for name in names))
+    site.tick()
     site.cli("run", "manual", code=1)
     webcron.enqueue("queued", tasks=site.path)
     wait_until(lambda: site.tick() and site.history("queued"))

@@ -17,6 +17,7 @@ from webcron import get_result
 from webcron.core.attempts import RunningAttempt
 from webcron.core.schedules import Every
 from webcron.store.base import STATE
+from webcron.store.history import History
 from webcron.store.snapshot import FORMAT
 
 FIXTURE = DATA / "format-1"
@@ -58,6 +59,11 @@ def open_whole(site, request):
             old.get("last_run", {}).pop("queued_end", None)  # It only served the lane's turns.
             assert [value for value in values_in(old) if value not in values_in(new)] == []
         assert stored["meta"]["1"]["format"] == FORMAT and len(stored["alerts"]) == 1
+        state = site.status().state
+        with site.store() as store:
+            history = History(store, state.meta.store_id)
+            totals = [history.totals(record.id, "UTC") for record in state.tasks.values()]
+        assert sum(day.ok + day.failed for one in totals for day in one.days) == len(site.history())
 
     return open_fixture
 
