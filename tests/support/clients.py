@@ -62,6 +62,18 @@ class DashboardClient:
         return self.post("/edit", query, **self.open_form(**query) | changes)
 
 
+def hidden_fields(page, action=None):
+    """Of the page's form that posts to `action`, or else of its last form."""
+    forms = re.findall(r"<form.*?</form>", page.text, re.DOTALL)
+    form = [one for one in forms if action is None or f'action="{action}"' in one][-1]
+    fields = re.findall(r'type="hidden" name="(\w+)" value="(.*?)"', form, re.DOTALL)
+    return {name: html.unescape(value).replace("\n", "\r\n") for name, value in fields}
+
+
+def text_of(response):
+    return html.unescape(" ".join(re.sub(r"<[^>]*>", " ", response.text).split()))
+
+
 def expect(target):
     from playwright.sync_api import expect  # Only `make test-all` installs it.
 

@@ -151,3 +151,10 @@ def test_the_overview_refreshes_and_agrees_with_its_rows(site, owner):
         assert (
             min(heights) >= 44 and page.evaluate("document.documentElement.scrollWidth") <= 375
         ), path
+    owner.open("/task?name=café")
+    totals = page.locator(".month .failed span")
+    expect(totals).to_have_css("opacity", "0")
+    page.locator(".month .failed").click()
+    page.mouse.move(0, 0)
+    expect(totals).to_have_css("opacity", "1")
+    expect(totals).to_contain_text("1 failed")

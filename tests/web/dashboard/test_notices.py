@@ -7,13 +7,9 @@ import time
 import pytest
 
 import webcron
-from tests.support.clients import tasks_in
+from tests.support.clients import tasks_in, text_of
 from tests.support.harness import blocking_task, task, wait_until
 from webcron.store.request_state import update_request_state
-
-
-def text_of(response):
-    return html.unescape(" ".join(re.sub(r"<[^>]*>", " ", response.text).split()))
 
 
 def marked(response):

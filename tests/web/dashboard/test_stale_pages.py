@@ -1,23 +1,12 @@
 """A form acts on the task that it was opened for, whatever has that name by now."""
 
-import html
-import re
-
 import pytest
 
-from tests.support.clients import tasks_in
+from tests.support.clients import hidden_fields, tasks_in
 from tests.support.harness import task
 
 RENAMED = task("t1", on_demand=True, renamed_from="t")
 NEW = task("t", on_demand=True)
-
-
-def hidden_fields(page, action=None):
-    """Of the page's form that posts to `action`, or else of its last form."""
-    forms = re.findall(r"<form.*?</form>", page.text, re.DOTALL)
-    form = [one for one in forms if action is None or f'action="{action}"' in one][-1]
-    fields = re.findall(r'type="hidden" name="(\w+)" value="(.*?)"', form, re.DOTALL)
-    return {name: html.unescape(value).replace("\n", "\r\n") for name, value in fields}
 
 
 def rename_and_reuse_the_name(site, renamed=RENAMED):

@@ -15,7 +15,17 @@ from webcron.settings import Settings
 from webcron.store import StoreError
 from webcron.tasks_file import MAX_FILE_SIZE
 from webcron.tasks_file.writer import EditRefused
-from webcron.web.dashboard import auth, file_text, importing, queue, task_form, tools, views
+from webcron.web.dashboard import (
+    auth,
+    buttons,
+    charts,
+    file_text,
+    importing,
+    queue,
+    task_form,
+    tools,
+    views,
+)
 from webcron.web.dashboard import settings as settings_page
 
 _HEADERS = {
@@ -28,7 +38,13 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
 }
 _ERROR_CODES = {NoSuchTask: 404, EditRefused: 409, StoreError: 503}
-_FILTERS = (text.format_time, text.format_relative, text.format_duration, format_missed)
+_FILTERS = (
+    text.format_time,
+    text.format_relative,
+    text.format_duration,
+    format_missed,
+    charts.chart_bars,
+)
 _TOO_LARGE = (
     f"The limit is {tools.MAX_BACKUP_SIZE // 2**20} MB for a backup, and 1 MB for other files. "
     "Nothing was changed. `webcron restore` takes a backup of any size."
@@ -50,6 +66,8 @@ def dashboard_app(settings: Settings) -> Flask:
     app.jinja_env.trim_blocks = app.jinja_env.lstrip_blocks = True
     for function in (*_FILTERS, text.iso, text.plural, text.plain_output):
         app.add_template_filter(function)
+    app.add_template_filter(charts.chart_bars)
+    app.add_template_filter(charts.rounded_duration)
     app.jinja_env.globals["webcron_version"] = webcron.__version__
     if settings.proxies:
         # Proxies append to X-Forwarded-For, but commonly replace the others.
@@ -69,7 +87,7 @@ def dashboard_app(settings: Settings) -> Flask:
     for kind in (HTTPException, *_ERROR_CODES):
         app.register_error_handler(kind, _show_error)
     auth.install(app, settings)
-    for module in (views, task_form, file_text, queue, importing, tools, settings_page):
+    for module in (views, buttons, task_form, file_text, queue, importing, tools, settings_page):
         app.register_blueprint(module.blueprint)
     return app
 

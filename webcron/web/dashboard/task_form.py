@@ -8,8 +8,7 @@ from typing import Any
 from flask import Blueprint, abort, flash, g, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
-from webcron.core import reconcile
-from webcron.core.edits import redefine
+from webcron.core import edits, reconcile
 from webcron.core.schedules import Once
 from webcron.manage import control, file_sync
 from webcron.manage.status import Status
@@ -20,7 +19,8 @@ from webcron.tasks_file.parse import MAX_LANES, chain_problem, name_of, parse_ta
 from webcron.tasks_file.writer import EditRefused, FileChanged, TasksFileEditor, to_json
 from webcron.text import quoted
 from webcron.web.dashboard import form_fields
-from webcron.web.dashboard.views import SLOTS, back_to_task, current_name, posted_task
+from webcron.web.dashboard.buttons import back_to_task, current_name, posted_task
+from webcron.web.dashboard.views import SLOTS
 
 blueprint = Blueprint("task_form", __name__)
 
@@ -181,7 +181,7 @@ def _save(
         return back_to_task(
             name, "Saved. Its date has passed, so it runs at once, at the next hit."
         )
-    return back_to_task(name, "Saved.")
+    return back_to_task(name, f"Saved. {edits.note(record, time.time())}".strip())
 
 
 def _problems(
@@ -226,11 +226,11 @@ def _render(page: Page) -> str:
         days=form_fields.DAYS,
         parent_keys=PARENT_KEYS,
         choices=CHOICES,
-        **_preview(entry, name_of(page.base), page.zone),
+        **_preview(entry, current_name(name_of(page.base) or ""), page.zone),
     )
 
 
-def _preview(entry: dict[str, Any], name: str | None, zone: str) -> dict[str, Any]:
+def _preview(entry: dict[str, Any], name: str, zone: str) -> dict[str, Any]:
     """The coming slots. It reads only the schedule, so it works in a half-filled form."""
     timing = {
         k: v for k, v in entry.items() if PARENT_KEYS.get(k, (k,))[0] in (*SCHEDULES, "timezone")
@@ -238,10 +238,11 @@ def _preview(entry: dict[str, Any], name: str | None, zone: str) -> dict[str, An
     task, now = parse_task(timing | {"name": "-", "command": "-"}, zone)[0], time.time()
     if task is None:
         return {"timing": None}
-    known = Status(g.settings).state.tasks.get(name or "")
-    record = redefine(known or reconcile.new_task(task.name, now), task, entry, now)
+    known = Status(g.settings).state.tasks.get(name)
+    record = edits.redefine(known or reconcile.new_task(task.name, now), task, entry, now)
     at_once = record.next_slot is not None and record.next_slot <= now
-    return {"timing": task, "at_once": at_once, "slots": record.upcoming_slots(now, SLOTS)}
+    slots, note = record.upcoming_slots(now, SLOTS), edits.note(record, now)
+    return {"timing": task, "at_once": at_once, "slots": slots, "edit_note": note}
 
 
 @blueprint.route("/delete", methods=["GET", "POST"])

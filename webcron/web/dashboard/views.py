@@ -1,34 +1,32 @@
-"""The overview, a task's page, and the buttons that need no editing."""
+"""The overview, and a task's page."""
 
-import math
 import os
 import re
 import shlex
-import time
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from flask import Blueprint, flash, g, redirect, render_template, request, url_for
-from flask.typing import ResponseReturnValue
+from flask import Blueprint, g, render_template, request, url_for
 
-from webcron.core import health
-from webcron.core.attempts import FAILURES, MANUAL, HistoryEntry
+from webcron.core import chains, claims, edits, health
+from webcron.core.attempts import FAILURES, HistoryEntry
+from webcron.core.due import next_due
 from webcron.core.problems import Problem
 from webcron.core.state import TaskState
 from webcron.core.task import Task
-from webcron.dispatch.dispatcher import DEFAULT_WAIT
-from webcron.manage import control, manual
+from webcron.core.unreached import why_unreached
+from webcron.manage import control, history
 from webcron.manage.status import Status
 from webcron.secrets import MASK
-from webcron.text import plain_output, plural, shorten, with_excerpt
+from webcron.text import local_time, plain_output, plural, shorten, with_excerpt
 from webcron.web import snippets
+from webcron.web.dashboard import charts, year_calendar
 
-ROWS, BARS, SLOTS = 50, 16, 5
-STOP_TIMEOUT = 4
+ROWS, SLOTS = 50, 5
 _SORT_ORDER = {"broken": 0, "failed": 0, "late": 1, "interrupted": 1, "retrying": 2}
-_SORT_ORDER |= {"paused": 4, "disabled": 4, "ended": 4, "deleted": 5}
+_SORT_ORDER |= {"unreached": 2, "paused": 4, "disabled": 4, "ended": 4, "deleted": 5}
 
 _NEXT_STEPS = {
     "file": ("file_text.edit", "Fix it"),
@@ -43,8 +41,11 @@ blueprint = Blueprint("views", __name__)
 
 def _row(status: Status, record: TaskState) -> dict[str, Any]:
     condition, due = status.condition(record), status.next_run(record)
-    row = {"record": record, "task": record.task, "condition": condition, "due": due}
     last = status.state.last_run(record)
+    unreached = why_unreached(status.state, record, status.now) if record.is_active else None
+    if unreached and condition in ("ok", "new"):
+        condition = "waiting" if unreached.step.claim else "unreached"
+    row = {"record": record, "task": record.task, "condition": condition, "due": due}
     # While it runs again, it keeps its place and its error.
     has_failed = record.failure.message or record.failure.attempts or last.outcome in FAILURES
     is_failing = condition in ("failed", "retrying") or (
@@ -52,7 +53,27 @@ def _row(status: Status, record: TaskState) -> dict[str, Any]:
     )
     word = "retrying" if record.failure.attempts else "failed"
     rank = _SORT_ORDER.get(word if is_failing else condition, 3)
-    return row | {"started": last.started, "is_failing": is_failing, "rank": rank}
+    row |= {"started": last.started, "unreached": unreached}
+    return row | {"is_failing": is_failing, "rank": rank}
+
+
+@blueprint.app_template_global()
+def condition_of(status: Status, record: TaskState) -> str:
+    return str(_row(status, record)["condition"])
+
+
+def _recent_failures(status: Status) -> dict[str, float]:
+    """Return when each task last failed, by id, if that was in the last 7 days."""
+    times = history.last_failures(status)
+    ids = {record.id for record in status.tasks.values()}
+    return {one: at for one, at in times.items() if one in ids and at > status.now - 7 * 86400}
+
+
+def _matches(row: dict[str, Any], wanted: str, failed_at: dict[str, float]) -> bool:
+    """Whether a search finds the row: by its name, its description or its state."""
+    states = [row["condition"], *["failed"] * (row["record"].id in failed_at)]
+    text = _searchable(f"{row['task'].name} {row['task'].description}")
+    return wanted in states or wanted in text
 
 
 def _snippets() -> dict[str, str]:
@@ -80,14 +101,14 @@ def overview() -> str:
     ]
     problems = _with_links(one for one in found if one.level == "problem")
     headline = _headline(status, len(problems), Counter(row["condition"] for row in rows))
-    wanted = _searchable(search)
-    rows = [r for r in rows if wanted in _searchable(f"{r['task'].name} {r['task'].description}")]
-    rows.sort(key=lambda row: row["rank"])
+    wanted, failed_at = _searchable(search), _recent_failures(status)
+    rows = [row for row in rows if _matches(row, wanted, failed_at)]
+    rows.sort(key=lambda row: (row["rank"], row["record"].id not in failed_at))
     page, pages = page_of(len(rows))
     rows = rows[(page - 1) * ROWS : page * ROWS]
     recent: dict[str, list[HistoryEntry]] = defaultdict(list)
     records = [] if status.store_error else [row["record"] for row in rows]
-    for entry in status.history(records, BARS) if records else ():
+    for entry in history.entries(status, records, charts.BARS) if records else ():
         recent[entry.task].append(entry)
     return render_template(
         "overview.html",
@@ -97,6 +118,7 @@ def overview() -> str:
         warnings=_with_links(status.find_warnings()),
         rows=rows,
         recent=recent,
+        failed_at=failed_at,
         shows_lanes=len({record.task.lane for record in status.tasks.values()}) > 1,
         search=search,
         page=page,
@@ -115,6 +137,7 @@ def _headline(status: Status, problems: int, conditions: Counter[str]) -> tuple[
         "failed": "failed in the last run, without harm to the schedule",
         "interrupted": "interrupted",
         "retrying": "waiting for a retry",
+        "unreached": "not reached in a chain",
     }.items():
         if conditions[condition]:
             return "late", f"{plural(conditions[condition], 'task')} {text}"
@@ -147,15 +170,6 @@ def _next_step(problem: Problem, on_task_page: bool) -> tuple[str | None, str]:
 
 
 @blueprint.app_template_filter()
-def chart_bars(entries: list[HistoryEntry]) -> list[HistoryEntry | int | None]:
-    """Newest first: an attempt, a number of missed slots (three gaps at most), or None."""
-    bars: list[HistoryEntry | int | None] = []
-    for entry in entries:
-        bars += [entry, *[entry.missed] * min(entry.missed, 3)]
-    return [*bars, *[None] * BARS][:BARS]
-
-
-@blueprint.app_template_filter()
 def summary(entry: HistoryEntry) -> str:
     """Its message and, for a failure, the last line that it printed."""
     return with_excerpt(
@@ -163,6 +177,17 @@ def summary(entry: HistoryEntry) -> str:
         entry.output * (entry.outcome in FAILURES),
         entry.excerpt,
     )
+
+
+@blueprint.app_template_global()
+def last_error(record: TaskState, entries: list[HistoryEntry]) -> str:
+    """Say why a task is failing. `entries` are its history, newest first."""
+    attempt = next((entry for entry in entries if entry.outcome != "skipped"), None)
+    if attempt and attempt.outcome in FAILURES:
+        return summary(attempt)
+    failure = record.failure
+    message = shorten(plain_output(failure.message or failure.retry_cause), 240)
+    return with_excerpt(message, failure.last_line, failure.excerpt)
 
 
 @blueprint.get("/connect")
@@ -176,6 +201,7 @@ def task() -> str:
     status = Status(g.settings)
     record = control.find_task(status.state, request.args.get("name", ""), removed_too=True)
     own = [problem for problem in status.current if problem.task == record.task.name]
+    days, today = history.days(status, record), local_time(status.now, record.task.timezone).date()
     return render_template(
         "task.html",
         status=status,
@@ -185,7 +211,14 @@ def task() -> str:
         warnings=_with_links(one for one in own if one.level == "warning"),
         folder=os.path.normpath(g.settings.tasks.parent / os.path.expanduser(record.task.cwd)),
         slots=record.upcoming_slots(status.now, SLOTS),
-        entries=status.history([record]),
+        due_slot=claims.due_slot(record, status.now),
+        scheduled=next_due(status.state, record),
+        edit_note=edits.note(record, status.now),
+        earlier_steps=chains.ancestors(status.state, record)[::-1],
+        later_steps=chains.descendants(status.state, record),
+        months=year_calendar.months(days, today),
+        durations=charts.durations(days, today),
+        entries=history.entries(status, [record]),
         token=os.urandom(8).hex(),
     )
 
@@ -196,77 +229,3 @@ def _action(task: Task) -> str:
     if isinstance(task.command, list):
         return shlex.join(task.command)
     return task.command or task.call or ""
-
-
-def current_name(shown_name: str) -> str:
-    """The present name of the task that the request's `id` names.
-
-    A page can outlive a rename, and another task may have `shown_name` by now. That name counts
-    only if the id is unknown, as it can be for a task that was not stored yet.
-    """
-    # An id from format 2 or 3 can hold a line break, which a browser sends as CRLF.
-    task_id = request.values.get("id", "").replace("\r\n", "\n")
-    record = Status(g.settings).state.by_id(task_id) if task_id else None
-    return record.task.name if record else shown_name
-
-
-def posted_task() -> str:
-    return current_name(request.form["name"])
-
-
-def back_to_task(name: str, message: str | None) -> ResponseReturnValue:
-    if message:
-        flash(message)
-    return redirect(url_for("views.task", name=name))
-
-
-@blueprint.post("/run")
-def run() -> ResponseReturnValue:
-    name, token = posted_task(), request.form.get("token", "")[:32]
-    reply = manual.request_run(g.settings, name, manual.Request(token=token), DEFAULT_WAIT)
-    # While the run waits or goes on, the task's page says so itself.
-    own = next((one for one in reply.runs if one.source == MANUAL and one.task == name), None)
-    ended = own and f"The run has ended: {own.outcome}."
-    return back_to_task(name, reply.error or ended or None)
-
-
-@blueprint.post("/stop")
-def stop() -> ResponseReturnValue:
-    name, asked_at = posted_task(), time.time()
-    has_ended = control.stop(g.settings, name, STOP_TIMEOUT)
-    messages = {None: "It is no longer running.", True: "Stopped.", False: "It was asked to stop."}
-    status = Status(g.settings)
-    record = control.find_task(status.state, name, removed_too=True)
-    has_restarted = (status.state.last_run(record).started or 0) > asked_at
-    if has_ended and (has_restarted or (status.next_run(record) or math.inf) <= status.now):
-        flash(
-            "That run was stopped, but the next one was due, so the task starts again. "
-            "Pause holds it back.",
-            f"pause:{record.id}",
-        )
-        return back_to_task(name, None)
-    return back_to_task(name, messages[has_ended])
-
-
-@blueprint.post("/withdraw")
-def withdraw() -> ResponseReturnValue:
-    was_waiting = manual.withdraw_request(g.settings, name := posted_task())
-    too_late = "Nothing was cancelled: the manual run is no longer waiting."
-    return back_to_task(name, "The manual run is cancelled." if was_waiting else too_late)
-
-
-@blueprint.post("/pause")
-def pause() -> ResponseReturnValue:
-    notes = control.pause(g.settings, [name := posted_task()])
-    record = control.find_task(Status(g.settings).state, name)
-    if manual.withdraw_request(g.settings, name):
-        notes.append("The manual run that was waiting is cancelled.")
-    if Status(g.settings).live_output(record) is not None:
-        notes.append("The run that has begun goes on, unless you stop it.")
-    return back_to_task(name, " ".join(notes))
-
-
-@blueprint.post("/resume")
-def resume() -> ResponseReturnValue:
-    notes = control.resume(g.settings, [name := posted_task()])
-    return back_to_task(name, " ".join(notes))
