@@ -136,9 +136,9 @@ def _move_runs(old: TaskState, record: TaskState, period: str, now: float) -> Ta
 
     # Formats 1 to 3 have no `last_day`.
     used = old.position.used
-    last_day = old.position.last_day or (day_of(old, used[1]) if used else None)
+    last_day = old.position.last_day or (day_of(old, used[1]).isoformat() if used else "")
     left_out = None
-    while (slot := schedule.after(left_out or now)) and last_day and period_of(slot) <= last_day:
+    while (slot := schedule.after(left_out or now)) and period_of(slot).isoformat() <= last_day:
         left_out = slot
     kept, lost = [], []
     for slot in unrun_slots(old, now + 35 * 86400):
@@ -156,7 +156,7 @@ def _move_runs(old: TaskState, record: TaskState, period: str, now: float) -> Ta
     # In two zones, one moment can be a slot of two days. One run then stands for both.
     missed += [slot for slot in kept if slot > now and schedule.after(slot - 0.001) == slot]
     kept = sorted({*kept} - {*missed})
-    edit = Edit(period, now, left_out, [(slot, day_of(old, slot)) for slot in kept])
+    edit = Edit(period, now, left_out, [(slot, day_of(old, slot).isoformat()) for slot in kept])
     record = _pass_over(old, record, lost, missed, now).with_position(edit=edit, last_day=last_day)
     return record.with_position(next_slot=unused_slot_after(record, min([now, *kept]) - 0.001))
 

@@ -16,6 +16,7 @@ from webcron.core.problems import Problem
 from webcron.core.request_state import RequestState
 from webcron.core.schedules import After
 from webcron.core.state import Meta, State, TaskState
+from webcron.core.unreached import why_unreached
 from webcron.text import format_duration, format_time, labelled_last_line, plural, quoted
 
 _PINGER_QUESTION = "has the pinger stopped?"
@@ -269,6 +270,7 @@ def _overdue_from(state: State, record: TaskState) -> float | None:
 def condition(state: State, record: TaskState, causes: set[str], now: float) -> str:
     """A task's state in a word. `causes` are those of its present problems."""
     attempt, outcome = state.running(record), state.last_run(record).outcome
+    unreached = why_unreached(state, record, now) if outcome in (None, "ok") else None
     for word, applies in {
         "deleted": record.is_removed,
         "broken": record.definition.broken,
@@ -280,6 +282,8 @@ def condition(state: State, record: TaskState, causes: set[str], now: float) -> 
         "interrupted": attempt,
         "retrying": record.position.retry_at,
         "ended": record.task.until and next_due(state, record) is None,
+        "waiting": unreached and unreached.step.claim,
+        "unreached": unreached,
         "new": not outcome,
     }.items():
         if applies:

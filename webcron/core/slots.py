@@ -67,7 +67,9 @@ def _first_due(record: TaskState, first: float) -> float:
 
 def day_of(record: TaskState, slot: float) -> date:
     kept = dict(record.position.edit.kept) if record.position.edit else {}
-    return kept.get(slot) or local_time(slot, record.task.timezone).date()
+    if slot in kept:
+        return date.fromisoformat(kept[slot])
+    return local_time(slot, record.task.timezone).date()
 
 
 def unused_slot_after(record: TaskState, moment: float) -> float | None:
@@ -100,8 +102,8 @@ def use_slot(record: TaskState, slot: float, now: float, *, has_started: bool) -
         )
     if slot != record.position.slot and record.position.reschedule_at is None and has_started:
         # After a change of zone, a slot that it stands in for can be of a later day.
-        days = [day_of(record, slot), *map(date.fromisoformat, record.position.dropped_days)]
-        record = record.with_position(last_day=max(*days, record.position.last_day or date.min))
+        days = [day_of(record, slot).isoformat(), *record.position.dropped_days]
+        record = record.with_position(last_day=max(*days, record.position.last_day))
     first, last = record.position.used or (slot, slot)
     used = (min(first, slot), max(last, slot))
     record = record.with_position(slot=slot, used=used, retry_at=None, reschedule_at=None)

@@ -1,7 +1,6 @@
 """The state: each task's place in its schedule. It is stored, so a new field needs a default."""
 
 from collections.abc import Collection
-from datetime import date
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -52,7 +51,7 @@ class Edit(Struct, frozen=True, omit_defaults=True):
     at: float
     left_out: float | None = None  # The new schedule's last slot that is left out.
     # The old schedule's slots that stay, each with its date in that schedule's zone.
-    kept: list[tuple[float, date]] = field(default_factory=list)
+    kept: list[tuple[float, str]] = field(default_factory=list)
 
 
 class PreviousSchedule(Struct, frozen=True):
@@ -87,7 +86,7 @@ class Position(Struct, frozen=True, omit_defaults=True):
     # The first and last slot of each recent series with none missed. They don't run again after a
     # clock correction. Only for schedules with one slot a day at most.
     run_series: list[tuple[float, float]] = field(default_factory=list)
-    last_day: date | None = None  # Of the latest slot that has started, in that slot's own zone.
+    last_day: str = ""  # The ISO date of the latest slot that has started, in that slot's zone.
     edit: Edit | None = None
     dropped_slots: int = 0  # The next run stands in for them, and reports them as missed.
     dropped_days: dict[str, int] = field(default_factory=dict)

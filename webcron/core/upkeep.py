@@ -68,7 +68,7 @@ def _reset_future_times(record: TaskState, now: float) -> TaskState:
         run_series=series,
         previous=None,
         edit=None,
-        last_day=position.last_day and min(position.last_day, day_of(record, now)),
+        last_day=min(position.last_day, day_of(record, now).isoformat()),
     ).with_last_run(
         started=last_run.started and now, scheduled_start=last_run.scheduled_start and now
     )

@@ -43,8 +43,6 @@ def _row(status: Status, record: TaskState) -> dict[str, Any]:
     condition, due = status.condition(record), status.next_run(record)
     last = status.state.last_run(record)
     unreached = why_unreached(status.state, record, status.now) if record.is_active else None
-    if unreached and condition in ("ok", "new"):
-        condition = "waiting" if unreached.step.claim else "unreached"
     row = {"record": record, "task": record.task, "condition": condition, "due": due}
     # While it runs again, it keeps its place and its error.
     has_failed = record.failure.message or record.failure.attempts or last.outcome in FAILURES
