@@ -414,5 +414,5 @@ def test_scheduled_tasks_go_on_beside_a_queue_that_cannot_be_written(site):
     enqueue(site, "job", 1)
     with closing(sqlite3.connect(site.state_file.with_name("queue.sqlite"))) as database:
         database.execute("DROP TABLE webcron_queue_size")
-        database.execute("CREATE VIEW webcron_queue_size AS SELECT 1 AS size")
+        database.execute("CREATE VIEW webcron_queue_size AS SELECT 1 size, 0 bytes, 0 serial")
     assert "No queued run can start" in site.tick().error and site.lines() == ["scheduled"]

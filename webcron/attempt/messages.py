@@ -6,7 +6,7 @@ from msgspec import Struct, field
 from webcron.core.attempts import AttemptResult, RunningAttempt
 
 CHANNEL = 3  # The descriptor on which a task's process talks to the runner.
-MAX_VALUE_SIZE = 16 * 1024  # Of what a function returns, as JSON.
+MAX_VALUE_SIZE = 1024 * 1024  # Of what a function returns, as JSON.
 MAX_SENT_MESSAGE = 100_000  # Far more than is stored, so that a secret is masked before the cut.
 
 

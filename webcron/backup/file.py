@@ -166,7 +166,7 @@ def _check_item(item: Struct) -> bool:
     msgspec.json.encode(item)
     is_row = isinstance(item, QueuedRun | QueueTotals)
     for name, value in asdict(item).items():
-        limit = 2**31 if isinstance(value, int) and name != "id" else LAST_TIME
+        limit = 2**31 if isinstance(value, int) and name not in ("id", "serial") else LAST_TIME
         is_limited = is_row or name in ("started", "slot")
         if is_limited and isinstance(value, int | float) and abs(value) >= limit:
             raise ValueError(f"{quoted(name)} is too large")

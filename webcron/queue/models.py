@@ -51,6 +51,8 @@ class QueuedRun(Struct, frozen=True):
     errors: str = "[]"  # JSON: a list of RunError.
     value: str | None = None  # JSON.
     task_name: str = ""  # As it was when the run was queued. Empty before format 4.
+    django_settings: str = ""  # The settings module that queued it.
+    serial: int = 0  # Set by the store. See `Queue.last_serial`.
 
     @property
     def running_attempt(self) -> RunningAttempt:

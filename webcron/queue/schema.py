@@ -5,7 +5,7 @@ from webcron.core.attempts import FAILURES
 _TIME = "double precision NOT NULL"
 # The defaults are for rows that an earlier release wrote.
 COLUMNS = {
-    **dict.fromkeys(("key", "task", "args"), "text NOT NULL"),
+    **dict.fromkeys(("key", "task"), "text NOT NULL"),
     **dict.fromkeys(("slot", "due", "queued_at"), _TIME),
     "state": "text NOT NULL",
     "attempt": "integer NOT NULL",
@@ -17,9 +17,19 @@ COLUMNS = {
     **dict.fromkeys(("waits_for_hit", "no_retry"), "boolean NOT NULL DEFAULT false"),
     **dict.fromkeys(("deadline", "ended"), f"{_TIME} DEFAULT 0"),
     "lane": "text NOT NULL DEFAULT 'main'",
+    "django_settings": "text NOT NULL DEFAULT ''",
+    "serial": "bigint NOT NULL DEFAULT 0",
+    "bytes": "integer NOT NULL DEFAULT 0",  # Of `args` and `value`.
+    # Large columns come last, because SQLite reads through them to reach a later one.
     "errors": "text NOT NULL DEFAULT '[]'",
+    "args": "text NOT NULL",
     "value": "text",
 }
+# Beside the number of open runs: the sum of all rows' bytes, and the greatest serial so far.
+COUNTERS = [
+    f"ALTER TABLE webcron_queue_size ADD COLUMN {name} bigint NOT NULL DEFAULT 0"
+    for name in ("bytes", "serial")
+]
 OPEN = "state IN ('waiting', 'running', 'failed')"
 CLOSED = "state IN ('done', 'cancelled')"
 # Waiting runs of one kind start in order of due time. It is a single value, because SQLite scans
@@ -65,6 +75,7 @@ def creation(id_type: str) -> list[str]:
         # Triggers count the open runs, because counting the rows would make each insert slow.
         "CREATE TABLE webcron_queue_size (size integer NOT NULL)",
         "INSERT INTO webcron_queue_size VALUES (0)",
+        *COUNTERS,
         *INDEXES_AND_TOTALS,
         NAME_INDEX,
     ]

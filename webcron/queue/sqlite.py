@@ -23,15 +23,16 @@ _DAMAGE_ADVICE = (
     "Check its permissions. If it is damaged, move it away, and `webcron restore` a backup."
 )
 TRIGGERS = [
-    *(
-        f"""CREATE TRIGGER {name} AFTER {event} ON webcron_queue WHEN {change} <> 0
-        BEGIN UPDATE webcron_queue_size SET size = size + {change}; END"""
-        for name, event, change in (
-            ("added", "INSERT", f"(NEW.{OPEN})"),
-            ("removed", "DELETE", f"-(OLD.{OPEN})"),
-            ("changed", "UPDATE OF state", f"(NEW.{OPEN}) - (OLD.{OPEN})"),
-        )
-    ),
+    f"""CREATE TRIGGER added AFTER INSERT ON webcron_queue
+        BEGIN UPDATE webcron_queue_size SET size = size + (NEW.{OPEN}),
+            bytes = bytes + NEW.bytes, serial = max(serial, NEW.serial); END""",
+    f"""CREATE TRIGGER removed AFTER DELETE ON webcron_queue
+        BEGIN UPDATE webcron_queue_size SET size = size - (OLD.{OPEN}),
+            bytes = bytes - OLD.bytes; END""",
+    f"""CREATE TRIGGER changed AFTER UPDATE ON webcron_queue
+        WHEN (NEW.{OPEN}) <> (OLD.{OPEN}) OR NEW.bytes <> OLD.bytes OR NEW.serial <> OLD.serial
+        BEGIN UPDATE webcron_queue_size SET size = size + (NEW.{OPEN}) - (OLD.{OPEN}),
+            bytes = bytes + NEW.bytes - OLD.bytes, serial = max(serial, NEW.serial); END""",
     f"""CREATE TRIGGER ended AFTER UPDATE OF state ON webcron_queue WHEN {schema.ATTEMPT_ENDED}
         BEGIN {schema.ADD_TO_TOTALS}; END""",
 ]

@@ -28,7 +28,9 @@ _COLUMNS = ", ".join(_FIELDS)
 _SELECT = f"SELECT id, {_COLUMNS} FROM webcron_queue AS run"
 _KEY_IS_FREE = """NOT EXISTS (
     SELECT 1 FROM webcron_queue WHERE key = :key AND task = :task AND state = 'waiting')"""
-_ADD = f"""INSERT INTO webcron_queue ({_COLUMNS}) SELECT {", ".join(f":{f}" for f in _FIELDS)}
+_NEXT_SERIAL = "(SELECT serial + 1 FROM webcron_queue_size)"
+_NEW_ROW = ", ".join(_NEXT_SERIAL if f == "serial" else f":{f}" for f in _FIELDS)
+_ADD = f"""INSERT INTO webcron_queue ({_COLUMNS}) SELECT {_NEW_ROW}
     WHERE (SELECT size FROM webcron_queue_size) < :limit OR NOT {_KEY_IS_FREE}
     ON CONFLICT (key, task) WHERE state = 'waiting'
     DO UPDATE SET {", ".join(f"{f} = excluded.{f}" for f in _FIELDS[2:])}"""
@@ -266,7 +268,7 @@ class Queue:
         is_free = """AND NOT EXISTS (SELECT 1 FROM webcron_queue AS other
             WHERE other.state = 'waiting' AND other.key = webcron_queue.key
             AND other.task = webcron_queue.task)"""
-        change = f"state = 'waiting', token = :token{more}"
+        change = f"state = 'waiting', token = :token, serial = {_NEXT_SERIAL}{more}"
         ids = list(newest_of_each_key.values())
         return self._change_all(ids, state, change, is_free, token=new_token(), **values)
 
@@ -304,6 +306,10 @@ class Queue:
         """How many runs are waiting, running or failed."""
         return int(self._query("SELECT size FROM webcron_queue_size")[0][0])
 
+    def last_serial(self) -> int:
+        """Each run that is added, replaced, requeued or restored from now on has a greater one."""
+        return int(self._query("SELECT serial FROM webcron_queue_size")[0][0])
+
     def page(self, which: RunFilter, offset: int, limit: int) -> list[QueuedRun]:
         """Failed, running and waiting runs by due time, and then the others, newest first."""
         order = f"ORDER BY {CLOSED}, CASE WHEN {CLOSED} THEN -ended ELSE 0 END, state, due, id"
@@ -332,7 +338,9 @@ class Queue:
         while self._change(f"DELETE FROM webcron_queue WHERE id IN ({some})", durable=False):
             pass
         self._change("DELETE FROM webcron_queue_totals", durable=False)
-        self._insert("webcron_queue", _FIELDS, (astuple(run)[1:] for run in runs))
+        serial = self.last_serial() + 1
+        rows = (astuple(replace(run, serial=serial))[1:] for run in runs)
+        self._insert("webcron_queue", _FIELDS, rows)
         self._insert("webcron_queue_totals", _TOTALS_FIELDS, map(astuple, totals))
         self.sync()
 

@@ -14,17 +14,28 @@ def _trigger(name: str, when: str, body: str) -> list[str]:
     ]
 
 
-def _counter(name: str, event: str, tables: str, change: str) -> list[str]:
+def _counter(name: str, event: str, *tables: str) -> list[str]:
     """Once for each statement, because many updates of one row in a transaction are slow."""
-    change = change.format(*(f"(SELECT count(*) FROM {t} WHERE {OPEN})" for t in ("now", "was")))
-    body = f"UPDATE webcron_queue_size SET size = size + {change} WHERE {change} <> 0"
-    return _trigger(name, f"{event} ON webcron_queue REFERENCING {tables}", body)
+    rows = " UNION ALL ".join(
+        f"SELECT {1 if table == 'NEW' else -1} AS sign, state, bytes, serial FROM {table}_rows"
+        for table in tables
+    )
+    body = f"""DECLARE change record; BEGIN
+        SELECT sum(sign * ({OPEN})::int) AS size, sum(sign * bytes) AS bytes,
+            sum(sign * serial) <> 0 AS has_new_serial, max(serial) AS serial
+        INTO change FROM ({rows}) AS changed;
+        IF change.size <> 0 OR change.bytes <> 0 OR change.has_new_serial THEN
+            UPDATE webcron_queue_size SET size = size + change.size, bytes = bytes + change.bytes,
+                serial = greatest(serial, change.serial);
+        END IF; END"""
+    names = " ".join(f"{table} TABLE AS {table}_rows" for table in tables)
+    return _trigger(name, f"{event} ON webcron_queue REFERENCING {names}", body)
 
 
 _TRIGGERS = [
-    *_counter("added", "INSERT", "NEW TABLE AS now", "{0}"),
-    *_counter("removed", "DELETE", "OLD TABLE AS was", "0 - {1}"),
-    *_counter("changed", "UPDATE", "NEW TABLE AS now OLD TABLE AS was", "{0} - {1}"),
+    *_counter("added", "INSERT", "NEW"),
+    *_counter("removed", "DELETE", "OLD"),
+    *_counter("changed", "UPDATE", "NEW", "OLD"),
     *_trigger(
         "ended",
         f"UPDATE ON webcron_queue FOR EACH ROW WHEN ({schema.ATTEMPT_ENDED})",

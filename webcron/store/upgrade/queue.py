@@ -26,6 +26,7 @@ def conversion(columns: Collection[str], triggers: list[str]) -> list[str]:
     return [
         *(f"ALTER TABLE webcron_queue ADD COLUMN {column}" for column in added),
         *(_FROM_FORMAT_2 if format_of(columns) == 2 else _FROM_FORMAT_3),
+        *schema.COUNTERS,
         *triggers,
         schema.NAME_INDEX,
     ]
