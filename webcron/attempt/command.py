@@ -27,6 +27,8 @@ def command_arguments(task: Task) -> list[str]:
     if task.shell == "sh":
         return ["/bin/sh", "-c", command]
     if bash := find_bash():
+        if "BASH_ENV" in task.env:  # bash reads that file after its options.
+            command = f"set -o pipefail; {command}"
         # Debian's bash would read ~/.bashrc whenever the environment looks like that of ssh.
         return [bash, "--norc", "-o", "pipefail", "-c", command]
     return ["/bin/sh", "-c", _PIPEFAIL_IF_KNOWN + command]

@@ -2,6 +2,7 @@
 
 import os
 import pwd
+import re
 from contextlib import suppress
 
 from webcron import secrets
@@ -11,6 +12,9 @@ from webcron.core.task import Options, Task
 from webcron.secrets import Masker
 from webcron.store import is_database
 from webcron.text import iso
+
+# With these, the server's environment could change what a shell line means.
+_BASH_SETTINGS = ("BASH_ENV", "SHELLOPTS", "BASHOPTS")
 
 
 class RunEnvironment:
@@ -30,7 +34,8 @@ class RunEnvironment:
         self.mask = Masker(hidden)
         # The changes to each task's environment are computed once, since work is slower in a fork.
         left_out = (*secrets.OWN_SECRETS, secrets.FROM_ENV_FILE, interpreter.AHEAD_OF_STDLIB)
-        self.removed = [name for name in left_out if name in self.variables] + ["WEBCRON_ARGS"]
+        self.removed = [name for name in (*left_out, *_BASH_SETTINGS) if name in self.variables]
+        self.removed.append("WEBCRON_ARGS")
         self.added = interpreter.path_variables(store) | {
             # Not WEBCRON_STORE, which would also apply if the task works on another tasks file.
             "WEBCRON_RUNNER_STORE": store,
@@ -43,6 +48,20 @@ class RunEnvironment:
                 self.added["HOME"] = pwd.getpwuid(os.getuid()).pw_dir
         if "PYTHONUNBUFFERED" not in self.variables:  # Or a timeout would lose what was printed.
             self.added["PYTHONUNBUFFERED"] = "1"
+
+    def remove_other_projects_names(self, task: Task, job: Job) -> None:
+        """Unset the names that the working folder's .env has, if that is not our own.
+
+        Programs prefer the environment to their .env, so that project would get our database.
+        Call it once in a process: later, the task may have loaded that file.
+        """
+        ours = os.path.join(self.folder, ".env")
+        with suppress(OSError), open(".env", encoding="utf-8-sig", errors="replace") as file:
+            if not (os.path.exists(ours) and os.path.samefile(".env", ours)):
+                # Only the names are read, since each language has its own rules for the values.
+                names = re.findall(r"(?m)^[ \t]*(?:export[ \t]+)?(\w+)[ \t]*=", file.read())
+                for name in set(names).difference(task.env, job.variables, self.added):
+                    os.environ.pop(name, None)
 
 
 def task_variables(task: Task, job: Job) -> dict[str, str]:

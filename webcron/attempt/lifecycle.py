@@ -197,6 +197,7 @@ class Attempt:
         task, environment = self._task, self._environment
         try:
             self._prepare_process(self._job)
+            environment.remove_other_projects_names(task, self._job)
             if task.command is not None:
                 self._execute_command()
             elif task.url is not None:
