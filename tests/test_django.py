@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -13,12 +14,15 @@ import pytest
 
 from tests.support.harness import snippet, wait_until
 from tests.support.webhooks import bodies, hook
+from webcron import get_result
 
 TASKS = """
-    import asyncio, time
+    import asyncio, os, time
+    from django.conf import settings
     from django.db import connection
     from django.dispatch import receiver
     from django.tasks import signals, task
+    from django.utils import timezone, translation
 
     def note(signal, task_result, **_):
         name = next(name for name, one in vars(signals).items() if one is signal)[5:]
@@ -50,6 +54,17 @@ TASKS = """
         was_open = connection.connection is not None
         connection.ensure_connection()
         return was_open
+
+    @task
+    def settings_module():
+        return settings.SETTINGS_MODULE
+
+    @task
+    def activate():
+        found = [os.getpid(), translation.get_language(), timezone.get_current_timezone_name()]
+        translation.activate("de")
+        timezone.activate("Asia/Tokyo")
+        return found
 
     def plain():
         open("ran", "w").close()
@@ -99,6 +114,10 @@ class Project:
     def append(self, name, text):
         self.write(name, f"{(self.site.folder / name).read_text()}\n{text}\n")
 
+    def write_sample_tasks(self):
+        self.write("mysite/tasks.py", TASKS)
+        self.append("mysite/settings.py", "TASKS['default']['QUEUES'] = []")
+
     def add_tasks(self, *tasks, **top):
         file = json.loads(self.site.path.read_text())
         self.site.tasks(*file.pop("tasks"), *tasks, **file, **top)
@@ -140,8 +159,7 @@ def test_the_manuals_page(project, site):
 
 @pytest.mark.slow
 def test_the_whole_api(project, site, web):
-    project.write("mysite/tasks.py", TASKS)
-    project.append("mysite/settings.py", "TASKS['default']['QUEUES'] = []")
+    project.write_sample_tasks()
     queue = json.loads(snippet("django.md", "queue")) | {"retry_delay": 0}
     project.add_tasks(
         queue,
@@ -169,8 +187,8 @@ def test_the_whole_api(project, site, web):
         assert (deferred.task.run_after, deferred.task.priority) == (when, 5)
         assert webcron.cancel(deferred.id) and finished(deferred).status == "FAILED"
 
-        kinds = {"1/0": "ZeroDivisionError", "object()": "GiveUp", "'x' * 20000": "GiveUp"}
-        kinds |= {"__import__('sys').exit()": "RuntimeError", "time.sleep(99)": "TimeoutError"}
+        kinds = {"1/0": "ZeroDivisionError", "lambda: 1": "TypeError", "'x' * 2**20": "ValueError"}
+        kinds |= {"__import__('sys').exit()": "SystemExit", "time.sleep(99)": "TimeoutError"}
         for text, kind in kinds.items():
             result = finished(evaluate.enqueue(text))
             assert result.status == "FAILED" and result.errors[0].exception_class.__name__ == kind
@@ -183,7 +201,7 @@ def test_the_whole_api(project, site, web):
             committed = add.enqueue(5)
             committed.refresh()
             assert webcron.get_result(committed.id) is None
-            assert raises(ValueError, add.enqueue, "x" * 20000)
+            assert raises(ValueError, add.enqueue, "x" * 2**20)
             with transaction.atomic():
                 dropped = add.enqueue(6)
                 transaction.set_rollback(True)
@@ -212,3 +230,199 @@ def test_check_says_what_is_missing_and_init_adds_it(project, site):
     assert "// mine" in site.path.read_text() and "no issues" in project.manage("check")
     site.path.unlink()
     assert "is missing" in project.manage("check", code=1)
+
+
+def use_two_settings_modules(project):
+    """manage.py defaults to the local ones, and wsgi.py to production's."""
+    for name, file in {"local": "manage.py", "production": "mysite/wsgi.py"}.items():
+        project.write(f"mysite/{name}.py", "from mysite.settings import *")
+        text = (project.site.folder / file).read_text()
+        project.write(file, text.replace("mysite.settings", f"mysite.{name}"))
+
+
+QUEUING_VIEW = """
+    from datetime import timedelta
+    from django.http import HttpResponse
+    from django.urls import path
+    from django.utils import timezone
+    from mysite import tasks
+
+    def queue(request, name, seconds):
+        later = timezone.now() + timedelta(seconds=seconds)
+        return HttpResponse(getattr(tasks, name).using(run_after=later).enqueue().id)
+
+    urlpatterns = [path("<name>/<int:seconds>", queue)]
+"""
+
+
+def ended(site, key):
+    wait_until(lambda: get_result(key, tasks=site.path).finished)
+    return get_result(key, tasks=site.path)
+
+
+@pytest.mark.slow
+def test_a_task_runs_under_the_settings_that_queued_it(project, site):
+    use_two_settings_modules(project)
+    project.write("mysite/urls.py", QUEUING_VIEW)
+    project.write_sample_tasks()
+    server = site.gunicorn(app="mysite.wsgi:application")  # With no middleware, it makes no hit.
+
+    def falls_due():
+        key = server.get("/settings_module/1").text
+        wait_until(lambda: get_result(key, tasks=site.path).due.timestamp() < time.time())
+        return key
+
+    key = falls_due()
+    project.run("assert finished(settings_module.enqueue()).return_value == 'mysite.local'")
+    assert ended(site, key).value == "mysite.production"
+
+    site.wait_for_runners()
+    key = falls_due()
+    site.cli("tick", env=os.environ | {"DJANGO_SETTINGS_MODULE": "mysite.local"})
+    assert ended(site, key).value == "mysite.production"
+
+    wsgi = (site.folder / "mysite/wsgi.py").read_text()
+    project.write("mysite/wsgi.py", wsgi.replace("os.environ.setdefault", "os.environ.__setitem__"))
+    project.run(
+        """
+        error = finished(settings_module.enqueue()).errors[0].traceback
+        assert "mysite.local" in error and "mysite.production" in error, error
+        """
+    )
+
+    project.write("mysite/wsgi.py", wsgi.replace("mysite.production", "mysite.local"))
+    key = falls_due()
+    (site.folder / "mysite/production.py").unlink()
+    site.tick()
+    assert "mysite.production" in (error := ended(site, key).error) and "mysite.local" in error
+
+
+@pytest.mark.slow
+def test_a_deploy_during_a_task(project, site):
+    old = """
+        import os, time
+        from django.tasks import task
+
+        @task
+        def hold():
+            open("ran", "w").write("holding")
+            while not os.path.exists("go"):
+                time.sleep(0.02)
+
+        @task
+        def changed():
+            return "old"
+
+        @task
+        def before():
+            pass
+    """
+    project.write("mysite/urls.py", QUEUING_VIEW)
+    project.write("mysite/tasks.py", old)
+    logging = {"version": 1, "loggers": {project.package: {"handlers": ["file"]}}}
+    logging["handlers"] = {"file": {"class": "logging.FileHandler", "filename": "log"}}
+    project.append("mysite/settings.py", f"LOGGING = {logging}")
+    server = site.gunicorn(app="mysite.wsgi:application")
+    server.get("/hold/0")
+    wait_until(site.lines)
+    project.write("mysite/tasks.py", old.replace('"old"', '"newer"').replace("before", "after"))
+    restarted = site.gunicorn(app="mysite.wsgi:application")
+    keys = [restarted.get(f"/{name}/0").text for name in ("after", "changed")]
+    renamed = server.get("/before/0").text
+    site.write("go", "")
+    results = [ended(site, key) for key in [*keys, renamed]]
+    assert [one.state for one in results] == ["done", "done", "failed"]
+    assert results[1].value == "newer"
+    assert f"Task id={renamed} path=mysite.tasks.before state=FAILED" in site.lines("log")
+    project.run(f"assert raises(exceptions.TaskResultDoesNotExist, after.get_result, {renamed!r})")
+
+
+@pytest.mark.slow
+def test_values_are_exact_and_each_run_starts_clean(project, site):
+    project.write_sample_tasks()
+    site.set(SITE_URL="https://shop.example.org")
+    project.add_tasks({"name": "sitemap", "on_demand": True, "url": "${SITE_URL}/s"})
+    project.run(
+        """
+        for text in ("https://shop.example.org/media/report.pdf", "<p>é</p>" * 2500, "x" * 10**6):
+            result = finished(add.enqueue(text, ""))
+            assert result.return_value == text == add.get_result(result.id).args[0]
+
+        with transaction.atomic():
+            results = [activate.enqueue() for _ in range(4)]
+        pids, *found = zip(*(finished(result).return_value for result in results))
+        assert len(set(pids)) < 4 and found == [("en-us",) * 4, ("UTC",) * 4], (pids, found)
+        """
+    )
+
+
+@pytest.mark.slow
+def test_autocommit_off(project):
+    project.write_sample_tasks()
+    project.append(
+        "mysite/settings.py", "DATABASES['manual'] = DATABASES['default'] | {'AUTOCOMMIT': False}"
+    )
+    project.run(
+        """
+        with transaction.atomic("manual"):
+            assert raises(transaction.TransactionManagementError, add.enqueue, 1)
+        transaction.commit("manual")
+        assert finished(add.enqueue(2)).return_value == 2
+        with transaction.atomic():
+            result = add.enqueue(3)
+            assert webcron.get_result(result.id) is None
+        assert finished(result).return_value == 3
+        """
+    )
+
+
+@pytest.mark.slow
+def test_a_subclass_chooses_its_task_class(project):
+    backend = """
+        from django.tasks.base import Task
+        from webcron.django import WebcronBackend
+
+        class Doubling(Task):
+            def call(self, *args):
+                return 2 * self.func(*args)
+
+        class Backend(WebcronBackend):
+            task_class = Doubling
+    """
+    project.write("mysite/backend.py", backend)
+    project.write_sample_tasks()
+    project.append("mysite/settings.py", "TASKS['default']['BACKEND'] = 'mysite.backend.Backend'")
+    project.run("assert finished(add.enqueue(1, 2)).return_value == 6")
+
+
+@pytest.mark.slow
+def test_a_project_that_is_served_from_the_folder_above(project, site):
+    project.write("mysite/urls.py", QUEUING_VIEW)
+    project.write_sample_tasks()
+    project.append("mysite/wsgi.py", snippet("django.md", "wsgi.py"))
+    server = site.gunicorn(
+        f"--pythonpath={site.folder}", app="mysite.wsgi:application", cwd=site.folder.parent
+    )
+    key = server.get("/settings_module/1").text
+    wait_until(lambda: [server.get("/"), get_result(key, tasks=site.path).value][1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("project", ["django_tasks"], indirect=True)
+@pytest.mark.parametrize("version", ["0.7.0", "0.11.0"])
+def test_an_old_backport_is_refused(project, version):
+    project.write("mysite/urls.py", "from mysite.tasks import *")
+    project.write_sample_tasks()
+    site_package = f"django_tasks-{version}.dist-info/METADATA"
+    project.site.write(site_package, f"Name: django-tasks\nVersion: {version}\n")
+    assert f"needs django-tasks 0.12 or later, but {version} is" in project.manage("check", code=1)
+
+
+@pytest.mark.slow
+def test_init_gives_a_new_file_the_projects_time_zone(project, site):
+    project.append("mysite/settings.py", "TIME_ZONE = 'Asia/' + 'Jakarta'")
+    assert '"timezone": "Asia/Jakarta"' in site.cli("init").stdout  # Present tasks are not moved.
+    assert "timezone" not in site.path.read_text()
+    site.path.unlink()
+    site.cli("init")
+    assert json.loads(site.path.read_text())["timezone"] == "Asia/Jakarta"

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import logging
 import os
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
@@ -18,18 +19,26 @@ from msgspec.structs import replace
 
 from webcron.attempt import django_task
 from webcron.queue.api import AppQueue, result_of
+from webcron.settings.django_site import backend_tasks_file
 from webcron.tasks_file import django_project
 
+_AUTOCOMMIT_IS_OFF = (
+    "The database {!r} is in a transaction with autocommit off, so Django would not tell webcron "
+    "of the commit. Queue the task after the commit: outside atomic(), and after any "
+    "set_autocommit(False) is undone."
+)
 _STATUSES = {"waiting": "READY", "running": "RUNNING", "done": "SUCCESSFUL"}
 # By result id. A rollback drops the on_commit callback, and so the entry here.
 _uncommitted: WeakValueDictionary[str, "_AfterCommit"] = WeakValueDictionary()
 
 
 _DEFAULT_PACKAGE = next(filter(find_spec, django_task.PACKAGES), django_task.PACKAGES[1])
+_DEFAULT_API = django_task.api_of_package(_DEFAULT_PACKAGE)
 
 
-class WebcronBackend(django_task.api_of_package(_DEFAULT_PACKAGE).BaseTaskBackend):  # type: ignore[misc]
+class WebcronBackend(_DEFAULT_API.BaseTaskBackend):  # type: ignore[misc, name-defined]
     supports_defer = supports_async_task = supports_get_result = supports_priority = True
+    task_class: Any
 
     def __init__(self, alias: str, params: dict[str, Any]) -> None:
         super().__init__(alias, params)
@@ -39,15 +48,14 @@ class WebcronBackend(django_task.api_of_package(_DEFAULT_PACKAGE).BaseTaskBacken
         )
         package = next((one for one in callers if one in django_task.PACKAGES), _DEFAULT_PACKAGE)
         self._api = django_task.api_of_package(package)
-        self.task_class = self._api.Task
+        if self.task_class is _DEFAULT_API.Task:  # Or else a subclass has chosen its own.
+            self.task_class = self._api.Task
 
     def validate_task(self, task: Any) -> None:
         self._api.BaseTaskBackend.validate_task(self, task)
 
     def _queue(self) -> AppQueue:
-        beside_manage = os.path.join(getattr(settings, "BASE_DIR", ""), "tasks.json")
-        is_default = os.path.exists(beside_manage) and not os.environ.get("WEBCRON_TASKS")
-        return AppQueue.of(self.options.get("tasks") or (beside_manage if is_default else None))
+        return AppQueue.of(backend_tasks_file(self.options))
 
     def enqueue(self, task: Any, args: Any, kwargs: Any) -> Any:
         self.validate_task(task)
@@ -66,9 +74,10 @@ class WebcronBackend(django_task.api_of_package(_DEFAULT_PACKAGE).BaseTaskBacken
         name = django_project.task_for_queue(task.queue_name, queue.known_state())
         at = task.run_after and task.run_after.astimezone(UTC)
         run = queue.new_run(name, stored, None, at, key, int(task.priority))
+        run = replace(run, label=task.module_path, django_settings=settings.SETTINGS_MODULE or "")
 
         def save() -> None:
-            queue.add(replace(run, label=task.module_path))
+            queue.add(run)
             self._api.task_enqueued.send(type(self), task_result=result)
 
         _AfterCommit(save, result)
@@ -81,7 +90,13 @@ class WebcronBackend(django_task.api_of_package(_DEFAULT_PACKAGE).BaseTaskBacken
         run = queue.find(result_id, None)
         if run is None or not run.label:
             raise self._api.TaskResultDoesNotExist(result_id)
-        found, result = result_of(run, queue.known_state()), _stored_result(**json.loads(run.args))
+        found = result_of(run, queue.known_state())
+        try:
+            result = _stored_result(**found.args)
+        except (ImportError, ValueError) as error:
+            raise self._api.TaskResultDoesNotExist(
+                f"The result {result_id} is of {run.label}, which is no longer a task: {error}"
+            ) from error
         status = _STATUSES.get(found.state, "FAILED")
         errors = [
             self._task_error(error.type, error.message, error.output) for error in run.error_list
@@ -104,7 +119,7 @@ class WebcronBackend(django_task.api_of_package(_DEFAULT_PACKAGE).BaseTaskBacken
 
     def _task_error(self, path: str, message: str, output: str) -> Any:
         """`path` is empty if the attempt ended with no exception."""
-        path = path or "builtins.RuntimeError"
+        path = django_task.REPORTED_AS.get(path, path or "builtins.RuntimeError")
         traceback = output if message in output else output + message
         return self._api.TaskError(exception_class_path=path, traceback=traceback)
 
@@ -120,7 +135,7 @@ class _AfterCommit:
     def __init__(self, save: Callable[[], None], result: Any) -> None:
         self._save, self.result = save, result
         opened = connections.all(initialized_only=True)
-        aliases = [one.alias for one in opened if _is_in_transaction(one)]
+        aliases = [one.alias for one in opened if _awaits_commit(one)]
         self._commits_left = len(aliases)
         for alias in aliases:
             transaction.on_commit(self, alias)
@@ -136,11 +151,18 @@ class _AfterCommit:
             self._save()
 
 
-def _is_in_transaction(connection: Any) -> bool:
-    if connection.atomic_blocks:  # The one that TestCase puts around a test is never committed.
-        return not all(getattr(one, "_from_testcase", False) for one in connection.atomic_blocks)
-    # With autocommit off we would never hear of the commit. `on_commit` then raises an error.
-    return connection.connection is not None and not connection.autocommit
+def _awaits_commit(connection: Any) -> bool:
+    """Whether it is in a transaction. Raises if that is one whose commit runs no callback."""
+    # The block that TestCase puts around a test is never committed.
+    is_atomic = not all(getattr(one, "_from_testcase", False) for one in connection.atomic_blocks)
+    if connection.atomic_blocks:
+        is_manual = is_atomic and not connection.commit_on_exit
+    else:  # With "AUTOCOMMIT": False it is always off, which says nothing about a transaction.
+        is_off = connection.connection is not None and not connection.autocommit
+        is_manual = is_off and connection.settings_dict["AUTOCOMMIT"]
+    if is_manual:
+        raise transaction.TransactionManagementError(_AUTOCOMMIT_IS_OFF.format(connection.alias))
+    return is_atomic
 
 
 def _moment(timestamp: float | None) -> datetime | None:
@@ -173,7 +195,12 @@ def _stored_result(
 
 def run_task(**stored: Any) -> object:
     """The `call` of the task that runs a queue of Django's."""
-    result = _stored_result(**stored)
+    try:
+        result = _stored_result(**stored)
+    except Exception:  # With no task there is no `task_finished`, whose receiver logs a failure.
+        log = logging.getLogger(_DEFAULT_PACKAGE)
+        log.exception("Task id=%s path=%s state=FAILED", stored.get("id"), stored.get("function"))
+        raise
     if int(os.environ.get("WEBCRON_ATTEMPT", 1)) > 1:
         result.refresh()  # For the errors of its earlier attempts.
     return django_task.execute(result)

@@ -2,13 +2,16 @@
 
 import json
 import os
+import re
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
 from traceback import format_exception
 from types import SimpleNamespace
 from typing import Any
 
+from django.core.exceptions import ImproperlyConfigured
 from django.utils import timezone
 
 from webcron.api import GiveUp, Reschedule
@@ -18,18 +21,49 @@ from webcron.store.user_state import check_json
 PACKAGES = ("django.tasks", "django_tasks")
 
 
+class TaskExited(Exception):
+    """Raised in place of SystemExit, which to Django is a failure, whatever its code."""
+
+
+class WrongReturnType(GiveUp):
+    """Raised in place of TypeError, because a retry would repeat work that is done."""
+
+
+class WrongReturnValue(GiveUp):
+    """The same, in place of ValueError."""
+
+
+REPORTED_AS = {
+    class_path(TaskExited()): "builtins.SystemExit",
+    class_path(WrongReturnType()): "builtins.TypeError",
+    class_path(WrongReturnValue()): "builtins.ValueError",
+}
+
+
 @cache
 def api_of_package(package: str) -> SimpleNamespace:
     """The classes and signals of django.tasks, or of its backport, which has the same names."""
+    if package == "django_tasks":
+        _check_backport()
     modules = ("base", "exceptions", "signals", "backends.base")
     names = [vars(import_module(f"{package}.{module}")) for module in modules]
     return SimpleNamespace(**{name: value for some in names for name, value in some.items()})
 
 
+def _check_backport() -> None:
+    version = import_module("django_tasks").__version__ if find_spec("django_tasks") else ""
+    if [int(part) for part in re.findall(r"\d+", version)] < [0, 12]:
+        raise ImproperlyConfigured(
+            f"webcron needs django-tasks 0.12 or later, but {version or 'none'} is installed. Run "
+            "`pip install 'django-tasks>=0.12'`. Wagtail 7.4 allows that."
+        )
+
+
 def api_of_task(task: object) -> SimpleNamespace | None:
     """Those of the package that made `task`. None unless it is a function with @task."""
     modules = {kind.__module__ for kind in type(task).__mro__ if kind.__name__ == "Task"}
-    return next((api_of_package(one) for one in PACKAGES if f"{one}.base" in modules), None)
+    packages = {module.rpartition(".")[0] for module in modules}
+    return next((api_of_package(one) for one in PACKAGES if one in packages), None)
 
 
 def set_fields(result: Any, **fields: Any) -> None:
@@ -70,9 +104,12 @@ def execute(result: Any) -> object:
     set_fields(result, status=api.TaskResultStatus.RUNNING, started_at=result.started_at or now)
     set_fields(result, last_attempted_at=now, worker_ids=[str(os.getpid())] * attempt)
     api.task_started.send(sender, task_result=result)
+    has_returned = False
     try:
         context = [api.TaskContext(task_result=result)] if task.takes_context else []
-        value = _storable(api, task.call(*context, *result.args, **result.kwargs))
+        returned = task.call(*context, *result.args, **result.kwargs)
+        has_returned = True
+        value = _storable(api, returned)
     except Reschedule:
         raise
     except BaseException as error:
@@ -80,8 +117,11 @@ def execute(result: Any) -> object:
         result.errors.append(api.TaskError(exception_class_path=path, traceback=text))
         set_fields(result, status=api.TaskResultStatus.FAILED, finished_at=timezone.now())
         api.task_finished.send(sender, task_result=result)
-        if isinstance(error, SystemExit):  # To Django it is a failure, whatever its code.
-            raise RuntimeError(f"the task called sys.exit({error.code!r})") from error
+        if isinstance(error, SystemExit):
+            raise TaskExited(f"the task called sys.exit({error.code!r})") from error
+        if has_returned and isinstance(error, Exception):
+            kind = WrongReturnType if isinstance(error, TypeError) else WrongReturnValue
+            raise kind(f"it ran, but its return value can't be stored: {error}") from error
         raise
     set_fields(result, status=api.TaskResultStatus.SUCCESSFUL, finished_at=timezone.now())
     set_fields(result, _return_value=value)
@@ -90,12 +130,8 @@ def execute(result: Any) -> object:
 
 
 def _storable(api: SimpleNamespace, returned: object) -> object:
-    """The value as plain JSON. If it can't be stored, give up: a retry would repeat the work."""
-    try:
-        value = json.loads(json.dumps(api.normalize_json(returned), allow_nan=False))
-        size = len(check_json(value).encode())
-    except (TypeError, ValueError, RecursionError) as error:
-        raise GiveUp(f"it ran, but its return value is not JSON: {error}") from None
-    if size > MAX_VALUE_SIZE:
-        raise GiveUp("it ran, but its return value is over the limit of 16 KB: return an id")
+    """The value as plain JSON. Raises TypeError or ValueError, as Django's own backends do."""
+    value = json.loads(json.dumps(api.normalize_json(returned), allow_nan=False))
+    if (size := len(check_json(value).encode())) > MAX_VALUE_SIZE:
+        raise ValueError(f"it is {size:,} bytes, and the limit is 1 MB: return an id")
     return value

@@ -34,7 +34,8 @@ def init() -> None:
     if settings.env_file.exists():
         settings.env_file.chmod(0o600)
     if is_django := django_project.is_project(folder):
-        click.echo("\n".join(django_project.set_up(settings.tasks)))
+        zone = django_project.find_time_zone(folder, settings.python, settings.environment)
+        click.echo("\n".join(django_project.set_up(settings.tasks, zone)))
     elif not settings.tasks.exists():
         settings.tasks.write_bytes(Path(__file__).with_name("starter.json").read_bytes())
         click.echo(f"Wrote {settings.tasks.name}, with three sample tasks.")

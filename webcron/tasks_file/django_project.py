@@ -1,12 +1,15 @@
 """What the tasks file needs for Django's Tasks. Nothing here imports Django."""
 
 import re
+import subprocess
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from webcron.core.state import State
 from webcron.tasks_file import TasksFile
 from webcron.tasks_file.writer import TasksFileEditor, to_json
+from webcron.zones import find_zone
 
 TASK_NAME = "django"
 ENTRY = {
@@ -45,9 +48,29 @@ def find_app(folder: Path) -> str | None:
     return f"{'.'.join(parts)}:application" if parts else None
 
 
-def set_up(tasks: Path) -> list[str]:
+def find_time_zone(folder: Path, python: str, environment: dict[str, str]) -> str | None:
+    """The project's TIME_ZONE, or None if its settings don't load.
+
+    Django is asked, because the setting may come from another module or from the environment.
+    """
+    command = [python, "manage.py", "diffsettings", "--all"]
+    with suppress(OSError, subprocess.SubprocessError):
+        printed = subprocess.run(
+            command, cwd=folder, env=environment, input=b"", capture_output=True, timeout=60
+        ).stdout
+        if found := re.search(rb"^TIME_ZONE = '(\w[\w/+-]*)'", printed, re.MULTILINE):
+            return name if find_zone(name := found[1].decode()) else None
+    return None
+
+
+def set_up(tasks: Path, zone: str | None) -> list[str]:
     """Add what is missing to the tasks file. Returns what to tell the person."""
     editor, added = TasksFileEditor(tasks), []
+    lacks_zone = "timezone" not in editor.top and zone != "UTC"
+    if lacks_zone and zone and not editor.entries:  # A new zone would move the present tasks.
+        editor.set_option("timezone", zone)
+        added.append(f"the time zone {zone}")
+        lacks_zone = False
     if editor.index_of(TASK_NAME) is None:
         editor.add([ENTRY])
         added.append(f'the task "{TASK_NAME}"')
@@ -57,6 +80,9 @@ def set_up(tasks: Path) -> list[str]:
     if added:
         editor.save()
     notes = [f"Found Django, and added {' and '.join(added)} to {tasks.name}."] if added else []
+    if lacks_zone:
+        setting = f'"timezone": "{zone}"' if zone else 'a "timezone"'
+        notes.append(f"Times in {tasks.name} are in UTC. For your TIME_ZONE, give it {setting}.")
     notes += [f"{problem} {cure}" for problem, cure in problems(tasks, ["default"])]
     backend = '{"default": {"BACKEND": "webcron.django.WebcronBackend"}}'
     return [*notes, f"In your settings, write: TASKS = {backend}"]

@@ -11,6 +11,7 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from webcron.dispatch.dispatcher import Dispatcher
 from webcron.settings import Settings, TasksPath
+from webcron.settings.django_site import site_tasks_file
 from webcron.web import wsgi
 from webcron.web.request import without_token
 from webcron.web.routes import OWN_PATHS, Routes
@@ -35,7 +36,7 @@ class WebcronASGIMiddleware:
         if wsgi.takes_arguments(app, 2) and not wsgi.takes_arguments(app, 3):
             raise TypeError("This is a WSGI app: use WebcronMiddleware, not WebcronASGIMiddleware")
         self._app, self._prefix = app, wsgi.checked_prefix(prefix)
-        self._dispatcher = Dispatcher(Settings(tasks))
+        self._dispatcher = Dispatcher(Settings(tasks or site_tasks_file()))
         self._routes = Routes(self._dispatcher)
         if self._prefix:
             # Each has its own threads, so that slow requests to the dashboard hold up no hit.

@@ -6,6 +6,7 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from webcron.dispatch.dispatcher import Dispatcher
 from webcron.settings import Settings, TasksPath
+from webcron.settings.django_site import site_tasks_file
 from webcron.web.request import without_token
 from webcron.web.routes import Routes
 
@@ -19,7 +20,7 @@ class WebcronMiddleware:
         if takes_arguments(app, 3) and not takes_arguments(app, 2):
             raise TypeError("This is an ASGI app: use WebcronASGIMiddleware, not WebcronMiddleware")
         self._app, self._prefix = app, wsgi_text(checked_prefix(prefix))
-        self._routes = Routes(Dispatcher(Settings(tasks)))
+        self._routes = Routes(Dispatcher(Settings(tasks or site_tasks_file())))
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         prefix, path = self._prefix, environ.get("PATH_INFO", "")
