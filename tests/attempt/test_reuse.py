@@ -97,3 +97,21 @@ def test_a_later_run_is_guarded_like_the_first(site, end):
     wait_until(lambda: not alive(pid), 7)
     wait_until(lambda: site.tick() and len(site.history()) == 4)
     assert site.history()[2].outcome == ("stopped" if end == "stop" else "interrupted")
+
+
+def test_a_run_that_is_queued_after_the_process_began_gets_the_new_code(site):
+    site.set(WEBCRON_BACKGROUND="off")
+    code = """
+        import webcron
+        def job(number):
+            print("old")
+            if number == 0:
+                open("jobs.py", "w").write("def job(number): print('new')")
+                webcron.enqueue("job", {"number": 9})
+                webcron.enqueue("job", {"number": 2}, key="2")
+    """
+    site.write("jobs.py", code)
+    site.tasks(job(call="jobs:job", reuse_process=True, timeout=3), budget=25)
+    enqueue(site, "job", 3)
+    wait_until(lambda: site.tick() and len(site.history()) == 4)
+    assert [entry.output.strip() for entry in site.history()] == ["new", "new", "old", "old"]

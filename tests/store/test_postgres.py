@@ -137,7 +137,8 @@ def test_a_killed_holder_blocks_nobody_once_its_lease_is_over(site, postgres, da
         (True,)
     ]
     postgres.query(database, "UPDATE webcron_lease SET expires = now()")
-    assert site.outcomes() == [("long", "interrupted")]
+    site.tick()  # The waker that the busy hit has left may get there first.
+    assert [entry.outcome for entry in wait_until(site.history)] == ["interrupted"]
 
 
 def test_an_attempt_is_stopped_before_a_lease_that_cannot_be_renewed_ends(site, own_postgres):

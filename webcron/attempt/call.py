@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from copy import deepcopy
 from functools import cache, partial
 from itertools import count
@@ -23,9 +23,13 @@ from webcron.attempt import functions
 from webcron.attempt.messages import ChildMessage, Job, TaskError, failed
 from webcron.attempt.reuse import ATEXIT_TIMEOUT
 from webcron.attempt.run_parameter import RunParameter
+from webcron.attempt.stopping import StopHandler, end_by_sigterm
 from webcron.attempt.supervisor import guard_own_group
 from webcron.core.attempts import AttemptResult
 from webcron.core.task import Task
+
+# Without a result it sends only the saved state, and the runner says how the attempt ended.
+Report = Callable[[AttemptResult | None], object]
 
 
 def serve_jobs(
@@ -33,30 +37,57 @@ def serve_jobs(
 ) -> None:
     """Run the job and, with "reuse_process", each further one that the runner sends."""
     pid, files = os.getpid(), WeakSet[Any]()
-    get_app = cache(partial(functions.load_app, app))
+    get_app = cache(partial(_load_app, app, job.django_settings))
     get_function = cache(partial(functions.load_function, str(task.call)))
     _prepare_interpreter(task.name)
+    stop = StopHandler()
     for number in count():
-        result, report = _run_job(task, job, args, get_app, get_function)
+        result, report = _run_job(task, job, args, get_app, get_function, stop)
         if os.getpid() != pid:  # The function has forked, and this is its child.
             return
         _flush_files(files)
-        report(result)
+        with suppress(OSError):  # The runner is gone.
+            report(None if stop.raised else result)
         # The process is not reused if threads are left: only its end can stop them.
-        if not task.reuse_process or _unfinished_threads() or not (following := _next_job()):
+        may_go_on = task.reuse_process and not stop.raised and not _unfinished_threads()
+        if not may_go_on or not (following := _next_job()):
             break
         prepare(job := following)
         if number == 0:
             gc.freeze()  # Or `_flush_files` would search all of the loaded app after each run.
     atexit._run_exitfuncs()
     _flush_files(files)
+    if stop.raised:
+        end_by_sigterm()
 
 
-def _next_job() -> Job | None:
-    if database := sys.modules.get("django.db"):  # As Django does between requests.
+def _load_app(reference: str | None, settings: str) -> object:
+    if not settings:
+        return functions.load_app(reference)
+    from webcron.attempt import django_settings
+
+    return django_settings.load_app(reference, settings)
+
+
+def _reset_django() -> None:
+    """Leave nothing of a run for the next one, as between requests."""
+    if database := sys.modules.get("django.db"):
         with suppress(Exception):
             database.reset_queries()
             database.close_old_connections()
+    for name in ("django.utils.translation", "django.utils.timezone"):
+        if module := sys.modules.get(name):
+            with suppress(Exception):
+                module.deactivate()
+
+
+def _error_tracker_scope() -> AbstractContextManager[object]:
+    sentry = sys.modules.get("sentry_sdk")
+    return getattr(sentry, "isolation_scope", nullcontext)()
+
+
+def _next_job() -> Job | None:
+    _reset_django()
     signal.alarm(0)
     job = None
     with suppress(OSError):  # The runner is gone.
@@ -71,26 +102,33 @@ def _run_job(
     args: dict[str, Any],
     get_app: Callable[[], object],
     get_function: Callable[[], Callable[..., object]],
-) -> tuple[AttemptResult, Callable[[AttemptResult], object]]:
+    stop: StopHandler,
+) -> tuple[AttemptResult, Report]:
     """Call the task's function. Returns the result, and the function that reports it."""
-    report: Callable[[AttemptResult], object] = _report
+    report: Report = _report
     # A copy, because a function may change its arguments. The queued ones stay unexpanded.
     args = deepcopy(args) | msgspec.json.decode(job.queued_args or "{}")
-    try:
-        with functions.app_context(get_app()):
-            if functions.takes_run(function := get_function()):
-                parameter = RunParameter(task, job)
-                args, report = {"run": parameter.run, **args}, parameter.report
-            value = functions.call(function, args, str(task.call))
-        is_kept = job.queued_args is not None and value is not None
-        return AttemptResult(
-            "ok", _unfinished_threads(), value=functions.value_as_json(value) if is_kept else None
-        ), report
-    except BaseException as error:
-        return _result_of(error, task.timezone), report
+    with ExitStack() as scope:
+        try:
+            with stop.installed(job.claim.deadline), functions.app_context(get_app()):
+                if functions.takes_run(function := get_function()):
+                    parameter = RunParameter(task, job)
+                    args, report = {"run": parameter.run, **args}, parameter.report
+                scope.enter_context(_error_tracker_scope())
+                value = functions.call(function, args, str(task.call))
+            is_kept = job.queued_args is not None and value is not None
+            stored = functions.value_as_json(value) if is_kept else None
+            result = AttemptResult("ok", _unfinished_threads(), value=stored)
+        except BaseException as error:
+            result = failed("") if stop.raised else _result_of(error, task.timezone)
+        if stop.raised:
+            stop.wait_for_coroutines()
+            if stop.raised.is_timeout:
+                _print_traceback(stop.raised)
+    return result, report
 
 
-def _report(result: AttemptResult) -> None:
+def _report(result: AttemptResult | None) -> None:
     ChildMessage(result).send()
 
 
@@ -129,12 +167,16 @@ def _result_of(error: BaseException, zone: str) -> AttemptResult:
             return AttemptResult("ok", _unfinished_threads())
         case SystemExit(code=code):
             return failed(f"exit status {code}" if isinstance(code, int) else str(code))
+    _print_traceback(error)
+    return functions.failure_of(error)
+
+
+def _print_traceback(error: BaseException) -> None:
     frames = error.__traceback__
     while frames and frames.tb_frame.f_code.co_filename in (__file__, functions.__file__):
         frames = frames.tb_next
     with suppress(Exception):  # Error trackers such as Sentry put their own hook here.
         sys.excepthook(type(error), error.with_traceback(frames), frames)
-    return functions.failure_of(error)
 
 
 def _unfinished_threads() -> str:

@@ -16,7 +16,7 @@ from webcron.attempt.environment import RunEnvironment, task_variables
 from webcron.attempt.matching import OutputCheck
 from webcron.attempt.messages import Answer, ChildMessage, Job, TaskError, failed, never_began
 from webcron.attempt.process_group import TAIL_SIZE, ProcessGroup
-from webcron.attempt.reuse import ATEXIT_TIMEOUT, IdleProcesses
+from webcron.attempt.reuse import ATEXIT_TIMEOUT
 from webcron.attempt.supervisor import Supervisor
 from webcron.core.attempts import AttemptResult
 from webcron.core.outcomes import STOPPED
@@ -49,9 +49,10 @@ class Attempt:
         self._timeout = round(self._running.deadline - self._running.started, 3)
         self._result: AttemptResult | None = None
         self._published_size = 0
+        self.group: ProcessGroup | None = None  # Set it to an idle one, to reuse that.
 
-    def run(self, supervisor: Supervisor, idle: IdleProcesses) -> AttemptResult:
-        mask, group, began = self._environment.mask, idle.take(self._record), time.monotonic()
+    def run(self, supervisor: Supervisor) -> AttemptResult:
+        mask, group, began = self._environment.mask, self.group, time.monotonic()
         try:  # Before the fork, so that later tasks don't load the zone or the module again.
             self._job = replace(self._job, variables=task_variables(self._task, self._job))
             self._arguments = command_arguments(self._task) if self._task.command else []
@@ -82,8 +83,7 @@ class Attempt:
             output = shorten(mask(result.output), MAX_OUTPUT_SHOWN)
             title = shorten(one_line(output.partition("\n")[0]), 160)
             excerpt = excerpt or f"page title: {title}"
-        if group.is_idle:
-            idle.keep(self._record, group)
+        self.group = group
         message = result.message
         if group.leftovers and result.outcome == "ok":
             names = ", ".join(sorted(set(group.leftovers)))

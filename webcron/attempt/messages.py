@@ -14,6 +14,14 @@ class TaskError(Exception):
     """The attempt has failed. The message explains it, and no traceback is needed."""
 
 
+class Stopped(KeyboardInterrupt):
+    """Raised in a function that has to end. asyncio lets a KeyboardInterrupt through."""
+
+    def __init__(self, *, is_timeout: bool) -> None:
+        super().__init__("it reached its timeout" if is_timeout else "it was told to stop")
+        self.is_timeout = is_timeout
+
+
 class Job(Struct, frozen=True):
     """What differs between the attempts of one task."""
 
@@ -21,6 +29,7 @@ class Job(Struct, frozen=True):
     last_success: float | None
     queued_args: str | None  # JSON.
     variables: dict[str, str]
+    django_settings: str = ""  # The module that it was queued under.
 
 
 class Answer(Struct, omit_defaults=True):

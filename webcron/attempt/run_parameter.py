@@ -30,11 +30,13 @@ class RunParameter:
             _save=self._save,
         )
 
-    def report(self, result: AttemptResult) -> None:
+    def report(self, result: AttemptResult | None) -> None:
         """Send the runner the attempt's result, with the last changes."""
         try:
             self._save(self.run, result)
         except TaskError as error:
+            if result is None:
+                return print(error)
             causes = filter(None, dict.fromkeys([result.message, str(error)]))
             with self._mutex:
                 ChildMessage(failed("; ".join(causes), gave_up=result.gave_up)).send()

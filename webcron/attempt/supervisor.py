@@ -23,6 +23,9 @@ KILL_DELAY = 2  # From SIGTERM to SIGKILL.
 EXIT_WAIT = 0.2  # For a task's leftover processes to finish writing, or to leave the group.
 LEASE_MARGIN = KILL_DELAY + 2  # A task is stopped this long before the lease would expire.
 HEARTBEAT_EVERY = 0.5
+DUMP_STACK = signal.SIGURG  # A function's process then prints its stack. Others ignore it.
+DUMP_WAIT = 0.1
+MAX_MESSAGE_SIZE = 8 * 1024 * 1024  # A result and saved state, with JSON's escapes.
 FREEZE = 2  # A wait that returns this much too late means that the host froze us.
 LIVENESS = CHANNEL + 1  # In a task's process: its end of the liveness pipe.
 WATCHDOG_MESSAGE = struct.Struct("qdd")  # The task's pid (0 for none), deadline and stop time.
@@ -41,7 +44,7 @@ class Supervisor:
     def __init__(self, store: Store, watchdog: WatchdogLink | None = None) -> None:
         self._store, self._watchdog = store, watchdog
         self.shutting_down = False
-        self._unread = self._unsent = b""
+        self._unread, self._unsent = bytearray(), b""
         self._on_message: MessageHandler = lambda *_: b""
         self._heartbeat: threading.Thread | None = None
         self.on_output: Callable[[bytes], None] = lambda _: None
@@ -94,7 +97,7 @@ class Supervisor:
         self._follow(group, on_message, answer + b"\n")
 
     def _follow(self, group: ProcessGroup, on_message: MessageHandler, unsent: bytes) -> None:
-        self._on_message, self._unread, self._unsent = on_message, b"", unsent
+        self._on_message, self._unread, self._unsent = on_message, bytearray(), unsent
         self.supervise(group)
         if self._watchdog:
             with suppress(OSError):
@@ -149,7 +152,9 @@ class Supervisor:
         if not self._wait_for_group(group, 0 if group.stop_reason else EXIT_WAIT):
             group.leftovers = [] if group.stop_reason else group.living_members()
             group.send_signal(signal.SIGTERM)
-            if not self._wait_for_group(group, KILL_DELAY):
+            if not self._wait_for_group(group, KILL_DELAY - DUMP_WAIT):
+                group.send_signal(DUMP_STACK)
+            if not self._wait_for_group(group, DUMP_WAIT):
                 group.send_signal(signal.SIGKILL)
                 self._wait_for_group(group, EXIT_WAIT)
         group.send_signal(signal.SIGKILL)  # For a process that was forked during the last check.
@@ -227,9 +232,12 @@ class Supervisor:
         data = b""
         with suppress(OSError):
             data = group.channel.recv(4 * TAIL_SIZE)
-        *messages, self._unread = (self._unread[-16 * TAIL_SIZE :] + data).split(b"\n")
-        answers = b"".join(self._on_message(group, message) + b"\n" for message in messages)
-        self._unsent = b"" if group.is_idle else answers
+        del self._unread[:-MAX_MESSAGE_SIZE]
+        self._unread += data
+        if b"\n" in data:
+            *messages, self._unread = self._unread.split(b"\n")
+            answers = b"".join(self._on_message(group, bytes(one)) + b"\n" for one in messages)
+            self._unsent = b"" if group.is_idle else answers
         if not data:
             group.close_channel()
 

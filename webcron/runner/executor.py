@@ -4,11 +4,13 @@ import os
 import time
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from webcron.attempt.environment import RunEnvironment
 from webcron.attempt.lifecycle import Attempt
 from webcron.attempt.messages import Job
 from webcron.attempt.process_group import ProcessGroup
-from webcron.attempt.reuse import IdleProcesses
+from webcron.attempt.reuse import IdleProcesses, Origin
 from webcron.attempt.supervisor import Supervisor
 from webcron.core.attempts import AttemptResult, RunningAttempt
 from webcron.core.outcomes import history_entry
@@ -50,6 +52,7 @@ class Executor:
             )
         record = state.by_id(record.id) or record
         job = Job(claim, state.last_run(record).success, run.args if run else None, {})
+        job = replace(job, django_settings=run.django_settings if run else "")
         attempt = Attempt(record, self._environment, self._store, state.meta.store_id, job)
 
         def on_heartbeat(group: ProcessGroup) -> None:
@@ -59,7 +62,7 @@ class Executor:
         self._supervisor.on_heartbeat = on_heartbeat
         if run:  # SQLite is closed for each fork. Reopening it now costs the next run no time.
             self._supervisor.after_fork = self._store.keep_queue_open
-        result = attempt.run(self._supervisor, self.idle_processes)
+        result = self._run_in_process(attempt, record, claim, run)
         self._supervisor.after_fork = lambda: None
         self._supervisor.on_heartbeat = lambda _: None
         if not result.never_began:
@@ -69,6 +72,25 @@ class Executor:
             if os.path.exists(caller.deploy.path):  # Otherwise a deploy has removed this folder.
                 name = quoted(record.task.name)
                 self.error = f"Task {name} could not start, and keeps its slot: {result.message}."
+        return result
+
+    def _run_in_process(
+        self, attempt: Attempt, record: TaskState, claim: RunningAttempt, run: QueuedRun | None
+    ) -> AttemptResult:
+        """Run the attempt in its task's idle process if that suits it, or else in a new one."""
+        if not record.task.reuse_process:
+            return attempt.run(self._supervisor)
+        needed = Origin(record.task, "", 0, claim.slot)
+        if run:
+            needed = Origin(record.task, run.django_settings, run.serial, 0)
+        if idle := self.idle_processes.take(record.id, needed):
+            origin, attempt.group = idle
+        else:
+            serial = self._store.open_queue().last_serial() if run else 0
+            origin = needed._replace(serial=serial, time=claim.started)
+        result = attempt.run(self._supervisor)
+        if attempt.group and attempt.group.is_idle:
+            self.idle_processes.keep(record.id, origin, attempt.group)
         return result
 
 

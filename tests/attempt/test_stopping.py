@@ -1,0 +1,79 @@
+"""A function that is stopped can clean up, and a timeout says where it hung."""
+
+import pytest
+
+from tests.support.harness import task, wait_until
+
+JOBS = """
+    import asyncio, hashlib, multiprocessing, sys, threading, time
+
+    sys.excepthook = lambda *error, hook=sys.excepthook: (print("tracked"), hook(*error))
+
+    def plain(run):
+        try:
+            open("pid", "w").write("1")
+            time.sleep(99)  # here
+        except Exception:
+            print("caught")
+        finally:
+            run.state["cleaned"] = True
+            print("cleaned")
+
+    async def coroutine():
+        try:
+            await asyncio.sleep(99)  # here
+        finally:
+            await asyncio.sleep(0.05)
+            print("cleaned")
+
+    def loop_in_thread():
+        (thread := threading.Thread(target=asyncio.run, args=[coroutine()])).start()
+        thread.join()
+
+    def swallows():
+        try:
+            time.sleep(99)  # here
+        except BaseException:
+            print("cleaned")
+
+    def hangs_in_c():
+        hashlib.pbkdf2_hmac("sha256", b"a", b"b", 2**30)
+
+    def pool():
+        with multiprocessing.get_context("fork").Pool(1) as workers:
+            workers.apply_async(time.sleep, [99])
+            workers.terminate()
+"""
+
+
+def test_at_a_timeout_cleanup_runs_and_the_traceback_follows(site):
+    site.write("jobs.py", JOBS)
+    names = ["plain", "coroutine", "loop_in_thread", "swallows"]
+    for entry in site.run_each({"call": f"jobs:{name}", "timeout": 1} for name in names):
+        before, _, after = entry.output.rpartition("tracked\n")
+        assert entry.outcome == "timeout" and "cleaned" in before and "caught" not in before
+        assert after.startswith("Traceback") and "# here" in after
+    assert site.user_state("row 0") == {"cleaned": True}
+
+
+@pytest.mark.slow
+def test_a_hang_in_c_code_is_shown_too(site):
+    site.write("jobs.py", JOBS)
+    entry = site.run_one(call="jobs:hangs_in_c", timeout=0.5)
+    assert entry.outcome == "timeout" and "in hangs_in_c" in entry.output
+
+
+def test_stop_lets_it_clean_up_and_is_no_error(site):
+    site.write("jobs.py", JOBS)
+    site.tasks(task("one", call="jobs:plain", timeout=60))
+    site.tick(wait=0)
+    site.task_pid()
+    site.cli("stop", "one")
+    [entry] = wait_until(site.history)
+    assert (entry.outcome, entry.output) == ("stopped", "cleaned\n")
+
+
+def test_a_functions_own_children_still_end_quietly_on_sigterm(site):
+    site.write("jobs.py", JOBS)
+    entry = site.run_one(call="jobs:pool")
+    assert (entry.outcome, entry.output) == ("ok", "")
