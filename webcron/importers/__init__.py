@@ -11,8 +11,9 @@ from typing import Any
 import charset_normalizer
 
 from webcron.core.task import MAIN_LANE
-from webcron.importers.crontab import NO_PIPEFAIL, read_crontab, read_winbatch
+from webcron.importers.crontab import read_crontab, read_winbatch
 from webcron.importers.ini import read_ini
+from webcron.importers.pipelines import without_additions
 from webcron.importers.result import ImportResult, UnreadableFile
 from webcron.importers.vercel import read_vercel
 from webcron.tasks_file import MAX_FILE_SIZE
@@ -128,5 +129,4 @@ def _job_identity(task: dict[str, Any]) -> str:
     keys, command = ("cron", "every", "start", "url", "env", "timezone"), task.get("command")
     if isinstance(command, list) and command[1:2] == ["-c"]:  # Whatever its shell.
         command = command[-1]
-    script = re.sub(r"[()]", "", str(command).replace(NO_PIPEFAIL, ""))
-    return json.dumps([script, *map(task.get, keys)], sort_keys=True)
+    return json.dumps([without_additions(str(command)), *map(task.get, keys)], sort_keys=True)

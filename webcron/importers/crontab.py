@@ -7,15 +7,15 @@ import shutil
 from collections.abc import Iterator
 from typing import Any
 
+from webcron.importers.pipelines import NO_PIPEFAIL, for_pipefail
 from webcron.importers.result import ImportResult, name_for
 from webcron.secrets import literal
 from webcron.tasks_file.cron import WEEKDAY_NAMES
 from webcron.tasks_file.keys import MAX_TIMEOUT
-from webcron.tasks_file.shell import has_echo_escape, has_pipe, needs_bash, split_pipelines, syntax
+from webcron.tasks_file.shell import has_echo_escape, has_pipe, needs_bash, syntax
 from webcron.text import format_duration, quoted, shorten
 
 MAX_COMMAND_LENGTH = 10_000
-NO_PIPEFAIL = "set +o pipefail; "
 _FOLDER_NOTE = (
     "it starts in your home folder, as under cron. If it has to start in your app's, as under "
     'supercronic, remove "cwd"'
@@ -129,12 +129,9 @@ def _action(script: str, shell: str | None, *, has_input: bool) -> dict[str, Any
     is_bash = shell and shell.endswith("bash")
     if shell and not is_bash:
         return {"command": [shell, "-c", script]}
-    lenient, strict = split_pipelines(script)
     # A command may end without reading its input, and the stage that gives it then fails.
-    keeps_status = has_input or bool(lenient and not strict)
-    if not keeps_status:  # A subshell turns pipefail off for one pipeline, and not for the others.
-        for place in reversed(lenient):
-            script = f"{script[: place.start]}({NO_PIPEFAIL}{script[place]}){script[place.stop :]}"
+    adapted = None if has_input else for_pipefail(script)
+    script, keeps_status = adapted or script, adapted is None
     if is_bash or needs_bash(script):
         return {"command": NO_PIPEFAIL * keeps_status + script}
     return {"command": script, "shell": "sh" if keeps_status or has_echo_escape(script) else None}
