@@ -76,6 +76,13 @@ def test_times_of_day(typed, meant):
         ("2027-03-01T02:56:00+02:00", "00:56"),
         ("2027-03-01T02:56:00.000Z", "02:56"),
         ("2027/3/1 2:56 pm", "13:56"),
+        ("1 Mar 2027 02:56", "01:56"),
+        ("01-MAR-2027 2:56", "01:56"),
+        ("2027 Mar 1, 2:56", "01:56"),
+        ("March 1, 2027", "2027-02-28 23:00"),
+        ("Monday, March 1st, 2027 at 2:56 PM", "13:56"),
+        ("Mon, 01 Mar 2027 02:56:00 GMT", "02:56"),
+        ("2nd of Sept. 2027", "2027-09-01 22:00"),
         ("2027-03-01", "2027-02-28 23:00"),
         ("2027-03-28 02:30", "2027-03-28 01:00"),  # Skipped: at the jump.
         ("2027-10-31 02:30", "2027-10-31 00:30"),  # Repeated: the first time.
@@ -83,6 +90,11 @@ def test_times_of_day(typed, meant):
 )
 def test_dates_in_madrid(typed, utc):
     assert values.moment(typed, "Europe/Madrid") == at(utc)
+
+
+@pytest.mark.parametrize("typed", ["2027-03-01", "March 1, 2027", "1 Mar 2027"])
+def test_an_end_with_no_time_includes_its_day(typed):
+    assert values.end_moment(typed, "UTC") == at("2027-03-02 00:00") - 0.001
 
 
 @pytest.mark.parametrize(
@@ -158,6 +170,10 @@ def test_a_bad_file_is_one_problem(raw, message):
         ({"every": True}, 'write it like "10m"'),
         ({"start": "01/03/2027"}, '"start": "01/03/2027" is ambiguous'),
         ({"start": "2027-02-30"}, "is not a date and time"),
+        ({"start": "30 Feb 2027"}, "is not a date and time"),
+        ({"start": "1 Mar 27"}, "it needs a year"),
+        ({"start": "March 2027"}, "a month and a day"),
+        ({"start": "Tue 1 Mar 2027"}, "that day is a Monday"),
         ({"every": None, "daily": "25:00"}, "not a time of day"),
         ({"timeout": "2h"}, "at most 1 hour"),
         ({"every": None, "on_demand": False}, "is needed"),

@@ -10,7 +10,21 @@ from webcron.text import collapse_spaces, quoted
 from webcron.zones import first_instant
 
 _TIME = r"(\d\d?)(?:[:.h](\d\d)(?::(\d\d)(?:[.,](\d+))?)?)? ?(?:([ap])\.?m\.?)?"
-_DATE = r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:(?:t|,? )(.+?) ?(z|utc|[+-]\d\d(?::?\d\d)?)?)?"
+_DATE = (
+    r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:(?:t|,? (?:at )?)(.+?) ?(z|utc|gmt|[+-]\d\d(?::?\d\d)?)?)?"
+)
+_MONTHS = "january february march april may june july august september october november december"
+_DAY, _MONTH, _YEAR = (
+    r"(?P<day>\d\d?)(?:st|nd|rd|th)?",
+    r"(?P<month>[a-z]{3,9})",
+    r"(?P<year>\d{4})",
+)
+_WEEKDAY, _GAP = r"(?:(?P<weekday>mon|tue|wed|thu|fri|sat|sun)[a-z]*[.,]* )?", r"[-/., ]{0,3}"
+_DATES_WITH_MONTH_NAME = (
+    rf"{_WEEKDAY}{_DAY}(?: of)?{_GAP}{_MONTH}{_GAP}{_YEAR}",
+    rf"{_WEEKDAY}{_MONTH}{_GAP}{_DAY}\b{_GAP}{_YEAR}",
+    rf"{_WEEKDAY}{_YEAR}{_GAP}{_MONTH}{_GAP}{_DAY}",
+)
 _NAMED_TIMES = {"midnight": time(0), "24:00": time(0), "noon": time(12)}
 
 
@@ -33,12 +47,27 @@ def _read_time(value: str) -> time | None:
     return None
 
 
+def _with_numeric_date(value: str) -> str:
+    """Turn "1 Mar 2027 2:56" into "2027-3-1 2:56". Other text is only put into lower case."""
+    text = collapse_spaces(value).lower()
+    for found in filter(
+        None, (re.match(rf"{form}(?!\d)", text) for form in _DATES_WITH_MONTH_NAME)
+    ):
+        for month, name in enumerate(_MONTHS.split(), 1):
+            if name.startswith(found["month"]):
+                day = datetime(int(found["year"]), month, int(found["day"]))
+                if found["weekday"] not in (None, day.ctime()[:3].lower()):
+                    raise ValueError(f"that day is a {day:%A}")
+                return f"{day:%Y-%m-%d}{text[found.end() :]}"
+    return text
+
+
 def moment(value: str, zone: str) -> float:
-    text, example = collapse_spaces(value).lower(), 'write the year first, as in "2027-03-01 02:56"'
-    if re.match(r"\d\d?[-/.]\d\d?[-/.]\d", text):
+    example = 'write "2027-03-01 02:56" or "1 Mar 2027 02:56"'
+    if re.match(r"\d\d?[-/.]\d\d?[-/.]\d", collapse_spaces(value)):
         raise ValueError(f"{quoted(value)} is ambiguous: {example}")
     try:
-        found = re.fullmatch(_DATE, text)
+        found = re.fullmatch(_DATE, _with_numeric_date(value))
         if not found or int(found[1]) not in YEARS:
             raise ValueError(f"it needs a year from {YEARS[0]} to {YEARS[-1]}, a month and a day")
         day = datetime(int(found[1]), int(found[2]), int(found[3]))
@@ -54,7 +83,7 @@ def moment(value: str, zone: str) -> float:
 
 def end_moment(value: str, zone: str) -> float:
     """A date with no time stands for the end of that day."""
-    start, found = moment(value, zone), re.fullmatch(_DATE, collapse_spaces(value).lower())
+    start, found = moment(value, zone), re.fullmatch(_DATE, _with_numeric_date(value))
     return start if found and found[4] else moment(f"{collapse_spaces(value)} 24:00", zone) - 0.001
 
 
