@@ -62,7 +62,10 @@ def passwords_in(url: str) -> list[str]:
 def public_url(url: str) -> str:
     """Without its login and query, and without the parts of its path that look like a key."""
     # In user:pa#ss@host, the split below would keep user:pa, as if it were a host and a port.
-    url = re.sub(r"^(\w+://)[^/?#@:\[]*:(?!\d*[/?#])[^/?#@]*[/?#].*@", r"\1", url)
+    user = r"(?:[^/?#]*@)?[^/?#@:\[]*"
+    url = re.sub(rf"^(\w+://){user}:(?!\d+[/?])[^/?#@]*[/?#].*@", r"\1", url)
+    # a:12/b@c is either a port and a path, or a password and a host. Neither reading may leak.
+    url = re.sub(rf"^(\w+://{user}):\d+[/?].*@.*", rf"\1:{MASK}", url)
     scheme, separator, rest = re.split(r"[?#]", url)[0].partition("://")
     host, *parts = re.sub(r"^[^/]*@", "", rest).split("/")
     is_key = re.compile(r"(?=.*\d).{12,}|\w{20,}").fullmatch
@@ -134,11 +137,11 @@ class Masker:
 
 
 def _encodings(secret: str) -> list[str]:
-    """The secret as text, as UTF-8 misread as Latin-1, and as part of base64."""
+    """The secret as text, as UTF-8 misread in a Western charset, and as part of base64."""
     from base64 import b64encode, urlsafe_b64encode
 
     raw = utf8(secret)
-    forms = [raw.decode(errors="replace"), raw.decode("latin-1")]
+    forms = [raw.decode(charset, "replace") for charset in ("utf-8", "latin-1", "cp1252")]
     for offset in range(3):  # Base64 depends on the position. Only whole groups are certain.
         groups = raw[offset:][: (len(raw) - offset) // 3 * 3]
         encoded = (b64encode(groups).decode(), urlsafe_b64encode(groups).decode())

@@ -10,6 +10,7 @@ from tests.support.harness import program
 from tests.support.parsing import parsed
 from webcron.attempt.matching import OutputCheck
 from webcron.core.task import Task
+from webcron.secrets import Masker
 
 SHELL_LINES = [
     ({"command": "false | cat"}, "failed", "exit status 1"),
@@ -57,7 +58,17 @@ def test_a_text_is_found_however_the_output_is_cut(output, text, size):
 
 
 @pytest.mark.parametrize(
-    "output", [b"<b>Can't</b>: go", b"Can&#039;t:&nbsp;go", b"\x1b[1;31mCan't\x1b[0m: go"]
+    "output",
+    [
+        b"<b>Can't</b>: go",
+        b"Can&#039;t:&nbsp;go",
+        b"\x1b[1;31mCan't\x1b[0m: go",
+        b"<b>Can't</b>:  go",
+        b"Can't:\r\n\t  go",
+        b"Can't:<BR/>go",
+        b"<td>Can't<!-- -->:</td><td>go",
+        b"Can't:\xc2\xa0go",
+    ],
 )
 def test_a_text_is_found_as_a_person_sees_it(output):
     check = OutputCheck(parsed(fail_if="Can't: go").tasks["t"])
@@ -65,6 +76,23 @@ def test_a_text_is_found_as_a_person_sees_it(output):
         assert check.fault("ok") is None
         check.feed(bytes([byte]))
     assert "fail_if" in check.fault("ok")
+    assert check.matching_line(Masker([]), "") == "Can't: go"
+
+
+@pytest.mark.parametrize(
+    ("text", "output"), [(" 0 sent", "10 sent"), ("a b", "a<b>b"), ("\nError", "No Error")]
+)
+def test_white_space_in_a_text_is_needed(text, output):
+    check = OutputCheck(Task("a", fail_if=[text]))
+    check.feed(output.encode())
+    assert check.fault("ok") is None
+
+
+@pytest.mark.parametrize("secret", ["open  sesame", "open<b>sesame"])
+def test_a_matching_line_is_masked(secret):
+    check = OutputCheck(Task("a", fail_if=["Fatal error: Uncaught"]))
+    check.feed(f"Hello<br><b>Fatal error</b>:  Uncaught {secret} here\nBye".encode())
+    assert check.matching_line(Masker([secret]), "") == "Fatal error: Uncaught *** here"
 
 
 def test_a_failure_is_shown_with_the_line_that_says_most(site, web):

@@ -8,6 +8,7 @@ import pytest
 from tests.support.harness import (
     task,
 )
+from webcron.secrets import public_url
 
 ERROR_PAGE = """<html><head><title>Oops</title><style>body {color: red}</style>
 <script>var a = 1</script></head><body><h1>Error establishing a database connection</h1>"""
@@ -49,6 +50,8 @@ def test_a_redirect_is_named_and_one_to_a_login_fails(site, web):
 
 REPLIES = [
     ("/?code=204", "ok", ""),
+    ("/?interim=103", "ok", ""),
+    ("/?interim=102+100+103&code=404", "failed", "HTTP 404 Not Found"),
     ("/?code=404", "failed", "HTTP 404 Not Found"),
     ("/?code=304", "failed", "HTTP 304 Not Modified"),
     ("/?hops=5", "ok", "it followed a redirect to /"),
@@ -133,3 +136,52 @@ def test_a_task_that_asks_its_own_busy_site_gets_a_hint(site):
     site.tasks(task("self", url=f"{server.url}/login", timeout=1))
     assert server.tick().json()["runs"][0]["outcome"] == "timeout"
     assert "same site" in site.history()[0].message
+
+
+def test_a_redirects_cookies_join_the_tasks_own(site, web):
+    def hop(cookie, to):
+        return f"/?{urlencode({'cookie': cookie, 'to': to})}"
+
+    elsewhere = web.url.replace("127.0.0.1", "localhost")
+    path = hop("lang=en", hop("id=new", hop("x=1", elsewhere + hop("other=1", "/end"))))
+    site.run_one(url=web.url + path, headers={"cookie": "key=k; id=old"})
+    sent = [sorted(request.headers.get("Cookie", "").split("; ")) for request in web.requests]
+    assert sent == [
+        ["id=old", "key=k"],
+        ["id=old", "key=k", "lang=en"],
+        ["id=new", "key=k", "lang=en"],
+        [""],
+        ["other=1"],
+    ]
+
+
+def test_a_page_is_read_in_the_charset_that_it_names(site, web):
+    rows = [
+        ('<meta charset="windows-1251">', "cp1251", "Ошибка"),
+        ('<META http-equiv=Content-Type content="text/html; charset=ISO-8859-1">', "cp1252", "é €"),
+        ("<meta charset=utf-16>", "utf-8", "é"),
+        ("<meta charset=zlib>", "utf-8", "é"),
+    ]
+    entries = site.run_each(
+        {"url": page(web, f"{meta}<p>{text}</p>", charset=charset), "fail_if": text}
+        for meta, charset, text in rows
+    )
+    assert [entry.excerpt for entry in entries] == [f"matching line: {row[2]}" for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("me:1234#x@example.org/a", "example.org/a"),
+        ("me:1234?x@example.org/a", "me:***"),
+        ("me:1234/x@example.org/a", "me:***"),
+        ("me:/x@example.org/a", "example.org/a"),
+        ("me@mail.org:pa/ss@example.org/a", "example.org/a"),
+        ("me:pa@ss@example.org:81/a?key=1", "example.org:81/a"),
+        ("example.org:81/a?to=me@mail.org/secret", "example.org:***"),
+        ("me:pass@example.org/a?to=me@mail.org", "example.org/a"),
+        ("[::1]:81/a?to=me@mail.org", "[::1]:81/a"),
+    ],
+)
+def test_no_part_of_a_password_is_shown(url, shown):
+    assert public_url(f"https://{url}") == f"https://{shown}"

@@ -45,11 +45,16 @@ class Handler(BaseHTTPRequestHandler):
         if url.path == "/folder":
             query["to"] = "/folder/"
         with suppress(OSError):
+            for interim in query.get("interim", "").split():
+                self.wfile.write(f"HTTP/1.1 {interim} Wait\r\nLink: </a.css>\r\n\r\n".encode())
             self.send_response(302 if "to" in query else code)
             self.send_header("Location", query.get("to", ""))
             self.send_header("Content-Type", "text/html" if "html" in query else "text/plain")
+            if "cookie" in query:
+                self.send_header("Set-Cookie", query["cookie"])
             self.end_headers()
-            self.wfile.write(query.get("html", f"you asked for {self.path}").encode())
+            text = query.get("html", f"you asked for {self.path}")
+            self.wfile.write(text.encode(query.get("charset", "utf-8")))
             while url.path == "/trickle" and not server.closing.wait(0.05):
                 self.wfile.write(b".")
 

@@ -5,14 +5,15 @@ import json
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from http.client import responses
+from http.client import HTTPConnection, HTTPResponse, responses
 from typing import Any
 from urllib.parse import urlsplit
 
 import requests
 from msgspec.structs import replace
+from requests.structures import CaseInsensitiveDict
 
 import webcron
 from webcron.attempt.messages import MAX_SENT_MESSAGE, TaskError, failed
@@ -28,13 +29,27 @@ _LOGIN = re.compile(
     r"(?:[-_]?(?:form|page|required))?(?=$|[/.?&;#])"
 )
 
+_CHARSET_IN_PAGE = re.compile(
+    rb"""(?i)<(?:meta\s[^<>]*?charset|\?xml\s[^<>]*?encoding)\s*=\s*["']?([\w-]++)[^>]*>"""
+)
+
+
+class _FinalResponse(HTTPResponse):
+    """Skips "102 Processing" and "103 Early Hints", which http.client takes for the reply."""
+
+    def begin(self) -> None:
+        super().begin()
+        while 102 <= self.status < 200:
+            self.headers = None  # type: ignore[assignment]  # Or `begin` would read nothing.
+            super().begin()
+
 
 class _Session(requests.Session):
     """Notices when a redirect drops something that the task asked to send."""
 
-    def __init__(self, own_headers: list[str]) -> None:
+    def __init__(self, own_headers: Mapping[str, str]) -> None:
         super().__init__()
-        self.own_headers, self.max_redirects = own_headers, MAX_REDIRECTS
+        self.own_headers, self.max_redirects = CaseInsensitiveDict(own_headers), MAX_REDIRECTS
         self.headers["User-Agent"] = f"webcron/{webcron.__version__}"
         self.redirect_note = ""
 
@@ -46,8 +61,9 @@ class _Session(requests.Session):
         if self.should_strip_auth(old.url, new.url):
             for name in sent:
                 new.headers.pop(name, None)
-        elif "cookie" in map(str.lower, sent):  # requests drops it even on the same host.
-            new.headers.setdefault("Cookie", old.headers["Cookie"])
+            self.own_headers.clear()
+        elif own := self.own_headers.get("Cookie"):  # requests drops it even on the same host.
+            new.headers["Cookie"] = _merge_cookies(own, new.headers.get("Cookie", ""))
         super().rebuild_auth(new, response)
         lost = [name for name in sent if name not in new.headers and name.lower() != "content-type"]
         dropped = [f"the header {name}" for name in dict.fromkeys(lost)]
@@ -72,6 +88,14 @@ class _Session(requests.Session):
             raise TaskError(f'{self.redirect_note}: use that as the "url"{query}')
 
 
+def _merge_cookies(own: str, received: str) -> bytes:
+    """A cookie that the server has set replaces the task's of the same name, as in a browser."""
+    ours, theirs = own.encode().split(b";"), received.encode("latin-1").split(b";")
+    replaced = {pair.partition(b"=")[0].strip() for pair in theirs}
+    kept = [pair for pair in ours if pair.partition(b"=")[0].strip() not in replaced]
+    return b"; ".join(filter(None, map(bytes.strip, kept + theirs)))
+
+
 def _skip_redirect_body(response: requests.Response, **_: object) -> None:
     """Close a redirect's body, which requests would read into memory."""
     if response.is_redirect:
@@ -93,7 +117,8 @@ def request_url(task: Task, variables: Mapping[str, str]) -> AttemptResult:
     """Prints the reply. The result's output is a page's text, to be kept in case of a failure."""
     url, headers, body = expand([task.url, task.headers, task.body], variables)
     os.environ["NETRC"] = os.devnull  # Or ~/.netrc would replace the task's Authorization.
-    session = _Session(list(headers))
+    HTTPConnection.response_class = _FinalResponse  # This process makes no other request.
+    session = _Session(headers)
     if isinstance(body, str) and body:
         session.headers["Content-Type"] = _content_type(body)  # The task's own header wins.
     try:
@@ -131,17 +156,41 @@ def request_url(task: Task, variables: Mapping[str, str]) -> AttemptResult:
 
 def _print_body(response: requests.Response) -> str:
     """Print the reply as UTF-8, whatever its charset. Returns its beginning."""
-    is_declared = "charset=" in response.headers.get("Content-Type", "").lower()
-    try:
-        b"a".decode(response.encoding or "", "replace")
-    except LookupError:
-        is_declared = False
-    encoding, page = response.encoding if is_declared else None, ""
-    for text in codecs.iterdecode(response.iter_content(4096), encoding or "utf-8", "replace"):
+    page = ""
+    for text in _decoded(response):
         sys.stdout.buffer.write(text.encode(errors="replace"))
         sys.stdout.buffer.flush()
         page += text[: MAX_PAGE_SIZE - len(page)]
     return page
+
+
+def _decoded(response: requests.Response) -> Iterator[str]:
+    """The reply's text, in the charset that its header names, or else the page itself."""
+    content_type = response.headers.get("Content-Type", "").lower()
+    declared = _decoder(response.encoding) if "charset=" in content_type else None
+    decoder, head = declared or codecs.getincrementaldecoder("utf-8")("replace"), b""
+    for chunk in response.iter_content(4096):
+        if not declared and len(head) < 4096 and re.search("html|xml", content_type):
+            head += chunk
+            found = _CHARSET_IN_PAGE.search(head)
+            # A page whose tag can be read as ASCII is not in UTF-16, whatever the tag says.
+            if found and not found[1].lower().startswith(b"utf"):
+                declared = _decoder(found[1].decode())
+                decoder = declared or decoder
+        yield decoder.decode(chunk)
+    yield decoder.decode(b"", final=True)
+
+
+def _decoder(charset: str | None) -> codecs.IncrementalDecoder | None:
+    try:
+        b"a".decode(charset or "", "replace")  # This refuses codecs such as zlib.
+        name = codecs.lookup(charset or "").name
+    except (LookupError, ValueError):
+        return None
+    # Browsers read these two as Windows-1252, so pages rely on it for the euro sign and quotes.
+    return codecs.getincrementaldecoder("cp1252" if name in ("iso8859-1", "ascii") else name)(
+        "replace"
+    )
 
 
 def _page_of(url: str) -> tuple[str, str, str]:
