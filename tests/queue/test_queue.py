@@ -74,6 +74,7 @@ def test_keys_order_and_cancelling(waiting_site):
         ("job", {"args": {"a": {1}}}, "not JSON"),
         ("job", {"args": {7: 1}}, "must be text"),
         ("job", {"args": ["é" * 9000]}, "16 KB"),
+        ("function", {"args": {"a": "é" * 2**19}}, "1 MB"),
         ("function", {"args": [1]}, "must be a dict"),
         ("ping", {"args": {"a": 1}}, "takes no arguments"),
         ("job", {"after": "1M"}, "ambiguous"),

@@ -16,8 +16,8 @@ from webcron.queue.table import RunFilter
     ("returned", "value"),
     [
         ("{'a': [1, None, 'é']}", {"a": [1, None, "é"]}),
-        ("['key ' + os.environ['K'], int(os.environ['K'])]", ["key ***", "***"]),
-        ("'x' * 16_382", "x" * 16_382),
+        ("['key ' + os.environ['K'], int(os.environ['K'])]", ["key 1234567890", 1234567890]),
+        ("'x' * (2**20 - 2)", "x" * (2**20 - 2)),
         ("'x' * (2**20 - 1)", None),
         ("{1}", None),
         ("float('nan')", None),

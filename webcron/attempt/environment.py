@@ -9,6 +9,7 @@ from webcron import secrets
 from webcron.attempt import interpreter
 from webcron.attempt.messages import Job
 from webcron.core.task import Options, Task
+from webcron.queue.models import is_large
 from webcron.secrets import Masker
 from webcron.store import is_database
 from webcron.text import iso
@@ -24,14 +25,8 @@ class RunEnvironment:
         self.variables = dict(os.environ)
         ahead = self.variables.get(interpreter.AHEAD_OF_STDLIB, "").split(":")
         self.import_path = [self.folder, *filter(os.path.isabs, ahead)]
-        names = (*options.variables, "WEBCRON_TOKEN", "WEBCRON_PASSWORD")
-        hidden = [self.variables.get(name, "") for name in names]
-        if is_database(store := self.variables["WEBCRON_STORE"]):
-            hidden.append(store)
-        hidden += [part for one in hidden for part in secrets.secret_parts(one)]
-        for name in options.shell_variables:
-            hidden += secrets.secrets_of_shell_variable(name, self.variables.get(name, ""))
-        self.mask = Masker(hidden)
+        store = self.variables["WEBCRON_STORE"]
+        self.mask = masker_for(options, self.variables, store)
         # The changes to each task's environment are computed once, since work is slower in a fork.
         left_out = (*secrets.OWN_SECRETS, secrets.FROM_ENV_FILE, interpreter.AHEAD_OF_STDLIB)
         self.removed = [name for name in (*left_out, *_BASH_SETTINGS) if name in self.variables]
@@ -64,6 +59,17 @@ class RunEnvironment:
                     os.environ.pop(name, None)
 
 
+def masker_for(options: Options, variables: dict[str, str], store: str) -> Masker:
+    names = (*options.variables, "WEBCRON_TOKEN", "WEBCRON_PASSWORD")
+    hidden = [variables.get(name, "") for name in names]
+    if is_database(store):
+        hidden.append(store)
+    hidden += [part for one in hidden for part in secrets.secret_parts(one)]
+    for name in options.shell_variables:
+        hidden += secrets.secrets_of_shell_variable(name, variables.get(name, ""))
+    return Masker(hidden)
+
+
 def task_variables(task: Task, job: Job) -> dict[str, str]:
     variables = {
         "WEBCRON_TASK": task.name,
@@ -71,4 +77,7 @@ def task_variables(task: Task, job: Job) -> dict[str, str]:
         "WEBCRON_ATTEMPT": str(job.claim.attempt),
         "WEBCRON_DEADLINE": iso(job.claim.deadline, task.timezone),
     }
-    return variables if job.queued_args is None else variables | {"WEBCRON_ARGS": job.queued_args}
+    # With a large variable, a function could start no other program.
+    if job.queued_args is None or (task.call and is_large(job.queued_args)):
+        return variables
+    return variables | {"WEBCRON_ARGS": job.queued_args}

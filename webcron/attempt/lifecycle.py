@@ -93,7 +93,6 @@ class Attempt:
             message=shorten(mask(without_colours(message)), MAX_MESSAGE),
             output=output,
             excerpt=excerpt,
-            value=result.value and mask.in_json(result.value),
             seconds=round(time.monotonic() - began, 3),
         )
 

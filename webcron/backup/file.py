@@ -5,6 +5,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import groupby
 from typing import IO, Any, NamedTuple
 
@@ -17,8 +18,9 @@ from webcron.core.attempts import HistoryEntry
 from webcron.core.state import State
 from webcron.core.totals import Totals, with_history
 from webcron.queue.models import QueuedRun, QueueTotals, RunError
+from webcron.queue.table import RunFilter
 from webcron.store import snapshot, upgrade
-from webcron.store.base import Store, StoreError
+from webcron.store.base import QueueError, Store, StoreError
 from webcron.store.history import History, kept
 from webcron.store.request_state import read_request_state
 from webcron.store.state import StateStore, decode_snapshot
@@ -26,10 +28,12 @@ from webcron.store.user_state import UserState
 from webcron.text import one_line, quoted, shorten
 
 CONTENTS = (
-    "It holds the tasks file as it was typed, with any password in it, and the tasks' output and "
-    "saved state. Keep it private. It holds neither .env nor the value of any ${NAME}."
+    "It holds the tasks file as it was typed, with any password in it, the tasks' output and "
+    "saved state, and the queued runs' exact arguments and results. Keep it private. It holds "
+    "neither .env nor the value of any ${NAME} that is not in those."
 )
 CHUNK_SIZE = 1024 * 1024
+EMPTY_RUN_SIZE = 450
 LAST_TIME = 253_402_300_800  # The end of the year 9999.
 
 
@@ -44,6 +48,16 @@ def make_backup(store: Store, tasks_file: str | None) -> Iterator[bytes]:
     state = upgrade.converted(stored.state) if stored.format < snapshot.FORMAT else stored.state
     inline = decode_snapshot(stored.snapshot_raw or b"").user_state if stored.format == 1 else {}
     return _chunks(_lines(store, state, inline, tasks_file))
+
+
+def estimated_size(store: Store) -> int:
+    """Of a backup, without reading the data. Escapes can make the queue's part twice as large."""
+    size = store.history_size()
+    with suppress(QueueError):
+        if store.has_queue():
+            queue = store.open_queue()
+            size += queue.bytes() + queue.count(RunFilter(())) * EMPTY_RUN_SIZE
+    return size
 
 
 def make_backup_without_state(store: Store, tasks_file: str | None) -> Iterator[bytes]:
@@ -176,6 +190,7 @@ def _check_item(item: Struct) -> bool:
         with_history(Totals(item.task), [item], "UTC")
     if isinstance(item, QueuedRun):
         msgspec.json.decode(item.args)
+        msgspec.json.decode(item.value or "null")
         msgspec.json.decode(item.errors, type=list[RunError])
     return not isinstance(item, QueuedRun) or item.state not in ("done", "cancelled")
 

@@ -114,14 +114,15 @@ def _runs_of(state: State, name: str | None, states: Sequence[str]) -> RunFilter
     return manage_queue.runs_of(state, name, states)
 
 
-def _as_json(run: QueuedRun, state: State) -> str:
+def _as_json(run: QueuedRun, status: Status) -> str:
+    state = status.state
     record = state.by_id(run.task)
     due = iso(run.due, record.task.timezone if record else state.options.timezone)
     fields = {"key": run.key, "task": state.name_for_id(run.task), "due": due}
     optional = {"priority": run.priority, "function": run.label}
     return json.dumps(
         fields
-        | {"args": json.loads(run.args), "state": run.state}
+        | {"args": json.loads(status.mask.in_json(run.args)), "state": run.state}
         | {k: v for k, v in optional.items() if v}
     )
 
@@ -140,13 +141,13 @@ def _as_json(run: QueuedRun, state: State) -> str:
 def list_queue(task: str | None, key: str | None, states: tuple[str, ...], as_json: bool) -> None:
     """List the queued runs."""
     settings = load_settings()
-    state = Status(settings).state
+    state = (status := Status(settings)).state
     which = replace(_runs_of(state, task, states or OPEN_STATES), key=key and one_line(key))
     with settings.open_store() as store:
         table = store.open_queue() if store.has_queue() else None
         if as_json:
             print_json_list(
-                _as_json(run, state) for run in (table.by_due_time(which) if table else ())
+                _as_json(run, status) for run in (table.by_due_time(which) if table else ())
             )
             return
         runs, size = (table.page(which, 0, MAX_ROWS), table.count(which)) if table else ([], 0)
@@ -156,7 +157,7 @@ def list_queue(task: str | None, key: str | None, states: tuple[str, ...], as_js
             state.name_for_id(run.task) + (run.label and f" ({run.label})"),
             run.state,
             format_time(run.due, state.options.timezone),
-            shorten(run.args, 60),
+            shorten(status.mask.in_json(run.args), 60),
             "" if run.state == "done" else run.with_excerpt(run.message),
         ]
         for run in runs

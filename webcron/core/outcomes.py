@@ -6,7 +6,7 @@ from webcron.core.chains import after_leader_ran, trigger_followers
 from webcron.core.slots import cancel_retries
 from webcron.core.state import State, TaskState
 from webcron.core.task import Task
-from webcron.queue.models import QueuedRun
+from webcron.queue.models import LEFT_OUT, QueuedRun, is_large
 from webcron.text import last_line
 
 MAX_RETRY_DELAY = 366 * 86400
@@ -48,7 +48,11 @@ def history_entry(
     name: str, attempt: RunningAttempt, result: AttemptResult, run: QueuedRun | None = None
 ) -> HistoryEntry:
     fields = {field: getattr(result, field) for field in _RESULT_FIELDS}
-    fields |= {"key": run.key, "args": run.args, "label": run.label} if run else {}
+    if run:
+        args = LEFT_OUT if is_large(run.args) else run.args
+        fields |= {"key": run.key, "args": args, "label": run.label}
+    else:
+        fields["value"] = None  # Only a queued run has a result to recover.
     fields |= {"source": attempt.source, "missed": attempt.missed, "days": attempt.days}
     return HistoryEntry(name, attempt.slot, attempt.attempt, attempt.started, **fields)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from webcron.alerts.url_check import check_notify
 from webcron.attempt.diagnosis import command_warnings
+from webcron.attempt.environment import masker_for
 from webcron.core import chains, health
 from webcron.core.attempts import HistoryEntry
 from webcron.core.due import gap_end, next_due, next_queued_start, requested_at
@@ -19,7 +20,7 @@ from webcron.core.upkeep import run_upkeep
 from webcron.dispatch.dispatcher import MAX_WAIT
 from webcron.manage import history
 from webcron.queue.models import QueuedRun
-from webcron.secrets import variables
+from webcron.secrets import Masker, variables
 from webcron.settings import Settings
 from webcron.settings.environment import read_environment
 from webcron.settings.hosts import deploy_link_above
@@ -70,6 +71,11 @@ class Status:
     @property
     def tasks(self) -> dict[str, TaskState]:
         return {name: record for name, record in self.state.tasks.items() if not record.is_removed}
+
+    @cached_property
+    def mask(self) -> Masker:
+        """For arguments and values, which are stored as they are."""
+        return masker_for(self.state.options, self._environment.variables, self.settings.store)
 
     @cached_property
     def _causes(self) -> dict[str | None, set[str]]:

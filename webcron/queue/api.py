@@ -22,7 +22,7 @@ from webcron.dispatch.idle_cache import DATABASE_CACHE_SECONDS, FileSignature, f
 from webcron.manage.control import NoSuchTask, announce_change, find_task
 from webcron.queue import health as queue_health
 from webcron.queue.manage import cancel_runs, start_queued_runs
-from webcron.queue.models import QueuedRun, QueueSummary
+from webcron.queue.models import QueuedRun, QueueSummary, size_of
 from webcron.queue.table import KEEP_CLOSED_FOR, OPEN_STATES, Queue, RunFilter
 from webcron.settings import Settings, TasksPath
 from webcron.store.state import StateStore
@@ -31,7 +31,8 @@ from webcron.tasks_file import TasksFile
 from webcron.text import one_line, quoted
 from webcron.zones import time_zone
 
-MAX_ARGS_SIZE = 16 * 1024
+MAX_ARGS_SIZE = 1024 * 1024
+MAX_COMMAND_ARGS_SIZE = 16 * 1024  # They travel in its environment.
 MAX_KEY_LENGTH = 200
 MAX_PRIORITY = 100
 T = TypeVar("T")
@@ -182,9 +183,15 @@ def _is_valid_key(key: str) -> bool:
 
 
 def _add(queue: Queue, run: QueuedRun) -> None:
-    if not queue.add(run):
-        limit = f"{queue_health.MAX_RUNS:,}"
-        raise ValueError(f"The queue is full, with {limit} runs. Cancel some, or wait.")
+    if queue.add(run):
+        return
+    if queue.bytes() + size_of(run.args) > queue_health.MAX_BYTES:
+        raise ValueError(
+            f"The queue is full: its runs' arguments may have {queue_health.MAX_BYTES // 2**20} MB "
+            "in all. Cancel some waiting or failed runs, or wait."
+        )
+    limit = f"{queue_health.MAX_RUNS:,}"
+    raise ValueError(f"The queue is full, with {limit} runs. Cancel some, or wait.")
 
 
 @lru_cache(maxsize=8)
@@ -205,8 +212,9 @@ def _encode_args(args: Any, task: Task) -> str:
         text = check_json({} if args is None else args)
     except ValueError as error:
         raise ValueError(f"The arguments are not JSON: {error}.") from None
-    if (size := len(text.encode())) > MAX_ARGS_SIZE:
-        raise ValueError(f"The arguments are {size:,} bytes, and the limit is 16 KB: pass an id.")
+    if (size := size_of(text)) > (MAX_ARGS_SIZE if task.call else MAX_COMMAND_ARGS_SIZE):
+        limit = "1 MB" if task.call else "16 KB for a command"
+        raise ValueError(f"The arguments are {size:,} bytes, and the limit is {limit}: pass an id.")
     return text
 
 
@@ -230,7 +238,7 @@ def result_of(run: QueuedRun, state: State) -> Result:
         task=record.task.name if record else run.task_name or state.name_for_id(run.task),
         args=json.loads(run.args),
         state=run_state,
-        value=json.loads(run.value or "null"),
+        value=json.loads(run.value or "null") if run.state == "done" else None,
         error=(run_state != "done" and error) or None,
         attempts=max(len(errors) + has_further_attempt, run.attempt * (run.state == "failed")),
         priority=run.priority,

@@ -16,6 +16,7 @@ from webcron.queue.models import FailedRuns, QueuedRun, QueueTotals
 from webcron.text import labelled_last_line, last_line, one_line, quoted, shorten
 
 MAX_RUNS = 100_000
+MAX_BYTES = 256 * 2**20  # Of all arguments and values.
 NEARLY_FULL = 0.8
 WARNING_AFTER = 86400
 ALERTS_AN_HOUR = 4

@@ -11,6 +11,17 @@ from webcron.core.task import MAIN_LANE
 from webcron.text import with_excerpt
 
 RunState = Literal["waiting", "running", "done", "failed", "cancelled"]
+# Larger arguments and values stay in their row. Summaries, listings and the history have LEFT_OUT.
+MAX_SMALL_SIZE = 16 * 1024
+LEFT_OUT = "(over 16 KB)"
+
+
+def size_of(text: str | None) -> int:
+    return len((text or "").encode())
+
+
+def is_large(text: str | None) -> bool:
+    return size_of(text) > MAX_SMALL_SIZE
 
 
 class RunError(Struct, frozen=True):

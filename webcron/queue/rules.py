@@ -37,7 +37,7 @@ def after_outcome(
     run: QueuedRun, task: Task, result: AttemptResult, now: float, rules: PassRules
 ) -> QueuedRun:
     attempt = run.running_attempt
-    run = replace(run, ended=now, outcome=result.outcome)
+    run = replace(run, ended=now, outcome=result.outcome, value=None)
     if result.outcome == "rescheduled":
         # It waits for a hit, or a run that always reschedules itself would never come to rest.
         due = max(result.reschedule_at or now, now)

@@ -19,13 +19,13 @@ COLUMNS = {
     "lane": "text NOT NULL DEFAULT 'main'",
     "django_settings": "text NOT NULL DEFAULT ''",
     "serial": "bigint NOT NULL DEFAULT 0",
-    "bytes": "integer NOT NULL DEFAULT 0",  # Of `args` and `value`.
+    **dict.fromkeys(("args_size", "value_size"), "integer NOT NULL DEFAULT 0"),  # In bytes.
     # Large columns come last, because SQLite reads through them to reach a later one.
     "errors": "text NOT NULL DEFAULT '[]'",
     "args": "text NOT NULL",
     "value": "text",
 }
-# Beside the number of open runs: the sum of all rows' bytes, and the greatest serial so far.
+# Triggers also keep the size of all arguments and values, and the greatest serial so far.
 COUNTERS = [
     f"ALTER TABLE webcron_queue_size ADD COLUMN {name} bigint NOT NULL DEFAULT 0"
     for name in ("bytes", "serial")

@@ -22,17 +22,20 @@ _BUSY_ADVICE = "Another process is holding it: try again, or close that program.
 _DAMAGE_ADVICE = (
     "Check its permissions. If it is damaged, move it away, and `webcron restore` a backup."
 )
+_NEW_BYTES, _OLD_BYTES = (f"({row}.args_size + {row}.value_size)" for row in ("NEW", "OLD"))
 TRIGGERS = [
     f"""CREATE TRIGGER added AFTER INSERT ON webcron_queue
         BEGIN UPDATE webcron_queue_size SET size = size + (NEW.{OPEN}),
-            bytes = bytes + NEW.bytes, serial = max(serial, NEW.serial); END""",
+            bytes = bytes + {_NEW_BYTES}, serial = max(serial, NEW.serial); END""",
     f"""CREATE TRIGGER removed AFTER DELETE ON webcron_queue
         BEGIN UPDATE webcron_queue_size SET size = size - (OLD.{OPEN}),
-            bytes = bytes - OLD.bytes; END""",
+            bytes = bytes - {_OLD_BYTES}; END""",
     f"""CREATE TRIGGER changed AFTER UPDATE ON webcron_queue
-        WHEN (NEW.{OPEN}) <> (OLD.{OPEN}) OR NEW.bytes <> OLD.bytes OR NEW.serial <> OLD.serial
+        WHEN (NEW.{OPEN}) <> (OLD.{OPEN}) OR {_NEW_BYTES} <> {_OLD_BYTES}
+            OR NEW.serial <> OLD.serial
         BEGIN UPDATE webcron_queue_size SET size = size + (NEW.{OPEN}) - (OLD.{OPEN}),
-            bytes = bytes + NEW.bytes - OLD.bytes, serial = max(serial, NEW.serial); END""",
+            bytes = bytes + {_NEW_BYTES} - {_OLD_BYTES},
+            serial = max(serial, NEW.serial); END""",
     f"""CREATE TRIGGER ended AFTER UPDATE OF state ON webcron_queue WHEN {schema.ATTEMPT_ENDED}
         BEGIN {schema.ADD_TO_TOTALS}; END""",
 ]

@@ -5,7 +5,6 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import islice
 from typing import Any, Protocol
 
 from msgspec import Struct
@@ -13,27 +12,44 @@ from msgspec.structs import asdict, astuple, replace
 
 from webcron.core.due import CLOCK_CORRECTION
 from webcron.queue import health as queue_health
-from webcron.queue.models import FailedRuns, QueuedRun, QueueSummary, QueueTotals
+from webcron.queue.models import (
+    LEFT_OUT,
+    MAX_SMALL_SIZE,
+    FailedRuns,
+    QueuedRun,
+    QueueSummary,
+    QueueTotals,
+    size_of,
+)
 from webcron.queue.schema import CLOSED, KIND, NAME_AND_TASK
 
 KEEP_FAILED_FOR, KEEP_CLOSED_FOR = 30 * 86400, 7 * 86400
 MAX_CLOSED = 10_000
 OPEN_STATES = ("waiting", "running", "failed")
 NEWEST_FAILURES = 5
-PAGE = 40  # Old versions of SQLite take 999 parameters in a statement.
+MAX_PARAMETERS = 999  # In one statement, in old versions of SQLite.
+MAX_INSERT_SIZE = 2**20  # A statement ends with the row that passes it.
 
 _FIELDS = QueuedRun.__struct_fields__[1:]
 _TOTALS_FIELDS, _TOTALS = QueueTotals.__struct_fields__, "SELECT * FROM webcron_queue_totals"
 _COLUMNS = ", ".join(_FIELDS)
-_SELECT = f"SELECT id, {_COLUMNS} FROM webcron_queue AS run"
-_KEY_IS_FREE = """NOT EXISTS (
-    SELECT 1 FROM webcron_queue WHERE key = :key AND task = :task AND state = 'waiting')"""
+_SELECT_WHOLE = f"SELECT id, {_COLUMNS} FROM webcron_queue"
+_IF_SMALL = f"CASE WHEN {{0}}_size > {MAX_SMALL_SIZE} THEN '{LEFT_OUT}' ELSE {{0}} END"
+_SMALL_COLUMNS = ", ".join(_IF_SMALL.format(f) if f in ("args", "value") else f for f in _FIELDS)
+_SELECT = f"SELECT id, {_SMALL_COLUMNS} FROM webcron_queue AS run"
+_STORED = (*_FIELDS, "args_size", "value_size")
+_SAME_KEY = "FROM webcron_queue WHERE key = :key AND task = :task AND state = 'waiting'"
+_KEY_IS_FREE = f"NOT EXISTS (SELECT 1 {_SAME_KEY})"
+_REPLACED_SIZE = f"coalesce((SELECT args_size {_SAME_KEY}), 0)"
 _NEXT_SERIAL = "(SELECT serial + 1 FROM webcron_queue_size)"
-_NEW_ROW = ", ".join(_NEXT_SERIAL if f == "serial" else f":{f}" for f in _FIELDS)
-_ADD = f"""INSERT INTO webcron_queue ({_COLUMNS}) SELECT {_NEW_ROW}
-    WHERE (SELECT size FROM webcron_queue_size) < :limit OR NOT {_KEY_IS_FREE}
+_GIVEN = [name for name in _STORED if name != "serial"]
+_ADD = f"""INSERT INTO webcron_queue ({", ".join(_GIVEN)}, serial)
+    SELECT :{", :".join(_GIVEN)}, serial + 1 FROM webcron_queue_size
+    WHERE (size < :max_runs OR NOT {_KEY_IS_FREE})
+        AND (bytes + :args_size <= :max_bytes
+            OR bytes + :args_size - {_REPLACED_SIZE} <= :max_bytes)
     ON CONFLICT (key, task) WHERE state = 'waiting'
-    DO UPDATE SET {", ".join(f"{f} = excluded.{f}" for f in _FIELDS[2:])}"""
+    DO UPDATE SET {", ".join(f"{f} = excluded.{f}" for f in _STORED[2:])}"""
 _FIRST_WAITING = f"""SELECT id FROM webcron_queue AS later WHERE state = 'waiting' AND %s
     ORDER BY {KIND.format("")}, due, id LIMIT 1"""
 # The recursion steps through an index from one kind of run to the next, so the length of the
@@ -50,13 +66,15 @@ _FIRST_NAME = f"""SELECT {NAME_AND_TASK} FROM webcron_queue WHERE {NAME_AND_TASK
 _NAMES = f"""WITH RECURSIVE names (pair) AS (SELECT ({_FIRST_NAME % "''"})
         UNION ALL SELECT ({_FIRST_NAME % "pair"}) FROM names WHERE pair IS NOT NULL)
     SELECT pair FROM names WHERE pair IS NOT NULL"""
-_ENDED_FIELDS = "slot due attempt failed_at message waits_for_hit ended outcome errors value"
+_ENDED_FIELDS = "slot due attempt failed_at message waits_for_hit ended outcome errors"
 # A run that would wait again gives way to a newer one with its key.
 _IS_CANCELLED = f"(no_retry AND :state <> 'done') OR (:state = 'waiting' AND NOT {_KEY_IS_FREE})"
+_IS_OUR_CLAIM = "id = :id AND token = :token AND state = 'running' AND {holds_lock}"
 _FINISH = f"""UPDATE webcron_queue SET
     state = CASE WHEN {_IS_CANCELLED} THEN 'cancelled' ELSE :state END,
-    {", ".join(f"{f} = :{f}" for f in _ENDED_FIELDS.split())}
-    WHERE id = :id AND token = :token AND state = 'running' AND {{holds_lock}}"""
+    {", ".join(f"{f} = :{f}" for f in _ENDED_FIELDS.split())}{{value}}
+    WHERE {_IS_OUR_CLAIM}"""
+_SET_VALUE = "value = :value, value_size = :value_size"
 
 
 class Database(Protocol):
@@ -140,23 +158,59 @@ class Queue:
 
     def add(self, run: QueuedRun) -> bool:
         """Replaces the task's waiting run with the same key. Returns False if the queue is full."""
-        values = asdict(replace(run, token=new_token()))
-        return bool(self._change(_ADD, limit=queue_health.MAX_RUNS, **values))
+        values = _values_of(run)
+        values.update(
+            token=new_token(), max_runs=queue_health.MAX_RUNS, max_bytes=queue_health.MAX_BYTES
+        )
+        while not self._change(_ADD, **values):
+            [(replaced,)] = self._query(f"SELECT {_REPLACED_SIZE}", key=run.key, task=run.task)
+            if not self._make_room(values["args_size"] - replaced):
+                # Another process may have made room since the first try.
+                return bool(self._change(_ADD, **values))
+        return True
 
-    def claim(self, seen: QueuedRun, run: QueuedRun) -> bool:
-        """Mark a run as running, unless it has changed or its task is running. Safe to repeat."""
+    def _make_room(self, needed: int) -> bool:
+        """Delete the oldest finished runs, if that makes room for `needed` bytes."""
+        sql = f"SELECT id, args_size + value_size FROM webcron_queue WHERE {CLOSED} ORDER BY ended"
+        if (excess := self.bytes() + needed - queue_health.MAX_BYTES) <= 0:
+            return False
+        for limit in (" LIMIT 50", ""):  # Mostly, a few are enough.
+            ids, freed = [], 0
+            for run_id, size in self._query(sql + limit):
+                ids.append(run_id)
+                if (freed := freed + size) >= excess:
+                    delete = f"DELETE FROM webcron_queue WHERE {CLOSED} AND id IN"
+                    for some in _batches(ids, 2000):
+                        self._change(f"{delete} ({some})", durable=False)
+                    return True
+        return False
+
+    def claim(self, seen: QueuedRun, run: QueuedRun) -> QueuedRun | None:
+        """Mark a run as running, unless it has changed or its task is running. Safe to repeat.
+
+        Returns `run` with its arguments, even if they were left out.
+        """
         sql = """UPDATE webcron_queue SET state = 'running', token = :token, lane = :lane,
             started = :started, deadline = :deadline, outcome = ''
             WHERE id = :id AND ((state = 'waiting' AND token = :seen) OR token = :token)
             AND {holds_lock}"""
-        return bool(self._change(sql, seen=seen.token, **asdict(run)))
+        if not self._change(sql, seen=seen.token, **asdict(run)):
+            return None
+        return self._whole(run)
+
+    def save_value(self, run: QueuedRun, value: str) -> None:
+        """Put a value into its running row. `finish` keeps it, if it is given LEFT_OUT."""
+        self._make_room(size := size_of(value))
+        sql = f"UPDATE webcron_queue SET {_SET_VALUE} WHERE {_IS_OUR_CLAIM}"
+        # Durable, because the history's entry for the attempt will rely on it.
+        self._change(sql, id=run.id, token=run.token, value=value, value_size=size)
 
     def finish(self, run: QueuedRun) -> None:
         """Save the end of an attempt. The next claim or `sync` makes that durable."""
+        sql = _FINISH.replace("{value}", "" if run.value == LEFT_OUT else f", {_SET_VALUE}")
+        values = _values_of(replace(run, args=""))
         # The second try is for a run with its key that was being queued at the same moment.
-        _ = self._change(_FINISH, durable=False, **asdict(run)) or self._change(
-            _FINISH, **asdict(run)
-        )
+        _ = self._change(sql, durable=False, **values) or self._change(sql, **values)
 
     def sync(self) -> None:
         self._database.sync_queue()
@@ -225,7 +279,13 @@ class Queue:
         runs = self._select(
             f"{_SELECT} WHERE {test} ORDER BY queued_at DESC, id DESC LIMIT 1", **values
         )
-        return runs[0] if runs else None
+        return self._whole(runs[0]) if runs else None
+
+    def _whole(self, run: QueuedRun) -> QueuedRun | None:
+        """Read the row again if anything was left out. None if it has gone since."""
+        if LEFT_OUT not in (run.args, run.value):
+            return run
+        return next(iter(self._select(f"{_SELECT_WHOLE} WHERE id = :id", id=run.id)), None)
 
     def count(self, which: RunFilter) -> int:
         test, values = which.sql()
@@ -297,6 +357,7 @@ class Queue:
             failed_before=now - KEEP_FAILED_FOR,
             closed_before=now - KEEP_CLOSED_FOR,
         )
+        self._make_room(0)  # Small values are saved without a test of the limit.
 
     def delete_task(self, task_id: str) -> None:
         for table in ("webcron_queue", "webcron_queue_totals"):
@@ -305,6 +366,10 @@ class Queue:
     def size(self) -> int:
         """How many runs are waiting, running or failed."""
         return int(self._query("SELECT size FROM webcron_queue_size")[0][0])
+
+    def bytes(self) -> int:
+        """The size of all arguments and values, except those from before format 4."""
+        return int(self._query("SELECT bytes FROM webcron_queue_size")[0][0])
 
     def last_serial(self) -> int:
         """Each run that is added, replaced, requeued or restored from now on has a greater one."""
@@ -317,7 +382,9 @@ class Queue:
         return list(self._by_ids([row[0] for row in rows]))
 
     def by_due_time(self, which: RunFilter) -> Iterator[QueuedRun]:
-        return self._by_ids([row[0] for row in self._rows("id", which, "ORDER BY due, id")])
+        """Whole runs. Only one large run is in memory at a time."""
+        ids = [row[0] for row in self._rows("id", which, "ORDER BY due, id")]
+        return filter(None, map(self._whole, self._by_ids(ids)))
 
     def _by_ids(self, ids: list[int]) -> Iterator[QueuedRun]:
         places = {run_id: place for place, run_id in enumerate(ids)}
@@ -330,7 +397,7 @@ class Queue:
         """All rows, in the order in which they were queued, a page at a time."""
         last = 0
         while page := self._select(f"{_SELECT} WHERE id > :last ORDER BY id LIMIT 250", last=last):
-            yield from page
+            yield from filter(None, map(self._whole, page))
             last = page[-1].id
 
     def replace_all(self, runs: Iterable[QueuedRun], totals: Iterable[QueueTotals] = ()) -> None:
@@ -339,18 +406,33 @@ class Queue:
             pass
         self._change("DELETE FROM webcron_queue_totals", durable=False)
         serial = self.last_serial() + 1
-        rows = (astuple(replace(run, serial=serial))[1:] for run in runs)
-        self._insert("webcron_queue", _FIELDS, rows)
+        rows = (tuple(_values_of(replace(run, serial=serial)).values())[1:] for run in runs)
+        self._insert("webcron_queue", _STORED, rows)
         self._insert("webcron_queue_totals", _TOTALS_FIELDS, map(astuple, totals))
         self.sync()
 
     def _insert(self, table: str, fields: Sequence[str], items: Iterable[tuple[Any, ...]]) -> None:
-        remaining = iter(items)
-        while page := list(islice(remaining, PAGE)):
+        for page in _pages(items, MAX_PARAMETERS // len(fields)):
             rows = ", ".join(f"({', '.join(f':{f}{n}' for f in fields)})" for n in range(len(page)))
             values = {f"{f}{n}": row[i] for n, row in enumerate(page) for i, f in enumerate(fields)}
             sql = f"INSERT INTO {table} ({', '.join(fields)}) VALUES {rows} ON CONFLICT DO NOTHING"
             self._change(sql, durable=False, **values)
+
+
+def _values_of(run: QueuedRun) -> dict[str, Any]:
+    return asdict(run) | {"args_size": size_of(run.args), "value_size": size_of(run.value)}
+
+
+def _pages(rows: Iterable[tuple[Any, ...]], length: int) -> Iterator[list[tuple[Any, ...]]]:
+    page, size = [], 0
+    for row in rows:
+        page.append(row)
+        size += sum(len(one) for one in row if isinstance(one, str))
+        if len(page) == length or size > MAX_INSERT_SIZE:
+            yield page
+            page, size = [], 0
+    if page:
+        yield page
 
 
 def _batches(ids: list[int], size: int) -> Iterator[str]:

@@ -17,7 +17,7 @@ from webcron.core.outcomes import history_entry
 from webcron.core.request_state import Caller
 from webcron.core.schedules import truncate_to_ms
 from webcron.core.state import TaskState
-from webcron.queue.models import QueuedRun
+from webcron.queue.models import LEFT_OUT, QueuedRun, is_large
 from webcron.runner.recorder import Recorder
 from webcron.store.request_state import end_launch
 from webcron.store.state import StateStore
@@ -65,6 +65,11 @@ class Executor:
         result = self._run_in_process(attempt, record, claim, run)
         self._supervisor.after_fork = lambda: None
         self._supervisor.on_heartbeat = lambda _: None
+        value, mask = result.value, self._environment.mask
+        # The history recovers a result if the runner dies, but keeps no large value and no secret.
+        if run and value and (is_large(value) or mask.in_json(value) != value):
+            self._store.open_queue().save_value(run, value)
+            result = replace(result, value=LEFT_OUT)
         if not result.never_began:
             self._recorder.add(record.id, history_entry(record.task.name, claim, result, run))
         else:

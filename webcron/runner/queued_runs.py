@@ -30,8 +30,8 @@ class QueuedRuns:
     def run(self, seen: QueuedRun, task: Task, rules: PassRules) -> bool:
         """Returns whether it could claim the run."""
         self._state_store.flush()
-        run = queue_rules.claimed(seen, task, new_token(), current_time(), rules)
-        if not self._queue.claim(seen, run):
+        claimed = queue_rules.claimed(seen, task, new_token(), current_time(), rules)
+        if not (run := self._queue.claim(seen, claimed)):
             return False
         record = self._begin(run)
         result = record and self._executor.run(record, run.running_attempt, run)

@@ -89,6 +89,10 @@ class Store(ABC):
         """One for each task, newest first. Each reads only a little ahead."""
 
     @abstractmethod
+    def history_size(self) -> int:
+        """Of all tasks' entries, in bytes."""
+
+    @abstractmethod
     def delete_history(self, name: str) -> None: ...
 
     @abstractmethod

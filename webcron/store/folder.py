@@ -160,6 +160,13 @@ class FolderStore(Store):
         for number in numbers:
             yield number, self.read(f"{folder}/{number}.json") or b""
 
+    def history_size(self) -> int:
+        size = 0
+        for folder in self.list_documents("history/"):
+            with suppress(OSError), os.scandir(self._path(folder)) as entries:  # It may be trimmed.
+                size += sum(entry.stat().st_size for entry in entries)
+        return size
+
     def delete_history(self, name: str) -> None:
         self._delete_folder(_history_folder(name))
 

@@ -151,6 +151,10 @@ class PostgresStore(Store):
     def _names_in_history(self) -> list[str]:
         return [name for (name,) in self.select("SELECT DISTINCT task FROM webcron_history")]
 
+    def history_size(self) -> int:
+        rows = self.select("SELECT coalesce(sum(octet_length(body)), 0) FROM webcron_history")
+        return int(rows[0][0]) if rows else 0
+
     def delete_history(self, name: str) -> None:
         self._write(f"DELETE FROM webcron_history WHERE {_LEASE_OK} AND task = %(name)s", name=name)
 

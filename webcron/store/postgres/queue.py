@@ -17,7 +17,8 @@ def _trigger(name: str, when: str, body: str) -> list[str]:
 def _counter(name: str, event: str, *tables: str) -> list[str]:
     """Once for each statement, because many updates of one row in a transaction are slow."""
     rows = " UNION ALL ".join(
-        f"SELECT {1 if table == 'NEW' else -1} AS sign, state, bytes, serial FROM {table}_rows"
+        f"""SELECT {1 if table == "NEW" else -1} AS sign, state, serial,
+            args_size + value_size AS bytes FROM {table}_rows"""
         for table in tables
     )
     body = f"""DECLARE change record; BEGIN

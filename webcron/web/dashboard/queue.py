@@ -64,9 +64,9 @@ def _chosen() -> tuple[RunFilter, str]:
         return replace(which, states=states, queued_by=_number("shown_at")), ""
     which = RunFilter((), id=int(_number("id")))
     with g.settings.open_store() as store:
-        run = store.open_queue().newest(which) if store.has_queue() else None
+        runs = store.open_queue().page(which, 0, 1) if store.has_queue() else []
     # Only in the state that the person saw.
-    return replace(which, states=[one_line(form.get("seen", ""))]), _name(status, run)
+    return replace(which, states=[one_line(form.get("seen", ""))]), _name(status, runs)
 
 
 def _number(name: str) -> float:
@@ -74,9 +74,10 @@ def _number(name: str) -> float:
     return number if 0 <= number < 2**53 else abort(400)
 
 
-def _name(status: Status, run: QueuedRun | None) -> str:
-    if run is None:
+def _name(status: Status, runs: list[QueuedRun]) -> str:
+    if not runs:
         return "that run"
+    [run] = runs
     return f"the run {shorten(run_name(run), 200)} of {quoted(status.state.name_for_id(run.task))}"
 
 

@@ -8,7 +8,7 @@ from flask import Blueprint, Response, flash, g, redirect, render_template, requ
 from flask.typing import ResponseReturnValue
 
 from webcron.alerts.send_test import send_test_alert
-from webcron.backup.file import CHUNK_SIZE, CONTENTS, copy_to_file, read_backup
+from webcron.backup.file import CHUNK_SIZE, CONTENTS, copy_to_file, estimated_size, read_backup
 from webcron.backup.restore import COPY_PREFIX
 from webcron.backup.site import Restore, back_up_site
 from webcron.store import StoreError
@@ -26,9 +26,10 @@ blueprint = Blueprint("tools", __name__)
 def _render_index(**results: Any) -> str:
     with g.settings.open_store() as store:
         copies = [name for name in store.list_documents(COPY_PREFIX) if name.endswith(".json")]
+        size = estimated_size(store) / 2**20
     limit = MAX_BACKUP_SIZE // 2**20
     return render_template(
-        "tools.html", contents=CONTENTS, copies=copies[::-1], limit=limit, **results
+        "tools.html", contents=CONTENTS, copies=copies[::-1], size=size, limit=limit, **results
     )
 
 
