@@ -118,6 +118,11 @@ class Project:
         self.write("mysite/tasks.py", TASKS)
         self.append("mysite/settings.py", "TASKS['default']['QUEUES'] = []")
 
+    def log_to_file(self):
+        logging = {"version": 1, "loggers": {self.package: {"handlers": ["file"]}}}
+        logging["handlers"] = {"file": {"class": "logging.FileHandler", "filename": "log"}}
+        self.append("mysite/settings.py", f"LOGGING = {logging}")
+
     def add_tasks(self, *tasks, **top):
         file = json.loads(self.site.path.read_text())
         self.site.tasks(*file.pop("tasks"), *tasks, **file, **top)
@@ -319,9 +324,7 @@ def test_a_deploy_during_a_task(project, site):
     """
     project.write("mysite/urls.py", QUEUING_VIEW)
     project.write("mysite/tasks.py", old)
-    logging = {"version": 1, "loggers": {project.package: {"handlers": ["file"]}}}
-    logging["handlers"] = {"file": {"class": "logging.FileHandler", "filename": "log"}}
-    project.append("mysite/settings.py", f"LOGGING = {logging}")
+    project.log_to_file()
     server = site.gunicorn(app="mysite.wsgi:application")
     server.get("/hold/0")
     wait_until(site.lines)
@@ -426,3 +429,52 @@ def test_init_gives_a_new_file_the_projects_time_zone(project, site):
     site.path.unlink()
     site.cli("init")
     assert json.loads(site.path.read_text())["timezone"] == "Asia/Jakarta"
+
+
+@pytest.mark.slow
+def test_a_task_that_times_out_cleans_up_and_is_logged(project, site):
+    tasks = """
+        import asyncio, time
+        from asgiref.sync import sync_to_async
+        from django.dispatch import receiver
+        from django.tasks import signals, task
+
+        def note(text):
+            with open("ran", "a") as file:
+                print(text, file=file)
+
+        @receiver(signals.task_finished)
+        def finished_with(task_result, **_):
+            note(f"{task_result.task.name} {task_result.errors[-1].exception_class_path}")
+
+        @task
+        def hangs():
+            try:
+                time.sleep(99)
+            finally:
+                note("hangs cleaned up")
+
+        @task(queue_name="other")
+        async def waits():
+            try:
+                await asyncio.sleep(99)
+            finally:
+                await sync_to_async(note)("waits cleaned up")  # As the ORM's async methods do.
+    """
+    project.write("mysite/tasks.py", tasks)
+    project.log_to_file()
+    project.append("mysite/settings.py", "TASKS['default']['QUEUES'] = []")
+    queue = json.loads(snippet("django.md", "queue")) | {"timeout": 5, "retries": 0}
+    project.add_tasks(*(queue | {"name": f"django-{n}", "lane": n} for n in ("default", "other")))
+    project.run(
+        """
+        for result in map(finished, [hangs.enqueue(), waits.enqueue()]):
+            assert result.errors[0].exception_class is TimeoutError
+            assert "sleep(99)" in result.errors[0].traceback, result.errors[0].traceback
+        """
+    )
+    events = ("builtins.TimeoutError", "cleaned up")
+    assert sorted(site.lines()) == [f"{n} {event}" for n in ("hangs", "waits") for event in events]
+    log = "\n".join(site.lines("log"))
+    assert log.count("TimeoutError: it reached") == 2
+    assert "time.sleep(99)" in log and "asyncio.sleep(99)" in log

@@ -4,18 +4,21 @@ import json
 import os
 import re
 from collections.abc import Callable
+from concurrent.futures import Future
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
+from inspect import iscoroutinefunction
 from traceback import format_exception
 from types import SimpleNamespace
 from typing import Any
 
+from asgiref.sync import AsyncToSync
 from django.core.exceptions import ImproperlyConfigured
 from django.utils import timezone
 
 from webcron.api import GiveUp, Reschedule
-from webcron.attempt.messages import MAX_VALUE_SIZE, class_path
+from webcron.attempt.messages import MAX_VALUE_SIZE, Stopped, class_path
 from webcron.store.user_state import check_json
 
 PACKAGES = ("django.tasks", "django_tasks")
@@ -107,16 +110,22 @@ def execute(result: Any) -> object:
     has_returned = False
     try:
         context = [api.TaskContext(task_result=result)] if task.takes_context else []
-        returned = task.call(*context, *result.args, **result.kwargs)
+        call = _call_async if iscoroutinefunction(task.func) else type(task).call
+        returned = call(task, *context, *result.args, **result.kwargs)
         has_returned = True
         value = _storable(api, returned)
     except Reschedule:
         raise
+    except Stopped as stop:
+        reported = (TimeoutError if stop.is_timeout else RuntimeError)(str(stop))
+        reported.__notes__ = getattr(stop, "__notes__", [])  # Where an async task was waiting.
+        try:
+            raise reported.with_traceback(stop.__traceback__) from None
+        except Exception:  # Django's log takes the exception that is being handled.
+            _send_failure(api, result, reported)
+        raise
     except BaseException as error:
-        path, text = class_path(error), "".join(format_exception(error))
-        result.errors.append(api.TaskError(exception_class_path=path, traceback=text))
-        set_fields(result, status=api.TaskResultStatus.FAILED, finished_at=timezone.now())
-        api.task_finished.send(sender, task_result=result)
+        _send_failure(api, result, error)
         if isinstance(error, SystemExit):
             raise TaskExited(f"the task called sys.exit({error.code!r})") from error
         if has_returned and isinstance(error, Exception):
@@ -127,6 +136,35 @@ def execute(result: Any) -> object:
     set_fields(result, _return_value=value)
     api.task_finished.send(sender, task_result=result)
     return value
+
+
+def _call_async(task: Any, /, *args: Any, **kwargs: Any) -> object:
+    """As `task.call`, but a stopped task can still use the ORM while it cleans up.
+
+    Its loop is in another thread, and hands each ORM call to this one, which `Stopped` interrupts.
+    """
+    executors, ended = [], Future[None]()
+
+    async def run() -> object:
+        executors.append(AsyncToSync.executors.current)
+        try:
+            return await task.acall(*args, **kwargs)
+        finally:
+            ended.set_result(None)
+
+    try:
+        return AsyncToSync(run)()
+    except Stopped:
+        if executors and not ended.done():
+            executors[0].run_until_future(ended)
+        raise
+
+
+def _send_failure(api: SimpleNamespace, result: Any, error: BaseException) -> None:
+    path, text = class_path(error), "".join(format_exception(error))
+    result.errors.append(api.TaskError(exception_class_path=path, traceback=text))
+    set_fields(result, status=api.TaskResultStatus.FAILED, finished_at=timezone.now())
+    api.task_finished.send(type(result.task.get_backend()), task_result=result)
 
 
 def _storable(api: SimpleNamespace, returned: object) -> object:

@@ -79,7 +79,7 @@ def set_up(tasks: Path, zone: str | None) -> list[str]:
         added.append('the setting "app"')
     if added:
         editor.save()
-    notes = [f"Found Django, and added {' and '.join(added)} to {tasks.name}."] if added else []
+    notes = [f"Found Django, and added to {tasks.name}: {', '.join(added)}."] if added else []
     if lacks_zone:
         setting = f'"timezone": "{zone}"' if zone else 'a "timezone"'
         notes.append(f"Times in {tasks.name} are in UTC. For your TIME_ZONE, give it {setting}.")
