@@ -25,7 +25,7 @@ class Run:
     state: dict[str, Any] = field(default_factory=dict)
     shared: dict[str, Any] = field(default_factory=dict)
     _deadline: float = field(default_factory=lambda: time.monotonic() + 3600, repr=False)
-    _save: Callable[["Run"], None] | None = field(default=None, repr=False)
+    _save: Callable[["Run"], object] | None = field(default=None, repr=False)
 
     def save(self) -> None:
         """Save `state` and `shared` now, so that a kill doesn't lose them."""

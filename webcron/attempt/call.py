@@ -20,16 +20,13 @@ import msgspec
 
 from webcron.api import GiveUp, Reschedule
 from webcron.attempt import functions
-from webcron.attempt.messages import ChildMessage, Job, TaskError, failed
+from webcron.attempt.messages import Answer, ChildMessage, Job, TaskError, failed
 from webcron.attempt.reuse import ATEXIT_TIMEOUT
 from webcron.attempt.run_parameter import RunParameter
 from webcron.attempt.stopping import StopHandler, end_by_sigterm
 from webcron.attempt.supervisor import guard_own_group
 from webcron.core.attempts import AttemptResult
 from webcron.core.task import Task
-
-# Without a result it sends only the saved state, and the runner says how the attempt ended.
-Report = Callable[[AttemptResult | None], object]
 
 
 def serve_jobs(
@@ -38,21 +35,26 @@ def serve_jobs(
     """Run the job and, with "reuse_process", each further one that the runner sends."""
     pid, files = os.getpid(), WeakSet[Any]()
     get_app = cache(partial(_load_app, app, job.django_settings))
-    get_function = cache(partial(functions.load_function, str(task.call)))
+    get_function = cache(partial(_load_function, str(task.call)))
     _prepare_interpreter(task.name)
     stop = StopHandler()
     for number in count():
-        result, report = _run_job(task, job, args, get_app, get_function, stop)
+        result, parameter = _run_job(task, job, args, get_app, get_function, stop)
         if os.getpid() != pid:  # The function has forked, and this is its child.
             return
         _flush_files(files)
-        with suppress(OSError):  # The runner is gone.
-            report(None if stop.raised else result)
         # The process is not reused if threads are left: only its end can stop them.
-        may_go_on = task.reuse_process and not stop.raised and not _unfinished_threads()
-        if not may_go_on or not (following := _next_job()):
+        wants_job = task.reuse_process and not stop.raised and not _unfinished_threads()
+        # Without a result, the runner says how the attempt ended.
+        message, answer = (
+            ChildMessage(None if stop.raised else result, wants_job=wants_job),
+            Answer(),
+        )
+        with suppress(OSError):  # The runner is gone.
+            answer = parameter.report(message, _send) if parameter else _send(message)
+        if not answer.job:
             break
-        prepare(job := following)
+        prepare(job := answer.job)
         if number == 0:
             gc.freeze()  # Or `_flush_files` would search all of the loaded app after each run.
     atexit._run_exitfuncs()
@@ -67,6 +69,10 @@ def _load_app(reference: str | None, settings: str) -> object:
     from webcron.attempt import django_settings
 
     return django_settings.load_app(reference, settings)
+
+
+def _load_function(reference: str) -> tuple[Callable[..., object], bool]:
+    return (function := functions.load_function(reference)), functions.takes_run(function)
 
 
 def _reset_django() -> None:
@@ -86,14 +92,16 @@ def _error_tracker_scope() -> AbstractContextManager[object]:
     return getattr(sentry, "isolation_scope", nullcontext)()
 
 
-def _next_job() -> Job | None:
-    _reset_django()
+def _send(message: ChildMessage) -> Answer:
+    if not message.wants_job:
+        return message.send()
+    answer = Answer()
     signal.alarm(0)
-    job = None
-    with suppress(OSError):  # The runner is gone.
-        job = ChildMessage(wants_job=True).send().job
-    guard_own_group(job.claim.deadline - job.claim.started if job else ATEXIT_TIMEOUT)
-    return job
+    try:
+        return (answer := message.send(meanwhile=_reset_django))
+    finally:
+        claim = answer.job and answer.job.claim
+        guard_own_group(claim.deadline - claim.started if claim else ATEXIT_TIMEOUT)
 
 
 def _run_job(
@@ -101,19 +109,20 @@ def _run_job(
     job: Job,
     args: dict[str, Any],
     get_app: Callable[[], object],
-    get_function: Callable[[], Callable[..., object]],
+    get_function: Callable[[], tuple[Callable[..., object], bool]],
     stop: StopHandler,
-) -> tuple[AttemptResult, Report]:
-    """Call the task's function. Returns the result, and the function that reports it."""
-    report: Report = _report
+) -> tuple[AttemptResult, RunParameter | None]:
+    """Call the task's function. Returns the result, and its `run` if it takes one."""
+    parameter = None
     # A copy, because a function may change its arguments. The queued ones stay unexpanded.
     args = deepcopy(args) | msgspec.json.decode(job.queued_args or "{}")
     with ExitStack() as scope:
         try:
             with stop.installed(job.claim.deadline), functions.app_context(get_app()):
-                if functions.takes_run(function := get_function()):
+                function, takes_run = get_function()
+                if takes_run:
                     parameter = RunParameter(task, job)
-                    args, report = {"run": parameter.run, **args}, parameter.report
+                    args = {"run": parameter.run, **args}
                 scope.enter_context(_error_tracker_scope())
                 value = functions.call(function, args, str(task.call))
             is_kept = job.queued_args is not None and value is not None
@@ -125,11 +134,7 @@ def _run_job(
             stop.wait_for_coroutines()
             if stop.raised.is_timeout:
                 _print_traceback(stop.raised)
-    return result, report
-
-
-def _report(result: AttemptResult | None) -> None:
-    ChildMessage(result).send()
+    return result, parameter
 
 
 def _prepare_interpreter(name: str) -> None:

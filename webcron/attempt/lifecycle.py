@@ -113,7 +113,6 @@ class Attempt:
             answer = self._load_or_save(message) if self._task.call else Answer()
         except (ValueError, StoreError) as error:
             return msgspec.json.encode(Answer(one_line(str(error))))
-        group.is_idle = message.wants_job and self._result is not None
         # A function that handles a shutdown's SIGTERM may still report how it ended.
         may_report = not group.stop_reason or (
             group.stop_reason in _INTERRUPTIONS and self._task.call
@@ -121,6 +120,7 @@ class Attempt:
         if message.result and may_report:
             self._result = message.result
             group.deadline = min(group.deadline, time.monotonic() + ATEXIT_TIMEOUT)
+            group.is_idle = message.wants_job and not group.stop_reason
         return msgspec.json.encode(answer)
 
     def _load_or_save(self, message: ChildMessage) -> Answer:
@@ -217,7 +217,8 @@ class Attempt:
             os.environ.pop(name, None)
         own = job.variables | expand(task.env, environment.variables)
         for name, value in (environment.added | own).items():
-            os.environ[name] = value
+            if os.environ.get(name) != value:
+                os.environ[name] = value
         # After the variables, because ~ follows the task's own HOME.
         folder = os.path.normpath(os.path.join(environment.folder, os.path.expanduser(task.cwd)))
         os.environ["PWD"] = folder

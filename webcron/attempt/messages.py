@@ -1,5 +1,7 @@
 """The messages between a task's process and the runner. Each is a line of JSON."""
 
+from collections.abc import Callable
+
 import msgspec
 from msgspec import Struct, field
 
@@ -49,10 +51,11 @@ class ChildMessage(Struct, omit_defaults=True):
     shared_changed: str | None = None  # A JSON object of the keys of `run.shared` that changed.
     shared_removed: list[str] = field(default_factory=list)
     wants_saved: bool = False  # A request for `run.state` and `run.shared`.
-    wants_job: bool = False  # With "reuse_process". The answer comes when its task next runs.
+    wants_job: bool = False  # With a result. The answer then comes when its task next runs.
 
-    def send(self) -> Answer:
-        answer = msgspec.json.decode(ask_runner(msgspec.json.encode(self)), type=Answer)
+    def send(self, meanwhile: Callable[[], None] = lambda: None) -> Answer:
+        """`meanwhile` is work that can go on while the runner does its own."""
+        answer = msgspec.json.decode(ask_runner(msgspec.json.encode(self), meanwhile), type=Answer)
         if answer.error:
             raise TaskError(answer.error)
         return answer
@@ -71,10 +74,11 @@ def never_began(cause: str) -> AttemptResult:
     return AttemptResult("failed", cause, never_began=True)
 
 
-def ask_runner(message: bytes) -> bytes:
+def ask_runner(message: bytes, meanwhile: Callable[[], None] = lambda: None) -> bytes:
     """In a supervised process: send the runner one line, and wait for its answer."""
     with open(CHANNEL, "wb", closefd=False) as writer:
         writer.write(message + b"\n")
+    meanwhile()
     with open(CHANNEL, "rb", closefd=False) as reader:
         if not (answer := reader.readline()):
             raise ConnectionError("webcron's runner is gone")

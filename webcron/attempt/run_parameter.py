@@ -3,12 +3,12 @@
 import json
 import threading
 import time
+from collections.abc import Callable
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
 from webcron.api import Run
-from webcron.attempt.messages import ChildMessage, Job, TaskError, failed
-from webcron.core.attempts import AttemptResult
+from webcron.attempt.messages import Answer, ChildMessage, Job, TaskError, failed
 from webcron.core.task import Task
 from webcron.store.user_state import check_json, check_size, to_json
 
@@ -30,28 +30,34 @@ class RunParameter:
             _save=self._save,
         )
 
-    def report(self, result: AttemptResult | None) -> None:
-        """Send the runner the attempt's result, with the last changes."""
+    def report(self, message: ChildMessage, send: Callable[[ChildMessage], Answer]) -> Answer:
+        """Send the runner the attempt's last message, with the last changes."""
         try:
-            self._save(self.run, result)
+            return self._save(self.run, message, send)
         except TaskError as error:
-            if result is None:
-                return print(error)
-            causes = filter(None, dict.fromkeys([result.message, str(error)]))
+            result = message.result or failed("")
+            causes = "; ".join(filter(None, dict.fromkeys([result.message, str(error)])))
             with self._mutex:
-                ChildMessage(failed("; ".join(causes), gave_up=result.gave_up)).send()
+                return send(ChildMessage(message.result and failed(causes, gave_up=result.gave_up)))
 
-    def _save(self, run: Run, result: AttemptResult | None = None) -> None:
+    def _save(
+        self,
+        run: Run,
+        message: ChildMessage | None = None,
+        send: Callable[[ChildMessage], Answer] = ChildMessage.send,
+    ) -> Answer:
         with self._mutex:
             state, shared = _to_json("run.state", run.state), _to_json("run.shared", run.shared)
-            message = ChildMessage(result, None if state == self._state else state)
+            message = message or ChildMessage()
+            message.user_state = None if state == self._state else state
             if shared != self._shared:
                 old, new = json.loads(self._shared), json.loads(shared)
                 changed = {k: v for k, v in new.items() if k not in old or repr(v) != repr(old[k])}
                 message.shared_changed = to_json(changed)
                 message.shared_removed = [key for key in old if key not in new]
-            message.send()
+            answer = send(message)
             self._state, self._shared = state, shared
+            return answer
 
 
 def _to_json(label: str, value: object) -> str:
