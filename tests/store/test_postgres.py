@@ -296,7 +296,54 @@ def queue_site(site, **variables):
     return partial(webcron.enqueue, "job", tasks=site.path)
 
 
-def test_the_first_queued_runs_may_come_at_once_and_beside_a_dump(site, database):
+def set_isolation(postgres, url, level):
+    name = url.rpartition("/")[2]
+    postgres.query(url, f"ALTER DATABASE {name} SET default_transaction_isolation = '{level}'")
+
+
+@pytest.mark.parametrize("is_pooled", [False, True])
+@pytest.mark.parametrize("level", ["repeatable read", "serializable"])
+def test_concurrent_writes_work_at_any_default_isolation(
+    site, postgres, database, level, is_pooled
+):
+    set_isolation(postgres, database, level)
+    enqueue = queue_site(site, DATABASE_URL=postgres.pooled(database) if is_pooled else database)
+    keys = [f"key{number}" for number in range(50)]
+    with ThreadPoolExecutor(20) as pool:
+        assert list(pool.map(lambda key: enqueue(key=key), keys * 2)) == keys * 2
+    counts = "SELECT size, (SELECT count(*) FROM webcron_queue) FROM webcron_queue_size"
+    assert postgres.query(database, counts) == [(50, 50)]
+
+
+def test_a_full_pooler_is_waited_for_briefly(site):
+    with Postgres(max_clients=1) as server, ThreadPoolExecutor() as pool:
+        enqueue = queue_site(site, WEBCRON_STORE=(url := server.pooled(server.new_database())))
+        with psycopg.connect(url):
+            with pytest.raises(StoreError, match="max_client_conn"):
+                enqueue(key="refused")
+            server.log.write_text("")
+            queued = pool.submit(enqueue, key="waited")
+            wait_until(lambda: "max_client_conn" in server.log.read_text())
+        assert queued.result() == "waited"
+
+
+@pytest.mark.parametrize("is_pooled", [False, True])
+def test_a_query_that_times_out_is_cancelled(site, postgres, database, monkeypatch, is_pooled):
+    site.set(DATABASE_URL=postgres.pooled(database) if is_pooled else database)
+    with site.store() as store, psycopg.connect(database) as other:
+        store.write("a", [b"old"])
+        other.execute("LOCK webcron_documents")
+        with monkeypatch.context() as patch, pytest.raises(StoreError, match="timeout"):
+            patch.setattr("webcron.store.postgres.connection.QUERY_TIMEOUT", 0.5)
+            store.write("a", [b"new"])
+        wait_until(lambda: other.execute(WAITING_FOR_LOCKS).fetchone() == (0,))
+        other.commit()
+        assert store.read("a") == b"old"
+
+
+@pytest.mark.parametrize("level", ["read committed", "repeatable read", "serializable"])
+def test_the_first_queued_runs_may_come_at_once_and_beside_a_dump(site, postgres, database, level):
+    set_isolation(postgres, database, level)
     enqueue = queue_site(site)
     site.tick()
     with psycopg.connect(database) as dump, psycopg.connect(database) as gate:

@@ -74,8 +74,8 @@ def unprivileged(folder):
 
 
 class Postgres:
-    def __init__(self, *, fsync=False):
-        self.fsync = fsync
+    def __init__(self, *, fsync=False, max_clients=100):
+        self.fsync, self.max_clients = fsync, max_clients
 
     def __enter__(self):
         initdb = program("initdb", *sorted(glob("/usr/lib/postgresql/*/bin"), reverse=True))
@@ -147,10 +147,38 @@ class Postgres:
                 f"listen_addr = 127.0.0.1\nlisten_port = {self.bouncer_port}\nunix_socket_dir =\n"
                 "auth_type = plain\nauth_file = users\npool_mode = transaction\n"
                 "default_pool_size = 2\nserver_round_robin = 1\n"
+                f"max_client_conn = {self.max_clients}\n"
             )
             self.bouncer = self._run(pgbouncer, "pool.ini")
             wait_until(lambda: listens(self.bouncer_port))
         return url.replace(f":{self.port}/", f":{self.bouncer_port}/")
+
+
+class MariaDB:
+    """It has the database `shop`, which the user `shop` may use, as on a shared host."""
+
+    def __enter__(self):
+        install, server = program("mariadb-install-db"), program("mariadbd")
+        self.folder, self.port = Path(tempfile.mkdtemp()), free_port()
+        options = {"cwd": self.folder, **unprivileged(self.folder)}
+        common = ["--no-defaults", f"--datadir={self.folder}/data", "--innodb-log-file-size=4M"]
+        subprocess.run(
+            [install, *common, "--skip-test-db"], check=True, capture_output=True, **options
+        )
+        (self.folder / "init.sql").write_text(
+            "CREATE DATABASE shop;\nCREATE TABLE shop.orders (id int);\n"
+            f"GRANT ALL ON shop.* TO shop@'127.0.0.1' IDENTIFIED BY '{DATABASE_PASSWORD}';\n"
+        )
+        arguments = f"--bind-address=127.0.0.1 --port={self.port} --socket={self.folder}/socket "
+        arguments += f"--skip-name-resolve --log-error=log --init-file={self.folder}/init.sql"
+        self.process = subprocess.Popen([server, *common, *arguments.split()], **options)
+        wait_until(lambda: listens(self.port))
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+        shutil.rmtree(self.folder)
 
 
 class MailServer:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import re
 import time
 from contextlib import suppress
@@ -9,18 +10,18 @@ from typing import Any
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
-from psycopg.pq import Conninfo
+from psycopg.pq import Conninfo, TransactionStatus
 
 from webcron.secrets import MASK, passwords_in
 from webcron.store.base import StoreError
 from webcron.text import quoted
 
-CONNECT_TIMEOUT, QUERY_TIMEOUT = 3, 5
+CONNECT_TIMEOUT, QUERY_TIMEOUT, CANCEL_TIMEOUT = 3, 5, 1
 _HARMLESS = re.compile(
     r"schema=public|(pgbouncer|supa|connection_limit|pool_timeout|socket_timeout|pool_mode"
     r"|statement_cache_size|workaround|uselibpqcompat)=.*"
 )
-_NO_FREE_CONNECTION = re.compile("too many (connections|clients)|connection slots")
+_NO_FREE_CONNECTION = re.compile("too many (connections|clients)|connection slots|(?i:max.client)")
 _FREE_TEXT = ("args", "errors", "message", "value")
 Rows = list[tuple[Any, ...]]
 
@@ -50,16 +51,15 @@ class Connection:
         began = time.monotonic()
         while True:
             try:
-                connection = self._connect()
-                # Binary, because as text a server may round a float to 15 digits.
-                cursor = connection.execute(sql, _storable(values, connection), binary=True)
+                rows = _execute(self._connect(), sql, values)
                 self.has_failed = False
-                return cursor.fetchall() if cursor.description else []
+                return rows
             except psycopg.errors.UndefinedTable as error:
                 raise MissingTable(self._explain(error)) from None
             except psycopg.errors.UniqueViolation as error:
                 raise DuplicateKey(self._explain(error)) from None
             except (psycopg.Error, UnicodeError) as error:
+                self._cancel()
                 self.close()
                 # Our other processes hold a connection only briefly.
                 if _NO_FREE_CONNECTION.search(str(error)):
@@ -81,6 +81,17 @@ class Connection:
             with open(os.devnull) as null:
                 os.dup2(null.fileno(), self._open.fileno())
         self.close()
+
+    def _cancel(self) -> None:
+        """Cancel a query that timed out: the server doesn't notice a close while it waits."""
+        # Before libpq 17, a cancel request has no time limit.
+        if (
+            self._open
+            and self._open.info.transaction_status == TransactionStatus.ACTIVE
+            and psycopg.capabilities.has_cancel_safe()
+        ):
+            with suppress(psycopg.Error):
+                self._open.cancel_safe(timeout=CANCEL_TIMEOUT)
 
     def _connect(self) -> _TimedConnection:
         if self._open is None:
@@ -111,6 +122,25 @@ class Connection:
         for password in passwords_in(self._url):
             cause = cause.replace(password, MASK)
         return f"Can't use the database of WEBCRON_STORE: {cause}. Check the URL and the server."
+
+
+def _execute(connection: _TimedConnection, sql: str, values: dict[str, object]) -> Rows:
+    """Run a statement, and repeat it if it was rolled back for a concurrent write.
+
+    That happens where the default isolation is above read committed. Setting the level instead
+    would take session state, which a pooler doesn't keep, or an open transaction.
+    """
+    deadline, pause = time.monotonic() + QUERY_TIMEOUT, 0.005
+    while True:
+        try:
+            # Binary, because as text a server may round a float to 15 digits.
+            cursor = connection.execute(sql, _storable(values, connection), binary=True)
+            return cursor.fetchall() if cursor.description else []
+        except psycopg.errors.SerializationFailure:
+            if time.monotonic() >= deadline:
+                raise
+            time.sleep(random.uniform(0, pause))
+            pause = min(2 * pause, 0.25)
 
 
 def _storable(values: dict[str, object], connection: _TimedConnection) -> dict[str, object] | None:

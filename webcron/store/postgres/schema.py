@@ -15,6 +15,9 @@ TABLES = """
 # role. So only a named role that may do no more than read, as for backups, keeps its grant. A
 # trigger refuses writes even after a later grant. Row-level security would make pg_dump fail.
 SET_UP = """DO $$ DECLARE item record; grantee oid; BEGIN
+    -- At a higher level, we would not see the tables that were made while we waited for the lock.
+    COMMIT;
+    SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
     PERFORM pg_advisory_xact_lock(hashtext('webcron'));
     {tables}
     FOR item IN SELECT oid, oid::regclass AS name, relkind, relacl, relowner FROM pg_class
