@@ -3,12 +3,17 @@
 import gzip
 import json
 import subprocess
+import sys
 
 import pytest
 
 from tests.support.harness import free_port, program, snippet
+from tests.support.servers import DATABASE_PASSWORD, MariaDB, Postgres
 
-PHP_ERROR = "<?php die('<h1>Error establishing a database connection</h1>');"
+PHP_ERRORS = [
+    "Error establishing a database connection",
+    "There has been a critical error on this website.",
+]
 
 
 @pytest.fixture
@@ -33,30 +38,57 @@ def recipe(site, web):
     return run
 
 
-def test_a_dump_is_pruned_only_after_a_good_one(site, recipe, postgres):
-    url, dumps = postgres.new_database(), site.folder / "dumps"
-    postgres.query(url, "CREATE TABLE orders (id int)")
-    site.set(DATABASE_URL=url)
+@pytest.fixture(params=["dump", "mysql-dump"])
+def dump(request, site):
+    """A recipe's label, and the host of its database `shop`, which has the table `orders`."""
+    program("pg_dump" if request.param == "dump" else "mysqldump")
+    site.set(DB_PASSWORD=DATABASE_PASSWORD)
+    if request.param == "mysql-dump":
+        with MariaDB() as server:
+            yield request.param, f"127.0.0.1 -P {server.port}"
+        return
+    with Postgres() as server:
+        server.query(server.url("postgres"), f"CREATE USER shop PASSWORD '{DATABASE_PASSWORD}'")
+        server.query(server.url("postgres"), "CREATE DATABASE shop OWNER shop")
+        server.query(server.url("shop"), "SET ROLE shop; CREATE TABLE orders (id int)")
+        yield request.param, f"127.0.0.1 -p {server.port}"
+
+
+@pytest.mark.slow
+def test_a_dump_is_pruned_only_after_a_good_one(site, recipe, dump):
+    label, host = dump
+    dumps = site.folder / f"{label}s"
     for day in range(1, 10):
-        site.write(f"dumps/2020-01-0{day}.sql.gz", "")
-    tool = {"pg_dump": postgres.programs / "pg_dump"}
-    assert recipe("dump", **tool) is None
+        site.write(f"{dumps.name}/2020-01-0{day}.sql.gz", "")
+    assert recipe(label, localhost=host) is None
     kept = sorted(dumps.glob("*.sql.gz"))
     assert len(kept) == 7 and b"orders" in gzip.decompress(kept[-1].read_bytes())
-    site.set(DATABASE_URL=url + "_renamed")
-    assert "does not exist" in recipe("dump", **tool)
+    assert "renamed" in recipe(label, localhost=host, **{"shop shop": "shop renamed"})
     assert sorted(dumps.glob("*.sql.gz")) == kept
 
 
+@pytest.mark.slow
+def test_a_dump_has_its_password_in_no_command_line(site, dump):
+    label, host = dump
+    site.tasks(json.loads(snippet("recipes.md", label).replace("localhost", host)))
+    strace = [program("strace"), "-fo", "calls", "-s", "9999", "-e", "trace=execve"]
+    run = [sys.executable, "-m", "webcron", "run", label]
+    subprocess.run([*strace, *run], cwd=site.folder, check=True)
+    commands = (site.folder / "calls").read_text()
+    assert site.history()[0].outcome == "ok"
+    assert '"shop", "shop"]' in commands and DATABASE_PASSWORD not in commands
+
+
 @pytest.mark.parametrize("label", ["php-url", "php-command"])
-def test_a_php_app_that_prints_an_error_fails(site, recipe, label):
+@pytest.mark.parametrize("error", PHP_ERRORS)
+def test_a_php_app_that_prints_an_error_fails(site, recipe, label, error):
     script, port = site.write("public_html/cron.php", "<?php echo 'ran';"), free_port()
     php = [program("php"), "-dopcache.enable=0"]  # It would serve the old script for 2 seconds.
     server = site.start([*php, "-S", f"127.0.0.1:{port}", "-t", script.parent], port)
     places = {"https://example.org": server.url, "~": site.folder}
     assert recipe(label, **places) is None
-    script.write_text(PHP_ERROR)
-    assert "Error establishing" in recipe(label, **places)
+    script.write_text(f"<?php die('<p>{error}</p>');")
+    assert error in recipe(label, **places)
 
 
 def test_a_page_without_its_text_fails(recipe, web):
