@@ -377,9 +377,10 @@ def test_a_run_that_would_wait_again_gives_way_to_one_that_is_being_queued(site,
     with site.store() as store, psycopg.connect(database) as other, ThreadPoolExecutor() as pool:
         [run] = queue = store.open_queue()
         queue.claim(run, run := replace(run, token="ours"))
+        same = "key, task, args, slot, due, queued_at, attempt, started, failed_at"
         other.execute(
-            "INSERT INTO webcron_queue SELECT id + 1, key, task, args, slot, due, queued_at, "
-            "'waiting', attempt, started, failed_at, 'newer' FROM webcron_queue"
+            f"INSERT INTO webcron_queue (id, state, message, {same}) "
+            f"SELECT id + 1, 'waiting', 'newer', {same} FROM webcron_queue"
         )
         finished = pool.submit(queue.finish, run)
         wait_until(lambda: other.execute(WAITING_FOR_LOCKS).fetchone() == (1,))
