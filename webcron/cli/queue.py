@@ -54,7 +54,7 @@ _task_option = _option("--task", metavar="NAME", help="Only the runs of this tas
 @click.argument("extra", nargs=-1, metavar="")
 @_option("--args", metavar="JSON", help=f"Its arguments, as in {_ARGS_EXAMPLE}.")
 @_option("--after", metavar="DURATION", help="Run it this long from now.")
-@_option("--at", metavar="TIME", help="Run it at this date and time, year first.")
+@_option("--at", metavar="TIME", help="Run it at this date and time.")
 @_option("--key", help="Replaces the task's waiting run that has the same key.")
 @_option("--priority", type=int, help="From -100 to 100. The highest runs first.")
 def enqueue(

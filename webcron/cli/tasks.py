@@ -77,7 +77,7 @@ def check(as_json: bool) -> None:
 
 @click.command("next")
 @click.argument("name")
-@click.option("--after", metavar="TIME", help="A date and time, year first.  [default: now]")
+@click.option("--after", metavar="TIME", help="A date and time.  [default: now]")
 @click.option("--count", type=click.IntRange(1, 10_000), default=5, show_default=True)
 @common.json_option
 def next_command(name: str, after: str | None, count: int, as_json: bool) -> None:

@@ -256,7 +256,7 @@ TASK_KEYS = {
     "wall_clock": Key(_Flag, _flag, "Keep whole days at the same local time.", "true"),
     "cron": Key(str, _unchanged, "Minute, hour, day, month and weekday.", '"0 10 * * weekday"'),
     "day_and_weekday": Key(_Flag, _flag, "Whether both day fields must match.", "true"),
-    "once": Key(str, _unchanged, "A date and time, year first.", '"2027-03-01 02:56"'),
+    "once": Key(str, _unchanged, "A date and time.", '"2027-03-01 02:56"'),
     "after": Key(
         str | int | list[str | int], _leader, "Run when this task has succeeded.", '"dump"'
     ),

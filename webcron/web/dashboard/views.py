@@ -223,7 +223,7 @@ def task() -> str:
 
 def _action(task: Task) -> str:
     if task.url:
-        return re.sub(r"(?<=://)[^/]*@", f"{MASK}@", task.url)
+        return re.sub(r"(?<=://)(?:[^/]*:.*|[^/]*)@", f"{MASK}@", task.url)
     if isinstance(task.command, list):
         return shlex.join(task.command)
     return task.command or task.call or ""
