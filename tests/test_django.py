@@ -243,6 +243,8 @@ def use_two_settings_modules(project):
         project.write(f"mysite/{name}.py", "from mysite.settings import *")
         text = (project.site.folder / file).read_text()
         project.write(file, text.replace("mysite.settings", f"mysite.{name}"))
+    # Celery's setup is such a file, and runs before any other of the package.
+    project.write("mysite/__init__.py", "import os\nFIRST = os.getenv('DJANGO_SETTINGS_MODULE')")
 
 
 QUEUING_VIEW = """
@@ -278,7 +280,13 @@ def test_a_task_runs_under_the_settings_that_queued_it(project, site):
         return key
 
     key = falls_due()
-    project.run("assert finished(settings_module.enqueue()).return_value == 'mysite.local'")
+    project.run(
+        """
+        assert finished(settings_module.enqueue()).return_value == "mysite.local"
+        first = evaluate.enqueue("__import__('mysite').FIRST")
+        assert finished(first).return_value == "mysite.local"
+        """
+    )
     assert ended(site, key).value == "mysite.production"
 
     site.wait_for_runners()

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from importlib.util import find_spec
+from contextlib import suppress
 
 from webcron.attempt import functions
 from webcron.attempt.messages import TaskError
@@ -12,11 +12,15 @@ VARIABLE = "DJANGO_SETTINGS_MODULE"
 
 def load_app(reference: str | None, module: str) -> object:
     queued_under = f"it was queued under the settings {module}"
-    if not _exists(module):
-        own = f'the "app", {reference}, has {_settings_of(reference) or "none"}'
-        raise TaskError(f"{queued_under}, which can't be found; {own}")
     os.environ[VARIABLE] = module
-    app = functions.load_app(reference)
+    try:
+        # The module is not looked for first: the app may add its folder to sys.path.
+        app = functions.load_app(reference)
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise
+        own = f'the "app", {reference}, has {_default_settings(reference) or "none"}'
+        raise TaskError(f"{queued_under}, which can't be found; {own}") from None
     if (used := _settings_in_use()) != module:
         raise TaskError(
             f'{queued_under}, but the "app", {reference}, forces {used}: use os.environ.setdefault'
@@ -24,15 +28,10 @@ def load_app(reference: str | None, module: str) -> object:
     return app
 
 
-def _exists(module: str) -> bool:
-    try:
-        return find_spec(module) is not None
-    except ModuleNotFoundError:
-        return False
-
-
-def _settings_of(reference: str | None) -> str | None:
-    functions.load_app(reference)
+def _default_settings(reference: str | None) -> str | None:
+    os.environ.pop(VARIABLE, None)
+    with suppress(Exception):  # It may be the module that is gone.
+        functions.load_app(reference)
     return _settings_in_use()
 
 
