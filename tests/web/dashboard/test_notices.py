@@ -142,5 +142,5 @@ def test_a_failing_task_keeps_its_place_and_its_plain_error_while_it_runs(site, 
 @pytest.mark.parametrize("password", ["pa-ss-word", "pa/ss/word", "12?ss#word"])
 def test_a_tasks_page_hides_the_password_of_its_url(site, admin, password):
     site.tasks(task("a", url=f"https://me:{password}@a.example/job"))
-    page = admin.get("/task?name=a").text
+    page = admin.get("/task", name="a").text
     assert "a.example/job" in page and "word@" not in page
