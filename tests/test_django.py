@@ -459,7 +459,7 @@ def test_a_task_that_times_out_cleans_up_and_is_logged(project, site):
         def hangs():
             try:
                 time.sleep(99)
-            finally:
+            except BaseException:  # That doesn't make it a success.
                 note("hangs cleaned up")
 
         @task(queue_name="other")

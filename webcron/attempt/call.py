@@ -20,7 +20,7 @@ import msgspec
 
 from webcron.api import GiveUp, Reschedule
 from webcron.attempt import functions
-from webcron.attempt.messages import Answer, ChildMessage, Job, TaskError, failed
+from webcron.attempt.messages import Answer, ChildMessage, Job, Stopped, TaskError, failed
 from webcron.attempt.reuse import ATEXIT_TIMEOUT
 from webcron.attempt.run_parameter import RunParameter
 from webcron.attempt.stopping import StopHandler, end_by_sigterm
@@ -44,10 +44,10 @@ def serve_jobs(
             return
         _flush_files(files)
         # The process is not reused if threads are left: only its end can stop them.
-        wants_job = task.reuse_process and not stop.raised and not _unfinished_threads()
+        wants_job = task.reuse_process and not Stopped.raised and not _unfinished_threads()
         # Without a result, the runner says how the attempt ended.
         message, answer = (
-            ChildMessage(None if stop.raised else result, wants_job=wants_job),
+            ChildMessage(None if Stopped.raised else result, wants_job=wants_job),
             Answer(),
         )
         with suppress(OSError):  # The runner is gone.
@@ -59,7 +59,7 @@ def serve_jobs(
             gc.freeze()  # Or `_flush_files` would search all of the loaded app after each run.
     atexit._run_exitfuncs()
     _flush_files(files)
-    if stop.raised:
+    if Stopped.raised:
         end_by_sigterm()
 
 
@@ -129,11 +129,11 @@ def _run_job(
             stored = functions.value_as_json(value) if is_kept else None
             result = AttemptResult("ok", _unfinished_threads(), value=stored)
         except BaseException as error:
-            result = failed("") if stop.raised else _result_of(error, task.timezone)
-        if stop.raised:
+            result = failed("") if Stopped.raised else _result_of(error, task.timezone)
+        if Stopped.raised:
             stop.wait_for_coroutines()
-            if stop.raised.is_timeout:
-                _print_traceback(stop.raised)
+            if Stopped.raised.is_timeout:
+                _print_traceback(Stopped.raised)
     return result, parameter
 
 

@@ -112,6 +112,8 @@ def execute(result: Any) -> object:
         context = [api.TaskContext(task_result=result)] if task.takes_context else []
         call = _call_async if iscoroutinefunction(task.func) else type(task).call
         returned = call(task, *context, *result.args, **result.kwargs)
+        if Stopped.raised:
+            raise Stopped.raised
         has_returned = True
         value = _storable(api, returned)
     except Reschedule:

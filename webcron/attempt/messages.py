@@ -1,6 +1,7 @@
 """The messages between a task's process and the runner. Each is a line of JSON."""
 
 from collections.abc import Callable
+from typing import ClassVar
 
 import msgspec
 from msgspec import Struct, field
@@ -18,6 +19,8 @@ class TaskError(Exception):
 
 class Stopped(KeyboardInterrupt):
     """Raised in a function that has to end. asyncio lets a KeyboardInterrupt through."""
+
+    raised: ClassVar["Stopped | None"] = None  # In this process, even if the function caught it.
 
     def __init__(self, *, is_timeout: bool) -> None:
         super().__init__("it reached its timeout" if is_timeout else "it was told to stop")

@@ -18,7 +18,6 @@ from webcron.attempt.supervisor import DUMP_STACK
 
 class StopHandler:
     def __init__(self) -> None:
-        self.raised: Stopped | None = None  # It stays set if the function catches it.
         self._deadline = 0.0
         self._coroutines: list[Any] = []
         # For a function that hangs in C code, where Python runs no handler, or in its cleanup.
@@ -41,14 +40,14 @@ class StopHandler:
 
     def _raise(self, _number: int, _frame: FrameType | None) -> None:
         signal.signal(signal.SIGTERM, lambda *_: None)  # Some hosts send it several times.
-        self.raised = Stopped(is_timeout=time.time() >= self._deadline)
+        Stopped.raised = Stopped(is_timeout=time.time() >= self._deadline)
         self._coroutines = _unfinished_coroutines()
         for task in self._coroutines:
-            self.raised.add_note(f"{task.get_name()} was waiting at:\n{_await_chain(task)}")
+            Stopped.raised.add_note(f"{task.get_name()} was waiting at:\n{_await_chain(task)}")
             # Django runs an async task's loop in another thread, which no signal reaches.
             with suppress(RuntimeError):
                 task.get_loop().call_soon_threadsafe(task.cancel)
-        raise self.raised
+        raise Stopped.raised
 
     def wait_for_coroutines(self) -> None:
         while any(not task.done() and task.get_loop().is_running() for task in self._coroutines):

@@ -13,6 +13,7 @@ from webcron.dispatch.hits import RequestInfo, new_caller, take_hit
 from webcron.dispatch.reply import Reply
 from webcron.dispatch.waiting import WaitingLoop
 from webcron.settings import Settings, TasksPath, working_folder
+from webcron.settings.django_site import site_tasks_file
 from webcron.spawn import waker
 from webcron.store import Store, StoreError
 from webcron.store.base import LaneBusy
@@ -106,7 +107,11 @@ def _cached_dispatcher(tasks: str, *_cache_key: object) -> Dispatcher:
 def dispatcher_for(tasks: TasksPath) -> Dispatcher:
     """The same one for each call, for as long as the settings' sources stay the same."""
     names = (f"WEBCRON_{name}" for name in ("TASKS", "STORE", "BACKGROUND", "PYTHON", "TESTING"))
-    key = (os.fspath(tasks or ""), working_folder(), *map(os.environ.get, names))
+    key = (
+        os.fspath(tasks or site_tasks_file() or ""),
+        working_folder(),
+        *map(os.environ.get, names),
+    )
     dispatcher = _cached_dispatcher(*key)
     if dispatcher.settings.errors:  # They may be fixed by the next call.
         _cached_dispatcher.cache_clear()
