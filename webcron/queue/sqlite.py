@@ -1,10 +1,11 @@
 """The SQLite database that holds a folder store's queue."""
 
+import io
 import os
 import re
 import sqlite3
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ from webcron.store.upgrade import queue as upgrade
 
 BUSY_TIMEOUT = 10
 MIN_VERSION = (3, 24)  # For ON CONFLICT.
+# The log is mostly overwritten in place, so this spares a write to the file system's journal.
+_sync_data = getattr(os, "fdatasync", os.fsync)
 _SHARED_FILE_SYSTEMS = "nfs|cifs|smb|ceph|fuse|lustre|gpfs|gfs2|ocfs2|9p|virtiofs"
 _BUSY_ADVICE = "Another process is holding it: try again, or close that program."
 _DAMAGE_ADVICE = (
@@ -40,10 +43,15 @@ TRIGGERS = [
         BEGIN {schema.ADD_TO_TOTALS}; END""",
 ]
 
+
+class _Connection(sqlite3.Connection):
+    columns: Sequence[str] = ()  # Kept here, so that `enqueue` needn't ask for them each time.
+
+
 # One connection stays open, because opening and closing one costs several times an insert.
 _mutex = threading.RLock()
 # By path, inode and process id, because uWSGI forks its workers without calling Python's hooks.
-_cached: dict[tuple[str, int, int], sqlite3.Connection] = {}
+_cached: dict[tuple[str, int, int], _Connection] = {}
 
 
 def _close_cached() -> None:
@@ -71,7 +79,6 @@ class SQLiteDatabase:
         """`writing` creates the store's folder, and explains an OSError."""
         self._path, self._writing = path, writing
         self._folder = os.path.dirname(path)
-        self._columns: list[str] = []
 
     def query(self, sql: str, values: dict[str, object]) -> list[tuple[Any, ...]]:
         with self._connection() as connection:
@@ -90,14 +97,15 @@ class SQLiteDatabase:
     def sync_queue(self) -> None:
         # Left to SQLite, each new connection would sync the folder too, and a runner needs a new
         # one after each fork. With no log file, all is in the database already.
-        with self._writing(), suppress(FileNotFoundError), open(f"{self._path}-wal", "rb") as log:
-            os.fsync(log.fileno())
+        with self._writing(), suppress(FileNotFoundError), io.FileIO(f"{self._path}-wal") as log:
+            _sync_data(log.fileno())
 
     def queue_columns(self) -> list[str]:
-        if "task_name" not in self._columns:
-            rows = self.query("SELECT name FROM pragma_table_info('webcron_queue')", {})
-            self._columns = [name for (name,) in rows]
-        return self._columns
+        with self._connection() as connection:
+            if "task_name" not in connection.columns:
+                rows = connection.execute("SELECT name FROM pragma_table_info('webcron_queue')")
+                connection.columns = [name for (name,) in rows]
+            return list(connection.columns)
 
     def convert_queue(self) -> None:
         with self._connection() as connection, self._only_writer():
@@ -116,7 +124,7 @@ class SQLiteDatabase:
             yield
 
     @contextmanager
-    def _connection(self) -> Iterator[sqlite3.Connection]:
+    def _connection(self) -> Iterator[_Connection]:
         with _mutex:
             try:
                 yield self._connect()
@@ -135,7 +143,7 @@ class SQLiteDatabase:
         advice = _BUSY_ADVICE if "locked" in str(error) else _DAMAGE_ADVICE
         return f"Can't use {self._path}: {error}. {advice}"
 
-    def _connect(self) -> sqlite3.Connection:
+    def _connect(self) -> _Connection:
         with suppress(OSError, KeyError):
             return _cached[self._path, os.stat(self._path).st_ino, os.getpid()]
         _close_cached()
@@ -150,7 +158,11 @@ class SQLiteDatabase:
         with self._writing():
             key = self._path, os.stat(self._path).st_ino, os.getpid()
         connection = _cached[key] = sqlite3.connect(
-            self._path, timeout=BUSY_TIMEOUT, isolation_level=None, check_same_thread=False
+            self._path,
+            timeout=BUSY_TIMEOUT,
+            isolation_level=None,
+            check_same_thread=False,
+            factory=_Connection,
         )
         # With a write-ahead log, `sync_queue` makes a commit durable. Without one, only EXTRA does.
         [mode] = connection.execute("PRAGMA journal_mode").fetchone()

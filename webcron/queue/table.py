@@ -124,11 +124,12 @@ class Queue:
     """A table of an earlier format is converted at the first change. Until then a copy is read."""
 
     def __init__(self, database: Database) -> None:
-        self._database = database
+        self._database, self._is_converted = database, False
 
     @property
     def _is_old(self) -> bool:
-        return "task_name" not in self._database.queue_columns()
+        self._is_converted = self._is_converted or "task_name" in self._database.queue_columns()
+        return not self._is_converted
 
     @cached_property
     def _converted_copy(self) -> Database:
