@@ -22,6 +22,7 @@ PARTS = [
     costs.saved_state,
     queue.queue,
     queue.queue_peers,
+    queue.large_runs,
     backlog.django_backlog,
     costs.full_history,
     record.years_record,

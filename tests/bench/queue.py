@@ -1,14 +1,18 @@
 """The queue, beside Huey's SQLite queue and WP-Cron's single events."""
 
+import re
 import subprocess
 import time
+from functools import partial
+from pathlib import Path
 
+import requests
 from huey import SqliteHuey
 
 import webcron
 from tests.bench.costs import JOBS, TICK, one_run, serve
-from tests.bench.tools import alternate, ratio, timed, wordpress, wrk
-from tests.support.harness import task
+from tests.bench.tools import alternate, kilobytes, ratio, timed, wordpress, wrk
+from tests.support.harness import PASSWORD, children_of, task
 from tests.support.servers import Postgres
 from webcron.queue.models import QueuedRun
 
@@ -96,10 +100,41 @@ def queue_peers(new_site):
     job = huey.task(name="job")(lambda: None)
     with wordpress(folder := site.folder.parent / "wp", 10_000):
         took = alternate(
-            9,
+            31,
             ours=lambda: enqueue_for_later(site),
             huey=lambda: timed(lambda: [job.schedule(delay=7200) for _ in range(CALLS)]),
             wp=lambda: float(subprocess.check_output(["php", "-r", WP_EVENTS], cwd=folder)),
         )
     yield "enqueue / Huey's, both with fsync", ratio(took["ours"], took["huey"])
     yield "WP-Cron's single event / enqueue, with 10,000 waiting", ratio(took["wp"], took["ours"])
+
+
+def peak_memory(new_site, size):
+    """With 200 waiting runs: of a runner that runs another task, and of the Queue page's worker."""
+    site = new_site()
+    site.write("jobs.py", JOBS)
+    peak = task("peak", command="grep VmHWM /proc/$PPID/status")
+    site.tasks(task("job", on_demand=True, call="jobs:empty"), peak)
+    for _ in range(200):
+        webcron.enqueue("job", {"text": "x" * size}, after="1d", tasks=site.path)
+    server = serve(site, workers=1)
+    server.tick()
+    with requests.Session() as browser:
+        token = re.search(
+            'name="csrf_token" value="(.*?)"', browser.get(server.url + "/login").text
+        )
+        browser.post(server.url + "/login", {"password": PASSWORD, "csrf_token": token[1]})
+        assert "200 runs" in browser.get(server.url + "/queue").text
+    worker = Path(f"/proc/{children_of(server.process.pid)[0]}/status").read_text()
+    server.stop()
+    return kilobytes(site.history("peak")[0].output, "VmHWM"), kilobytes(worker, "VmHWM")
+
+
+def large_runs(new_site):
+    measure = partial(peak_memory, new_site)
+    peaks = alternate(3, large=partial(measure, 2**20 - 20), small=partial(measure, 10))
+    for place, name in enumerate(("runner's", "Queue page's")):
+        yield (
+            f"{name} peak memory with 200 waiting runs of 1 MB / with small ones",
+            ratio(*([one[place] for one in peaks[size]] for size in ("large", "small"))),
+        )

@@ -271,7 +271,7 @@ def test_a_task_has_one_running_run_and_a_claim_may_be_repeated(waiting_site):
     with waiting_site.store() as store:
         one, other = queue = store.open_queue()
         claims = [queue.claim(run, replace(run, token=run.key)) for run in (one, one, other)]
-    assert claims == [True, True, False]
+    assert [run and run.key for run in claims] == ["0", "0", None]
 
 
 def test_an_old_sqlite_is_named(site, monkeypatch):

@@ -404,3 +404,14 @@ def test_a_lapsed_holder_can_neither_claim_nor_finish_a_queued_run(site, postgre
             with pytest.raises(StoreError, match="another process"):
                 write(replace(ours, state="done", lane="other"))
         assert [(run.state, run.lane) for run in queue] == [("running", "main")]
+
+
+@pytest.mark.parametrize("is_pooled", [False, True])
+def test_a_busy_connection_prepares_statements_unless_it_is_pooled(site, postgres, is_pooled):
+    url = postgres.new_database()
+    site.set(WEBCRON_STORE=postgres.pooled(url) if is_pooled else url)
+    with site.store() as store:
+        for number in range(100):
+            store.write("name", [b"%d" % number])
+        assert store.read("name") == b"99"
+        assert bool(store.select("SELECT 1 FROM pg_prepared_statements")) != is_pooled

@@ -33,8 +33,8 @@ COUNTERS = [
 OPEN = "state IN ('waiting', 'running', 'failed')"
 CLOSED = "state IN ('done', 'cancelled')"
 # Waiting runs of one kind start in order of due time. It is a single value, because SQLite scans
-# for a comparison of several columns. {0} is a table's name with its dot, or nothing.
-KIND = "(CAST({0}priority AS text) || CASE WHEN {0}waits_for_hit THEN '+' ELSE ' ' END || {0}task)"
+# for a comparison of several columns.
+KIND = "(CAST(priority AS text) || CASE WHEN waits_for_hit THEN '+' ELSE ' ' END || task)"
 NAME_AND_TASK = "(task_name || '\n' || task)"  # A single value for the same reason.
 
 # A trigger's condition and statement. So one UPDATE ends an attempt, and keeps the totals.
@@ -57,7 +57,7 @@ NAME_INDEX = f"CREATE INDEX webcron_queue_name ON webcron_queue ({NAME_AND_TASK}
 INDEXES_AND_TOTALS = [
     "CREATE UNIQUE INDEX webcron_queue_key ON webcron_queue (key, task) WHERE state = 'waiting'",
     "CREATE INDEX webcron_queue_any_key ON webcron_queue (key)",
-    f"""CREATE INDEX webcron_queue_due ON webcron_queue ({KIND.format("")}, due, id)
+    f"""CREATE INDEX webcron_queue_due ON webcron_queue ({KIND}, due, id)
         WHERE state = 'waiting'""",
     "CREATE UNIQUE INDEX webcron_queue_running ON webcron_queue (task) WHERE state = 'running'",
     """CREATE INDEX webcron_queue_failed ON webcron_queue (task, state, failed_at)

@@ -31,7 +31,7 @@ MAX_PARAMETERS = 999  # In one statement, in old versions of SQLite.
 MAX_INSERT_SIZE = 2**20  # A statement ends with the row that passes it.
 
 _FIELDS = QueuedRun.__struct_fields__[1:]
-_TOTALS_FIELDS, _TOTALS = QueueTotals.__struct_fields__, "SELECT * FROM webcron_queue_totals"
+_TOTALS_FIELDS = QueueTotals.__struct_fields__
 _COLUMNS = ", ".join(_FIELDS)
 _SELECT_WHOLE = f"SELECT id, {_COLUMNS} FROM webcron_queue"
 _IF_SMALL = f"CASE WHEN {{0}}_size > {MAX_SMALL_SIZE} THEN '{LEFT_OUT}' ELSE {{0}} END"
@@ -51,14 +51,14 @@ _ADD = f"""INSERT INTO webcron_queue ({", ".join(_GIVEN)}, serial)
     ON CONFLICT (key, task) WHERE state = 'waiting'
     DO UPDATE SET {", ".join(f"{f} = excluded.{f}" for f in _STORED[2:])}"""
 _FIRST_WAITING = f"""SELECT id FROM webcron_queue AS later WHERE state = 'waiting' AND %s
-    ORDER BY {KIND.format("")}, due, id LIMIT 1"""
+    ORDER BY {KIND}, due, id LIMIT 1"""
 # The recursion steps through an index from one kind of run to the next, so the length of the
 # queue doesn't matter.
-_NEXT_KIND = f"{KIND.format('')} > {KIND.format('run.')}"
+_NEXT_KIND = f"{KIND} > (SELECT {KIND} FROM webcron_queue WHERE id = first_id)"
 _FIRST_AND_RUNNING = f"""WITH RECURSIVE firsts (first_id) AS (
         SELECT ({_FIRST_WAITING % "true"})
         UNION ALL SELECT ({_FIRST_WAITING % _NEXT_KIND})
-        FROM firsts JOIN webcron_queue AS run ON run.id = first_id)
+        FROM firsts WHERE first_id IS NOT NULL)
     {_SELECT} WHERE id IN (SELECT first_id FROM firsts
         UNION ALL SELECT id FROM webcron_queue AS run WHERE state = 'running')"""
 _FIRST_NAME = f"""SELECT {NAME_AND_TASK} FROM webcron_queue WHERE {NAME_AND_TASK} > %s
@@ -67,14 +67,12 @@ _NAMES = f"""WITH RECURSIVE names (pair) AS (SELECT ({_FIRST_NAME % "''"})
         UNION ALL SELECT ({_FIRST_NAME % "pair"}) FROM names WHERE pair IS NOT NULL)
     SELECT pair FROM names WHERE pair IS NOT NULL"""
 _ENDED_FIELDS = "slot due attempt failed_at message waits_for_hit ended outcome errors"
-# A run that would wait again gives way to a newer one with its key.
-_IS_CANCELLED = f"(no_retry AND :state <> 'done') OR (:state = 'waiting' AND NOT {_KEY_IS_FREE})"
-_IS_OUR_CLAIM = "id = :id AND token = :token AND state = 'running' AND {holds_lock}"
-_FINISH = f"""UPDATE webcron_queue SET
-    state = CASE WHEN {_IS_CANCELLED} THEN 'cancelled' ELSE :state END,
-    {", ".join(f"{f} = :{f}" for f in _ENDED_FIELDS.split())}{{value}}
-    WHERE {_IS_OUR_CLAIM}"""
+_SET_ENDED = ", ".join(f"{f} = :{f}" for f in _ENDED_FIELDS.split())
 _SET_VALUE = "value = :value, value_size = :value_size"
+# A run that would wait again gives way to a newer one with its key.
+_STATE_UNLESS_CANCELLED = f"""CASE WHEN no_retry OR (:state = 'waiting' AND NOT {_KEY_IS_FREE})
+    THEN 'cancelled' ELSE :state END"""
+_IS_OUR_CLAIM = "id = :id AND token = :token AND state = 'running' AND {holds_lock}"
 
 
 class Database(Protocol):
@@ -140,7 +138,9 @@ class Queue:
         rows = old.query(f"SELECT {', '.join(columns)} FROM webcron_queue", {})
         copy._insert("webcron_queue", columns, rows)
         if "priority" in columns:  # Format 2 had no totals, and format 3 lacks their last field.
-            copy._insert("webcron_queue_totals", _TOTALS_FIELDS[:-1], old.query(_TOTALS, {}))
+            fields = _TOTALS_FIELDS[:-1]
+            rows = old.query(f"SELECT {', '.join(fields)} FROM webcron_queue_totals", {})
+            copy._insert("webcron_queue_totals", fields, rows)
         return copy._database
 
     def _query(self, sql: str, **values: object) -> list[tuple[Any, ...]]:
@@ -208,8 +208,10 @@ class Queue:
 
     def finish(self, run: QueuedRun) -> None:
         """Save the end of an attempt. The next claim or `sync` makes that durable."""
-        sql = _FINISH.replace("{value}", "" if run.value == LEFT_OUT else f", {_SET_VALUE}")
-        values = _values_of(replace(run, args=""))
+        state = "'done'" if run.state == "done" else _STATE_UNLESS_CANCELLED
+        changes = _SET_ENDED if run.value == LEFT_OUT else f"{_SET_ENDED}, {_SET_VALUE}"
+        sql = f"UPDATE webcron_queue SET state = {state}, {changes} WHERE {_IS_OUR_CLAIM}"
+        values: dict[str, Any] = asdict(run) | {"value_size": size_of(run.value)}
         # The second try is for a run with its key that was being queued at the same moment.
         _ = self._change(sql, durable=False, **values) or self._change(sql, **values)
 
@@ -241,7 +243,8 @@ class Queue:
         return replace(summary, totals=totals, failed=failed, size=self.size(), names=self.names())
 
     def totals(self) -> list[QueueTotals]:
-        return [QueueTotals(*row) for row in self._query(_TOTALS)]
+        sql = f"SELECT {', '.join(_TOTALS_FIELDS)} FROM webcron_queue_totals"
+        return [QueueTotals(*row) for row in self._query(sql)]
 
     def names(self) -> dict[str, list[str]]:
         """For each task id, the names that its runs were queued under."""

@@ -1,6 +1,6 @@
 """The store in PostgreSQL.
 
-Each operation is one statement, with no session state and no open transaction. So it works
+Each operation is one statement, needing no session state or open transaction. So it works
 behind a transaction pooler, and a frozen process blocks nobody. A lock is a lease on the
 database's clock. A runner's writes check and extend its lease within the same statement.
 """
@@ -183,11 +183,12 @@ class PostgresStore(Store):
         sql = _PARAMETER.sub(r"%(\1)s", sql).replace("{holds_lock}", _LEASE_OK)
         # A statement's own test for a free key can't see an insert that is not committed yet.
         with suppress(DuplicateKey):
-            return self._write(sql, **values)
+            return self._write(sql, durable=durable, **values)
         return 0
 
     def sync_queue(self) -> None:
-        """Each change to the queue is durable already."""
+        """A durable write makes all earlier ones durable."""
+        self._write("UPDATE webcron_queue_size SET size = size")
 
     def try_lock(self, lane: str) -> Lock | None:
         # Every release uses these numbers, so that a migration can wait for an older one's runners.

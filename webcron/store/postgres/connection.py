@@ -17,6 +17,7 @@ from webcron.store.base import StoreError
 from webcron.text import quoted
 
 CONNECT_TIMEOUT, QUERY_TIMEOUT, CANCEL_TIMEOUT = 3, 5, 1
+PREPARE_AFTER = 50  # Statements on one connection. A hit makes fewer.
 _HARMLESS = re.compile(
     r"schema=public|(pgbouncer|supa|connection_limit|pool_timeout|socket_timeout|pool_mode"
     r"|statement_cache_size|workaround|uselibpqcompat)=.*"
@@ -35,6 +36,16 @@ class DuplicateKey(StoreError):
 
 
 class _TimedConnection(psycopg.Connection[tuple[Any, ...]]):
+    statements = 0
+
+    def prepare_if_busy(self) -> None:
+        """Call it before each statement. Planning one costs the server more than running it."""
+        self.statements += 1
+        if self.statements == PREPARE_AFTER:
+            # A pooler would lose prepared statements. It gives the client a made-up process id.
+            [(pid,)] = self.execute("SELECT pg_backend_pid()")
+            self.prepare_threshold = 2 if pid == self.info.backend_pid else None
+
     def wait(self, gen: Any, interval: float = 0.1, timeout: float | None = None) -> Any:
         # statement_timeout is no help against a server that has stopped answering.
         return super().wait(gen, interval, timeout or QUERY_TIMEOUT)
@@ -51,7 +62,9 @@ class Connection:
         began = time.monotonic()
         while True:
             try:
-                rows = _execute(self._connect(), sql, values)
+                connection = self._connect()
+                connection.prepare_if_busy()
+                rows = _execute(connection, sql, values)
                 self.has_failed = False
                 return rows
             except psycopg.errors.UndefinedTable as error:
