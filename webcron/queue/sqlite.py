@@ -97,8 +97,12 @@ class SQLiteDatabase:
     def sync_queue(self) -> None:
         # Left to SQLite, each new connection would sync the folder too, and a runner needs a new
         # one after each fork. With no log file, all is in the database already.
-        with self._writing(), suppress(FileNotFoundError), io.FileIO(f"{self._path}-wal") as log:
-            _sync_data(log.fileno())
+        try:
+            with suppress(FileNotFoundError), io.FileIO(f"{self._path}-wal") as log:
+                _sync_data(log.fileno())
+        except OSError:
+            with self._writing():  # Only to explain the error, because its checks are slow.
+                raise
 
     def queue_columns(self) -> list[str]:
         with self._connection() as connection:
@@ -120,7 +124,7 @@ class SQLiteDatabase:
     @contextmanager
     def _only_writer(self) -> Iterator[None]:
         """Lock other writers out. SQLite before 3.51.3 can damage a file that two write."""
-        with self._writing(), files.locked(os.path.join(self._folder, "queue.lock"), BUSY_TIMEOUT):
+        with self._writing(), files.locked(f"{self._folder}/queue.lock", BUSY_TIMEOUT):
             yield
 
     @contextmanager
