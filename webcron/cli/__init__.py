@@ -2,19 +2,38 @@
 
 import io
 import sys
+from importlib import import_module
 from typing import Any
 
 import click
 
 import webcron
-from webcron.cli import bundle, data, history, queue, runs, setup, tasks
 from webcron.cli.common import tasks_option
 from webcron.manage.control import NoSuchTask
 from webcron.store import StoreError
 from webcron.tasks_file.writer import EditRefused
 
+# The commands that scripts call often come first, so that they load nothing that they don't need.
+_MODULES = ("runs", "queue", "tasks", "history", "data", "setup", "bundle")
+
 
 class _Commands(click.Group):
+    def _load(self, wanted: str | None) -> None:
+        for module in _MODULES:
+            if wanted in self.commands:
+                return
+            for one in vars(import_module(f"webcron.cli.{module}")).values():
+                if isinstance(one, click.Command) and one.name not in self.commands:
+                    self.add_command(tasks_option(one))
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        self._load(cmd_name)
+        return super().get_command(ctx, cmd_name)
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        self._load(None)
+        return super().list_commands(ctx)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -37,9 +56,3 @@ def main() -> None:
     """Cron for hosts that have none."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name may be in any alphabet.
-
-
-for _module in (setup, tasks, history, runs, queue, data, bundle):
-    for _command in vars(_module).values():
-        if isinstance(_command, click.Command):
-            main.add_command(tasks_option(_command))
