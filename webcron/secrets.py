@@ -11,7 +11,9 @@ MIN_MASKED_LENGTH = 8
 MASK = "***"
 # The names that a process got from .env, so that a runner which it starts reads them afresh.
 FROM_ENV_FILE = "WEBCRON_FROM_ENV_FILE"
-OWN_SECRETS = ("WEBCRON_TOKEN", "WEBCRON_PASSWORD", "WEBCRON_STORE")
+# WEBCRON_NOTIFY as .env sets it. It has a name of its own, since the environment's counts too.
+SAVED_NOTIFY = "WEBCRON_SAVED_NOTIFY"
+OWN_SECRETS = ("WEBCRON_TOKEN", "WEBCRON_PASSWORD", "WEBCRON_STORE", "WEBCRON_NOTIFY", SAVED_NOTIFY)
 
 _SHORT_ESCAPES = {" ": r"\+|&nbsp;", "\n": r"\\{1,2}n|\r\n", "\r": r"\\{1,2}r", "\t": r"\\{1,2}t"}
 _REFERENCE = re.compile(r"\$\$\{|\$\{(\w+)\}", re.ASCII)
@@ -48,6 +50,13 @@ def variables(value: Any) -> list[str]:
 def literal(text: str) -> str:
     """Escape text, so that `expand` leaves it unchanged."""
     return text.replace("${", "$${")
+
+
+def notify_urls(environment: Mapping[str, str]) -> list[str]:
+    """The URLs of WEBCRON_NOTIFY: first the environment's, and then those of .env."""
+    both = " ".join(environment.get(name, "") for name in ("WEBCRON_NOTIFY", SAVED_NOTIFY))
+    # Quotes come along when a shell's line is pasted into a host's form.
+    return list(dict.fromkeys(filter(None, (url.strip("'\"") for url in both.split()))))
 
 
 def passwords_in(url: str) -> list[str]:

@@ -1,13 +1,19 @@
-"""Writing the URLs that Apprise reads."""
+"""The URLs that Apprise reads: finding the site's, and writing new ones."""
 
 import re
 from urllib.parse import quote, urlencode
 
-from webcron.secrets import public_url
+from webcron.secrets import notify_urls, public_url
+from webcron.settings import Settings
 
 ENCRYPTIONS = {"starttls": "STARTTLS", "ssl": "SSL", "insecure": "None"}
 _SCHEMES = {"https": "jsons", "http": "json", "smtp": "mailtos", "smtps": "mailtos"}
 ESCAPE_ADVICE = "In a login or password, write @ as %40, / as %2F, # as %23 and ? as %3F"
+
+
+def urls_from_variable(settings: Settings) -> list[str]:
+    """The URLs of WEBCRON_NOTIFY, in the environment and in .env as it is now."""
+    return notify_urls(settings.read_variables())
 
 
 def mail_url(

@@ -36,6 +36,11 @@ class RunEnvironment:
             "WEBCRON_RUNNER_STORE": store,
             "WEBCRON_RUNNER_TASKS": tasks,
         }
+        from_env_file = self.variables.get(secrets.FROM_ENV_FILE, "").split("=")
+        if self.variables.get("WEBCRON_NOTIFY") and "WEBCRON_NOTIFY" not in from_env_file:
+            self.added["WEBCRON_RUNNER_NOTIFY"] = self.variables["WEBCRON_NOTIFY"]
+        else:
+            self.removed.append("WEBCRON_RUNNER_NOTIFY")
         if "WEBCRON_TASKS" in self.variables:  # It may be relative to the server's working folder.
             self.added["WEBCRON_TASKS"] = tasks
         if not self.variables.get("HOME"):  # CGI sets none.
@@ -61,7 +66,7 @@ class RunEnvironment:
 
 def masker_for(options: Options, variables: dict[str, str], store: str) -> Masker:
     names = (*options.variables, "WEBCRON_TOKEN", "WEBCRON_PASSWORD")
-    hidden = [variables.get(name, "") for name in names]
+    hidden = [variables.get(name, "") for name in names] + secrets.notify_urls(variables)
     if is_database(store):
         hidden.append(store)
     hidden += [part for one in hidden for part in secrets.secret_parts(one)]

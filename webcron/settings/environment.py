@@ -10,7 +10,7 @@ from dotenv.main import resolve_variables
 from dotenv.parser import Binding, parse_stream
 from dotenv.variables import Variable, parse_variables
 
-from webcron.secrets import FROM_ENV_FILE
+from webcron.secrets import FROM_ENV_FILE, SAVED_NOTIFY
 
 _CGI_REQUEST = ("HTTP_", "REDIRECT_", "REQUEST_", "REMOTE_", "QUERY_STRING", "GATEWAY_INTERFACE")
 
@@ -34,6 +34,11 @@ def inherited_variables() -> dict[str, str]:
 
 def read_environment(env_file: Path) -> Environment:
     environment = inherited_variables()
+    # A task doesn't get WEBCRON_NOTIFY, but a pass that it starts for its own site needs it.
+    if urls := environment.get("WEBCRON_RUNNER_NOTIFY"):
+        own_folder = os.path.dirname(environment.get("WEBCRON_RUNNER_TASKS", ""))
+        if os.path.realpath(own_folder) == os.path.realpath(env_file.parent):
+            environment.setdefault("WEBCRON_NOTIFY", urls)
     try:
         raw = env_file.read_bytes()
         text = raw.decode(json.detect_encoding(raw), errors="surrogateescape")
@@ -54,6 +59,7 @@ def read_environment(env_file: Path) -> Environment:
     values["WEBCRON_STORE"] = as_written.get("WEBCRON_STORE")
     if values["WEBCRON_STORE"] and not environment.get("WEBCRON_STORE"):
         environment.pop("WEBCRON_STORE", None)
+    values[SAVED_NOTIFY] = values.get("WEBCRON_NOTIFY")
     found = {name: value for name, value in values.items() if value is not None} | environment
     warnings = [f".env, line {_line_number(line)}: write it as NAME=value" for line in bad]
     store_errors = (
