@@ -64,7 +64,7 @@ def test_tick_status_and_history(any_site):
     bad, good = site.json("history")
     assert (
         " ".join(bad)
-        == "task slot attempt started seconds outcome message output source missed key"
+        == "task slot attempt started seconds outcome message output source missed key skipped"
     )
     assert (bad["message"], good["output"]) == ("exit status 3", "hello\n")
     assert good["started"] == status["tasks"][0]["last_run"]

@@ -35,7 +35,8 @@ def test_missed_slots_show_everywhere(site):
     assert (
         site.json("history")[0]["missed"] == 96 and "96 missed slots" in site.cli("history").stdout
     )
-    newest = DashboardClient(site).log_in().get("/task", name="one").text.split("</details>")[0]
+    page = DashboardClient(site).log_in().get("/task", name="one").text
+    newest = page.partition("Triggered by")[0]
     assert "in place of 96 missed slots" in newest and "on time" not in newest
 
 

@@ -4,7 +4,6 @@ import hashlib
 import logging
 import os
 import re
-import smtplib
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -16,7 +15,7 @@ import msgspec
 from apprise.conversion import convert_between
 from msgspec.structs import replace
 
-from webcron.alerts import delivery_errors
+from webcron.alerts import delivery_errors, mail
 from webcron.alerts import rules as alert_rules
 from webcron.alerts import urls as alert_urls
 from webcron.alerts.messages import Origin, compose, origin_of
@@ -27,7 +26,7 @@ from webcron.attempt.supervisor import Supervisor
 from webcron.core.request_state import RequestState
 from webcron.secrets import UnsetVariable, expand
 from webcron.store import StoreError
-from webcron.store.request_state import read_request_state
+from webcron.store.request_state import read_request_state, update_request_state
 from webcron.store.state import StateStore
 
 # A redirect would turn the POST into an empty GET, and its 200 would count as a delivery.
@@ -35,20 +34,10 @@ from webcron.store.state import StateStore
 _ASSET = apprise.AppriseAsset(app_id="webcron", http_redirects=False, service_timeout=0)
 _GOOD, _BAD = apprise.NotifyType.SUCCESS, apprise.NotifyType.FAILURE
 _TEXT = apprise.NotifyFormat.TEXT
+LOGIN_RETRY_DELAY = 1800  # Hosts' firewalls block an address after five failed logins in an hour.
 SEVERAL_RECIPIENTS = (
     ". It has several recipients, and those that work get a copy at each try: give each its own URL"
 )
-
-
-class _Utf8(str):
-    """smtplib encodes a login and password as ASCII. Servers expect UTF-8 (RFC 4616)."""
-
-    def encode(self, *_: object, **__: object) -> bytes:
-        return super().encode()
-
-
-def _auth_plain(self: smtplib.SMTP, challenge: object = None) -> str:
-    return _Utf8(f"\0{self.user}\0{self.password}")
 
 
 @contextmanager
@@ -96,7 +85,7 @@ def destinations(entries: list[str], variables: Mapping[str, str]) -> list[Desti
         try:
             urls = expand(entry, variables)
             # Apprise skips whatever stands before the first URL that it recognises.
-            if not (services.add(urls) and re.match(r"\s*\w+://", urls)):
+            if not (services.add(mail.hide_apostrophes(urls)) and re.match(r"\s*\w+://", urls)):
                 error = alert_urls.advice(urls, is_secret=urls != entry)
         except UnsetVariable as unset:
             error = str(unset)
@@ -104,6 +93,7 @@ def destinations(entries: list[str], variables: Mapping[str, str]) -> list[Desti
             len(services) == 1 and alert_urls.needs_escaping(urls)
         )
         for index, service in enumerate(services):
+            mail.restore_apostrophes(service)
             own_label = f"{label}, URL {index + 1}" if len(services) > 1 else label
             if getattr(service, "invalid_targets", None) and not getattr(service, "targets", True):
                 error = "Apprise can't read the address that it goes to: use another"
@@ -116,8 +106,9 @@ def destinations(entries: list[str], variables: Mapping[str, str]) -> list[Desti
 
 @_without_log_lines()
 def misread_recipients(mail_url: str, addresses: list[str]) -> list[str]:
-    """The addresses that Apprise drops or cuts, as it turns o'neil@ into neil@."""
-    service = apprise.Apprise.instantiate(mail_url, suppress_exceptions=True)
+    """The addresses that Apprise drops or cuts."""
+    service = apprise.Apprise.instantiate(mail.hide_apostrophes(mail_url), suppress_exceptions=True)
+    mail.restore_apostrophes(service)
     read = {address.lower() for _, address in getattr(service, "targets", ())}
     return [one for one in addresses if service is not None and one.lower() not in read]
 
@@ -128,7 +119,7 @@ def _prepare(service: apprise.NotifyBase, timeout: float) -> apprise.Apprise:
     # Mail uses this one for the whole conversation.
     service.socket_connect_timeout = max(service.socket_connect_timeout, timeout)
     if service.user and service.password:
-        service.user, service.password = _Utf8(service.user), _Utf8(service.password)
+        service.user, service.password = mail.Utf8(service.user), mail.Utf8(service.password)
     service.optional = False  # Or a refusal would count as a delivery.
     if service.overflow_mode == apprise.OverflowMode.UPSTREAM:
         service.overflow_mode = apprise.OverflowMode.TRUNCATE
@@ -158,7 +149,7 @@ def _start_sending(
 
     This changes smtplib and Apprise's logger, so call it only in a process that exists to send.
     """
-    smtplib.SMTP.auth_plain = _auth_plain  # type: ignore[method-assign]
+    mail.change_smtplib()
     delivery_errors.listen()
     threads = [
         threading.Thread(target=_send_all, args=(one, due, site, timeout, report), daemon=True)
@@ -198,20 +189,32 @@ def deliver(
     targets, shown = destinations(state.options.notify, os.environ), [*map(origin.with_link, due)]
     place = {id(alert): index for index, alert in enumerate(shown)}
     due_now, timeout = list(due), max(deadline - time.time(), 0.1)
-    refusals: dict[str, str] = {}
+    refused_logins = {
+        key: (at, cause)
+        for key, (at, cause) in requests.refused_logins.items()
+        if 0 <= time.time() - at < LOGIN_RETRY_DELAY
+    }
+    logins = {one.id: mail.login_id(one.service) for one in targets}
+    refusals = {one: refused_logins[key][1] for one, key in logins.items() if key in refused_logins}
+    to_try = [one for one in targets if one.id not in refusals]
 
     def send_to_all() -> None:
         mutex = threading.Lock()
 
         def report(target: Destination, sent: list[Alert], cause: str) -> None:
             with mutex:
-                ask_runner(msgspec.json.encode((target.id, [place[id(a)] for a in sent], cause)))
+                indexes, is_login = [place[id(a)] for a in sent], mail.was_refused(target.service)
+                ask_runner(msgspec.json.encode((target.id, indexes, cause, is_login)))
 
-        for thread in _start_sending(targets, shown, origin.name, timeout, report):
+        for thread in _start_sending(to_try, shown, origin.name, timeout, report):
             thread.join()
 
     def on_report(_: ProcessGroup, line: bytes) -> bytes:
-        target_id, indexes, cause = msgspec.json.decode(line, type=tuple[str, list[int], str])
+        target_id, indexes, cause, is_login = msgspec.json.decode(
+            line, type=tuple[str, list[int], str, bool]
+        )
+        if is_login:
+            refused_logins[logins[target_id]] = time.time(), cause
         if cause:
             refusals[target_id] = cause
         for index in () if cause else indexes:
@@ -223,6 +226,11 @@ def deliver(
         cause = delivery_errors.NO_ANSWER
     except OSError as error:
         cause = f"no process could be started to send it: {error.strerror}"
+    if refused_logins != requests.refused_logins:
+        with suppress(StoreError):
+            update_request_state(
+                state_store.store, lambda r: setattr(r, "refused_logins", refused_logins)
+            )
     tried = []
     for alert in due_now:
         missed = (one for one in targets if one.id not in alert.sent_to)

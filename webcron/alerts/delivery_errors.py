@@ -1,7 +1,7 @@
 """Why a service didn't take a message.
 
 Apprise returns only True or False, but it logs while it handles the exception. Its log lines and
-the exceptions' texts can quote the URL, so only their kinds and status codes are used.
+the exceptions' texts can quote the URL, so only their kinds and the server's answers are used.
 """
 
 import logging
@@ -12,6 +12,8 @@ import ssl
 import sys
 import threading
 from collections.abc import Iterator
+
+from webcron.text import one_line, shorten
 
 NO_ANSWER = "the service refused or redirected the alert, or did not answer"
 TIMED_OUT = "time-out: the server did not answer. Check its name and port"
@@ -49,10 +51,17 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
+def _answer(error: smtplib.SMTPResponseException) -> str:
+    raw = error.smtp_error
+    text = " ".join((raw.decode(errors="replace") if isinstance(raw, bytes) else raw).split())
+    return f'it answered "{error.smtp_code} {one_line(shorten(text, 300))}"'
+
+
 def _explain(error: BaseException) -> str | None:
     match error:
         case smtplib.SMTPAuthenticationError():
-            return f"wrong login or password (the mail server answered {error.smtp_code})"
+            hint = ", as for a wrong login or password" * (error.smtp_code == 535)
+            return f"the mail server refused the login{hint}: {_answer(error)}"
         case smtplib.SMTPNotSupportedError() if "STARTTLS" in str(error):
             return "TLS mismatch: the mail server offers no STARTTLS on this port"
         case smtplib.SMTPNotSupportedError() if "AUTH" in str(error):
@@ -65,13 +74,16 @@ def _explain(error: BaseException) -> str | None:
             return "the mail server refused the recipient: check that address, and the login"
         case smtplib.SMTPSenderRefused():
             return (
-                f"the mail server refused the sender (it answered {error.smtp_code}): check the "
+                f"the mail server refused the sender ({_answer(error)}): check the "
                 "From address, the login and the encryption"
             )
         case smtplib.SMTPResponseException():
-            return f"the mail server refused the message (it answered {error.smtp_code})"
+            return f"the mail server refused the message: {_answer(error)}"
         case ssl.SSLCertVerificationError():
-            return "the server's TLS certificate is expired, self-signed or for another name"
+            return (
+                "the server's TLS certificate is expired, self-signed or for another name. Use "
+                "the name that it is for, or end the URL with verify=no"
+            )
         case ssl.SSLError():
             return "TLS mismatch: this port doesn't begin with TLS. For mail, choose STARTTLS"
         case socket.gaierror():

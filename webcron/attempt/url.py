@@ -4,6 +4,7 @@ import codecs
 import json
 import os
 import re
+import ssl
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -213,4 +214,9 @@ def _explain(error: BaseException) -> str:
         return f"the URL or a header is not valid ({type(error).__name__})"
     while cause := error.__cause__ or error.__context__:
         error = cause
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return (
+            f"the site's certificate is not trusted ({error.verify_message}). If it is your own, "
+            'name its file in "env": {"REQUESTS_CA_BUNDLE": "site.pem"}'
+        )
     return f"the request failed: {getattr(error, 'strerror', None) or type(error).__name__}"

@@ -15,6 +15,7 @@ import click
 from webcron.cli import common
 from webcron.manage.status import Status
 from webcron.settings import MIN_TOKEN_LENGTH, Settings
+from webcron.settings.reloading import SecretsReloader
 from webcron.store.files import append_lines
 from webcron.tasks_file import django_project
 from webcron.tasks_file.keys import TASK_KEYS
@@ -76,7 +77,7 @@ def serve(host: str, port: int, ping: str | None) -> NoReturn:
     server = os.getpid()
     if period and settings.token and os.fork() == 0:
         listener.close()
-        _ping(server, HTTPConnection(address, port, timeout=60), settings.token, period)
+        _ping(server, HTTPConnection(address, port, timeout=60), settings, period)
     listener.set_inheritable(True)
     os.environ["WEBCRON_TASKS"] = str(settings.tasks)
     options = ["--config=python:webcron.web.gunicorn_config", f"--bind=fd://{listener.fileno()}"]
@@ -95,13 +96,14 @@ def _print_urls(settings: Settings, base: str) -> None:
     click.echo(f"Dashboard:       {base}/  (the password is WEBCRON_PASSWORD, in .env)")
 
 
-def _ping(server: int, connection: HTTPConnection, token: str, period: float) -> NoReturn:
-    due = time.monotonic()
+def _ping(server: int, connection: HTTPConnection, settings: Settings, period: float) -> NoReturn:
+    due, reloader = time.monotonic(), SecretsReloader(settings)
     with suppress(KeyboardInterrupt):
         while os.getppid() == server:
             if time.monotonic() >= due:
+                reloader.reload()
                 with suppress(OSError, HTTPException):
-                    connection.request("GET", f"/tick?{query_pair('token', token)}")
+                    connection.request("GET", f"/tick?{query_pair('token', settings.token or '')}")
                     if (response := connection.getresponse()).status != 200:
                         click.echo(f"ping: {response.read().decode().strip()}", err=True)
                 connection.close()

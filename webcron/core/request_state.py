@@ -67,4 +67,6 @@ class RequestState(Struct, omit_defaults=True):
     secret: str = ""  # The random key for hashing addresses.
     visitors: dict[str, float] = field(default_factory=dict)  # When each last waited for a task.
     logins: list[tuple[str, float]] = field(default_factory=list)  # Wrong passwords.
+    # When a mail server last refused each login, and its answer.
+    refused_logins: dict[str, tuple[float, str]] = field(default_factory=dict)
     sessions: dict[str, float] = field(default_factory=dict)  # When each login was last used.

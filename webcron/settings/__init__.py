@@ -59,9 +59,9 @@ class Settings:
         self.is_in_own_task = _is_same_path(self.tasks, _runner_tasks())
         if self.is_in_own_task and "WEBCRON_STORE" not in os.environ:
             self.environment["WEBCRON_STORE"] = literal(os.environ.get("WEBCRON_RUNNER_STORE", ""))
-        self.token = self._secret("TOKEN", MIN_TOKEN_LENGTH)
-        self.password = self._secret("PASSWORD", MIN_PASSWORD_LENGTH)
-        self.page_key = self._page_key()
+        self.set_secrets({})
+        if self.get("PAGE_KEY") and not self.page_key:
+            self.errors.append("WEBCRON_PAGE_KEY is public: it can't be the token or password.")
         self.store = self._store()
         self.background = self._switch("BACKGROUND", hosts.allows_background(self.environment))
         # Whether a process may outlive this one. `webcron tick` overrides only `background`.
@@ -71,6 +71,12 @@ class Settings:
         self.edit = self._switch("EDIT", False)
         self.proxies = self._proxies()
         self.python = os.path.expanduser(self.get("PYTHON")) or hosts.default_interpreter()
+
+    def set_secrets(self, variables: dict[str, str]) -> None:
+        self.environment |= variables
+        self.token = self._secret("TOKEN", MIN_TOKEN_LENGTH)
+        self.password = self._secret("PASSWORD", MIN_PASSWORD_LENGTH)
+        self.page_key = self._page_key()
 
     def get(self, name: str) -> str:
         value = self.environment.get(f"WEBCRON_{name}", "").strip()
@@ -82,7 +88,7 @@ class Settings:
         state = "too short" if self.get(name) else "not set"
         return (
             f"WEBCRON_{name} is {state}: put {min_length} or more characters in the environment or "
-            "in .env (`webcron init` adds a missing one), then restart the server."
+            "in .env (`webcron init` adds a missing one)."
         )
 
     def host_problems(self, document_root: str) -> list[Problem]:
@@ -133,9 +139,7 @@ class Settings:
 
     def _page_key(self) -> str | None:
         if key := self.get("PAGE_KEY"):
-            if key in (self.token, self.password):
-                self.errors.append("WEBCRON_PAGE_KEY is public: it can't be the token or password.")
-            return key
+            return None if key in (self.token, self.password) else key
         return self.token and hmac.digest(utf8(self.token), b"page key", "sha256").hex()[:20]
 
     @property

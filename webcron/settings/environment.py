@@ -3,6 +3,7 @@
 import io
 import json
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,8 +33,9 @@ def inherited_variables() -> dict[str, str]:
     return environment
 
 
-def read_environment(env_file: Path) -> Environment:
-    environment = inherited_variables()
+def read_environment(env_file: Path, ignoring: Collection[str] = ()) -> Environment:
+    """The names in `ignoring` are taken from the file alone."""
+    environment = {k: v for k, v in inherited_variables().items() if k not in ignoring}
     # A task doesn't get WEBCRON_NOTIFY, but a pass that it starts for its own site needs it.
     if urls := environment.get("WEBCRON_RUNNER_NOTIFY"):
         own_folder = os.path.dirname(environment.get("WEBCRON_RUNNER_TASKS", ""))

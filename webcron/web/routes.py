@@ -14,6 +14,7 @@ from webcron.dispatch.reply import Reply
 from webcron.dispatch.site_address import public_host
 from webcron.manage.status import Status
 from webcron.settings import MIN_TOKEN_LENGTH
+from webcron.settings.reloading import CHECK_EVERY, SecretsReloader
 from webcron.text import FLAG_WORDS, utf8
 from webcron.web import request
 
@@ -57,19 +58,27 @@ class Routes:
     def __init__(self, dispatcher: Dispatcher, dashboard: WSGIApplication | None = None) -> None:
         self._dispatcher, self._settings = dispatcher, dispatcher.settings
         self._dashboard = dashboard
-        self._token = utf8(dispatcher.settings.token or "")
-        self._page_key = utf8(dispatcher.settings.page_key or "")
         self._page_views = PageViews(dispatcher)
-        self._usual_query = request.query_pair("token", dispatcher.settings.token or "").encode()
-        self._awaits_address = bool(self._token)
+        self._reloader = SecretsReloader(self._settings)
+        self._use_secrets()
+        self._awaits_address = True
         self._loopback_hosts: object = None
         self._is_checking = False
         self._overlapped_at = 0.0
         self._shared_check = 0.0, 0.0  # When it was made, and until when nothing is due.
 
+    def _use_secrets(self) -> None:
+        self._token = utf8(token := self._settings.token or "")
+        self._page_key = utf8(self._settings.page_key or "")
+        self._usual_query = request.query_pair("token", token).encode()
+        self._reload_at = time.monotonic() + CHECK_EVERY
+
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        if time.monotonic() >= self._reload_at:
+            self._reloader.reload()
+            self._use_secrets()
         path = environ.get("PATH_INFO", "").strip("/")
-        if self._awaits_address and path == "tick":
+        if self._awaits_address and self._token and path == "tick":
             self._look_for_address(environ)
         if path == "tick" and self._is_usual_hit(environ) and self._is_idle():
             status, headers, body = _IDLE

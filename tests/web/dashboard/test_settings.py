@@ -147,7 +147,7 @@ def test_a_site_with_no_alerts_says_so_quietly(site, admin):
     assert site.json("check") == {"problems": [], "warnings": []}
 
 
-@pytest.mark.parametrize("to", ["o'neil@example.org", "a@example.org; jörg@example.org", "a@b"])
+@pytest.mark.parametrize("to", ["a@example.org; jörg@example.org", "a@b"])
 def test_an_address_that_apprise_misreads_is_refused(to):
     with pytest.raises(EditRefused, match=f"can't be sent to {to.split()[-1]}"):
         url_from_mail_fields(MAIL | {"to": to})

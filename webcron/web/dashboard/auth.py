@@ -29,13 +29,15 @@ _STORE_DOWN = "The store can't be used, so nobody can log in. The reply of /heal
 class _SessionInterface(SecureCookieSessionInterface):
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self._key_source: tuple[bytes, bytes] | None = None
 
     def open_session(self, app: Flask, request: Request) -> SecureCookieSession | None:
-        if not app.secret_key:
+        password, salt = (utf8(self._settings.get(n)) for n in ("PASSWORD", "TOKEN"))
+        if self._key_source != (password, salt):
             # Derived from the password, so that changing it ends all sessions. The hash is slow
             # and salted, because anyone can get a cookie and test passwords against its signature.
-            password, salt = (utf8(self._settings.get(n)) for n in ("PASSWORD", "TOKEN"))
             app.secret_key = hashlib.pbkdf2_hmac("sha256", password, b"webcron" + salt, 200_000)
+            self._key_source = password, salt
         return super().open_session(app, request)
 
     def get_cookie_path(self, app: Flask) -> str:
