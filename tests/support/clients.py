@@ -54,8 +54,7 @@ class DashboardClient:
         base = html.unescape(self.hidden("base", "/edit", **query))
         fixed = with_spelling_fixed(entry := json.loads(base))
         dropped = [key for key in entry if key not in fixed]
-        version = self.hidden("version", "/edit", **query)
-        return fields_of(fixed) | {"base": base, "version": version, "save": "", "drop": dropped}
+        return fields_of(fixed) | {"base": base, "save": "", "drop": dropped}
 
     def edit(self, entry, **changes):
         query = {"name": entry["name"]} if entry else {}

@@ -1,6 +1,8 @@
 """The queue: an indexed table, with the same SQL in SQLite and PostgreSQL."""
 
+import json
 import os
+import re
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -72,6 +74,8 @@ _SET_VALUE = "value = :value, value_size = :value_size"
 # A run that would wait again gives way to a newer one with its key.
 _STATE_UNLESS_CANCELLED = f"""CASE WHEN no_retry OR (:state = 'waiting' AND NOT {_KEY_IS_FREE})
     THEN 'cancelled' ELSE :state END"""
+_HAS_TEXT = """(lower(key || '\n' || label || '\n' || args) LIKE lower(:text) ESCAPE '!'
+    OR (:json_text <> :text AND lower(args) LIKE lower(:json_text) ESCAPE '!'))"""
 _IS_OUR_CLAIM = "id = :id AND token = :token AND state = 'running' AND {holds_lock}"
 
 
@@ -101,17 +105,26 @@ class RunFilter(Struct, frozen=True):
     id: int | None = None
     queued_by: float | None = None
     unadopted: Sequence[str] = ()  # Unknown task ids whose runs belong to `task`.
+    text: str = ""  # Part of the key, the label or the arguments.
 
     def sql(self) -> tuple[str, dict[str, object]]:
         values = {name: value for name, value in asdict(self).items() if value is not None}
         tasks = [values.pop("task"), *self.unadopted] if self.task is not None else []
-        del values["states"], values["unadopted"]
+        del values["states"], values["unadopted"], values["text"]
         tests = ["queued_at <= :queued_by" if n == "queued_by" else f"{n} = :{n}" for n in values]
         for column, choices in (("state", self.states), ("task", tasks)):
             named = {f"{column}{n}": choice for n, choice in enumerate(choices)}
             tests += [f"{column} IN (:{', :'.join(named)})"] if named else []
             values |= named
+        if self.text:
+            tests.append(_HAS_TEXT)
+            in_json = json.dumps(self.text, ensure_ascii=False)[1:-1]
+            values |= {"text": _like_pattern(self.text), "json_text": _like_pattern(in_json)}
         return " AND ".join(tests) or "true", values
+
+
+def _like_pattern(part: str) -> str:
+    return "%" + re.sub("[%_!]", r"!\g<0>", part) + "%"
 
 
 def new_token() -> str:

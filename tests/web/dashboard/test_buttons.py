@@ -57,3 +57,11 @@ def test_several_tasks_or_all_are_paused_and_resumed(site, admin):
     assert "paused until" in admin.get("/task", name="z").text
     assert post(resume="chosen", **{"row-2": "on"}) == (200, "z")
     assert post(pause="all") == (200, "zbc") and post(resume="all") == (200, "")
+
+
+def test_a_page_from_before_the_first_sync_still_works(site, admin):
+    site.tasks(task("a"))
+    form = hidden_fields(admin.get("/task", name="a"), "/pause")
+    site.tick()
+    admin.post("/pause", **form)
+    assert site.status().tasks["a"].position.paused

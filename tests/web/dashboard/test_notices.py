@@ -74,7 +74,7 @@ def test_the_queue_acts_on_one_row_or_on_the_filter(waiting_site, admin):
     def states(**search):
         return re.findall(r'class="badge (\w+)', admin.get("/queue", **search).text)
 
-    page = admin.get("/queue", key="shared")
+    page = admin.get("/queue", q="shared")
     assert "Attempt 1" in text_of(page) and "why" in page.text
     first, second = re.findall(r'id="run-(\d+)', page.text)
     admin.post("/queue/cancel", id=first, seen="failed")

@@ -185,6 +185,10 @@ def test_logging_out_ends_every_copy_of_the_cookie(site, admin):
     ("changes", "saved"),
     [
         ({"action": "url", "url": "http://x", "body": '{"full": true}'}, {"body": {"full": True}}),
+        *(
+            ({"action": "url", "url": "http://x", "body": typed}, {"body": saved or typed})
+            for typed, saved in [("[shop] backup done", ""), ("{shop} 1", ""), ("[1, 2]", [1, 2])]
+        ),
         ({"command": '[ "$A" = b ] && x'}, {"command": '[ "$A" = b ] && x'}),
         ({"command": '["php", "a b"]'}, {"command": ["php", "a b"]}),
         ({"schedule": "on_demand"}, {"on_demand": True, "every": None}),
@@ -267,7 +271,7 @@ def test_what_was_typed_outlasts_a_change_under_the_form(site, admin, event):
 def test_another_site_cannot_prefill_a_form(site, admin):
     site.tasks()
     stranger = DashboardClient(site, headers={"Sec-Fetch-Site": "cross-site"})
-    assert stranger.post("/edit", version="", command="evil").location == "/login"
+    assert stranger.post("/edit", base="{}", command="evil").location == "/login"
 
 
 def test_an_older_tab_can_log_in_and_is_told_to_reload_otherwise(site, admin):

@@ -35,12 +35,67 @@ def test_cancel_hits_only_the_run_that_was_pointed_at(site, owner):
     page.mouse.up(click_count=2)
     owner.sees('Cancelled the run "b" of "q"')
     assert keys(site) == ["c", "d", "e"]
+    owner.press("Undo")
     page.locator("#run-3 button").focus()
     webcron.cancel("c", tasks=site.path)
     refresh(page)
     page.keyboard.press("Enter")
-    owner.press("Undo")
+    owner.sees('Nothing was cancelled: the run "c"')
     assert keys(site) == ["b", "d", "e"]
+
+
+def test_cancel_works_on_a_run_that_has_moved_to_an_earlier_page(site, owner):
+    site.tasks(task("q", on_demand=True))
+    for number in range(53):
+        webcron.enqueue("q", {"order": number}, key=f"k{number}", after=3600, tasks=site.path)
+    page = owner.open("/queue?page=2")
+    page.locator("#run-51 button").hover()
+    webcron.cancel("k0", tasks=site.path)
+    refresh(page)
+    page.mouse.down()
+    page.mouse.up()
+    owner.sees('Cancelled the run "k50" of "q" with {"order":50}')
+    assert "k50" not in keys(site)
+    page.get_by_role("searchbox").fill("K5")
+    owner.press("Find")
+    owner.press("Cancel all 3…")
+    assert len(keys(site)) == 51
+    owner.press("Cancel 3 runs")
+    assert len(keys(site)) == 48
+
+
+def test_an_edit_can_be_taken_back_after_save_and_back(site, owner):
+    site.tasks(first := task("a", daily="02:40"))
+    field = owner.open("/edit?name=a").get_by_role("textbox", name="Daily")
+    field.fill("03:00")
+    owner.press("Save")
+    owner.go_back()
+    expect(field).to_have_value("03:00")
+    field.fill("02:40")
+    owner.press("Save")
+    owner.sees("The file now has: 03:00")
+    owner.press("Save")
+    assert tasks_in(site) == [first]
+
+
+def test_a_page_never_turns_into_that_of_a_namesake(site, owner):
+    site.tasks(task("t"))
+    site.tick()
+    page = owner.open("/task?name=t")
+    site.tasks(renamed := task("t1", renamed_from="t"))
+    site.tick()
+    site.tasks(renamed, task("t"))
+    refresh(page)
+    expect(page.locator("h1")).to_contain_text("t1")
+    owner.press("Delete")
+    owner.press("Delete")
+    site.tasks(task("t"))
+    other = owner.open("/task?name=t1", owner.new_tab())
+    other.get_by_text("Purge…").click()
+    owner.press("Purge it and its history for good", other)
+    site.tasks(task("t1"))
+    owner.press("Undelete")
+    owner.sees("is gone for good, so nothing was done. Another task has its name now.")
 
 
 def test_back_and_save_erase_nothing_and_typed_text_is_not_dropped(site, owner):

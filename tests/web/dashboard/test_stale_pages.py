@@ -70,6 +70,44 @@ def test_purge_spares_a_deleted_task_that_has_the_old_name(site, admin):
     assert site.status().state.tasks["t"].is_removed
 
 
-def test_an_unknown_id_leaves_it_to_the_name(site, admin):
-    admin.post("/pause", name="t", id="never stored")
-    assert site.status().tasks["t"].position.paused
+@pytest.mark.parametrize("tasks", [[], [NEW]])
+def test_the_pages_of_a_purged_task_do_nothing_and_say_so(site, admin, tasks):
+    form = admin.open_form(name="t") | hidden_fields(admin.get("/edit", name="t"))
+    admin.post("/delete", **(delete := hidden_fields(admin.get("/delete", name="t"))))
+    admin.post("/purge", **(button := hidden_fields(admin.get("/task", name="t"), "/purge")))
+    site.tasks(*tasks)
+    paths = ("/undelete", "/purge", "/run", "/stop", "/withdraw", "/pause", "/resume")
+    replies = [admin.post(path, **button) for path in paths]
+    replies += [admin.get(path, **button) for path in ("/task", "/edit", "/delete")]
+    replies.append(admin.post("/pauses", **button, pause="chosen", **{"row-0": "on"}))
+    for reply in [*replies, admin.post("/delete", **delete)]:
+        assert reply.status_code == 404 and "is gone for good" in reply.text
+        assert ("Another task has its name" in reply.text) == bool(tasks)
+    reply = admin.post("/edit", {"name": "t"}, **form | {"description": "typed"})
+    assert ("Another task has this name" if tasks else "deleted from the file") in reply.text
+    assert tasks_in(site) == tasks and not site.history()
+
+
+def test_undelete_claims_nothing_if_the_name_is_in_the_file_again(site, admin):
+    site.tasks()
+    button = hidden_fields(admin.get("/task", name="t"), "/undelete")
+    site.tasks(task("t"))
+    admin.post("/undelete", **button)
+    assert "of this name already" in admin.get("/").text and tasks_in(site) == [task("t")]
+
+
+@pytest.mark.parametrize(
+    ("saved", "edited"),
+    [
+        ({"command": "other"}, "command"),
+        ({"timeout": "5s"}, "timeout"),
+        ({"schedule": "every", "every": "1h"}, "schedule"),
+    ],
+)
+def test_a_field_that_is_set_back_in_an_old_form_gets_a_question(site, admin, saved, edited):
+    form = admin.open_form(name="t")
+    admin.post("/edit", {"name": "t"}, **form | saved)
+    question = admin.post("/edit", {"name": "t"}, **form, edited=edited)
+    assert question.status_code == 409 and tasks_in(site) != [NEW]
+    admin.post("/edit", {"name": "t"}, **form | hidden_fields(question))
+    assert tasks_in(site) == [NEW]

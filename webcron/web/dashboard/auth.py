@@ -100,7 +100,7 @@ def _has_typed_text() -> bool:
     # Another site must not be able to put a filled form in front of the owner.
     is_own = request.headers.get("Sec-Fetch-Site", "same-origin") == "same-origin"
     is_form = request.endpoint in ("task_form.edit", "file_text.edit", "importing.import_jobs")
-    return is_own and is_form and "version" in request.form
+    return is_own and is_form and ("base" in request.form or "text" in request.form)
 
 
 def _show_typed_form(message: str, code: int) -> tuple[str, int] | None:

@@ -7,32 +7,44 @@ from flask import Blueprint, flash, g, redirect, render_template, request, url_f
 from flask.typing import ResponseReturnValue
 
 from webcron.core.attempts import MANUAL
-from webcron.core.state import State
+from webcron.core.state import State, TaskState
 from webcron.core.unreached import why_unreached
 from webcron.dispatch.dispatcher import DEFAULT_WAIT
 from webcron.manage import control, manual
 from webcron.manage.status import Status
+from webcron.text import quoted
 
 STOP_TIMEOUT = 4
 
 blueprint = Blueprint("buttons", __name__)
 
 
-def _present_name(state: State, task_id: str, shown_name: str) -> str:
-    """Return the present name of the task that has this id.
+@blueprint.app_template_global()
+def lasting_id(state: State, record: TaskState) -> str:
+    """Return the id for a page to send back. Ids change when the store is created."""
+    return record.id if state.meta.store_id else ""
 
-    A page can outlive a rename, and another task may have `shown_name` by now. That name counts
-    only if the id is unknown, as it can be for a task that was not stored yet.
+
+def present_name(state: State, task_id: str, shown_name: str) -> str:
+    """Return the present name of the task that has this id, or raise NoSuchTask.
+
+    A page can outlive a rename or a purge, and another task may have `shown_name` by now.
     """
+    if not task_id or not state.meta.store_id:
+        return shown_name
     # An id from format 2 or 3 can hold a line break, which a browser sends as CRLF.
-    record = state.by_id(task_id.replace("\r\n", "\n"))
-    return record.task.name if record else shown_name
+    if record := state.by_id(task_id.replace("\r\n", "\n")):
+        return record.task.name
+    namesake = " Another task has its name now." * (shown_name in state.tasks)
+    raise control.NoSuchTask(
+        f"The task {quoted(shown_name)} is gone for good, so nothing was done.{namesake}"
+    )
 
 
 def current_name(shown_name: str) -> str:
     """Return the present name of the task that the request's `id` names."""
     task_id = request.values.get("id")
-    return _present_name(Status(g.settings).state, task_id, shown_name) if task_id else shown_name
+    return present_name(Status(g.settings).state, task_id, shown_name) if task_id else shown_name
 
 
 def posted_task() -> str:
@@ -53,7 +65,10 @@ def run() -> ResponseReturnValue:
     unreached = why_unreached(status.state, record, status.now)
     # A button that named a slot runs that slot or nothing, so it needs no question.
     if unreached and last_start is None and "confirmed" not in request.form:
-        return render_template("run.html", record=record, unreached=unreached, token=token)
+        task_id = lasting_id(status.state, record)
+        return render_template(
+            "run.html", record=record, id=task_id, unreached=unreached, token=token
+        )
     asked = manual.Request(last_start=last_start, token=token)
     try:
         reply = manual.request_run(g.settings, name, asked, DEFAULT_WAIT)
@@ -128,7 +143,7 @@ def change_pauses() -> ResponseReturnValue:
     """Pause or resume several tasks. The page has the answer, because a cookie is too small."""
     form, state = request.form, Status(g.settings).state
     listed = enumerate(zip(form.getlist("id"), form.getlist("name"), strict=False))
-    chosen = [_present_name(state, *task) for row, task in listed if f"row-{row}" in form]
+    chosen = [present_name(state, *task) for row, task in listed if f"row-{row}" in form]
     names = None if "all" in (form.get("pause"), form.get("resume")) else chosen
     notes, error = [], ""
     if names == []:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -22,7 +22,7 @@ FIELDS = [key for key in TASK_KEYS if key not in ("renamed_from", "on_demand")]
 # `[ -e file ] && ...` and `{ a; b; }` are shell lines.
 _BEGINS_LIKE_JSON = {
     "command": r"""[\[{]["'“]|\[\s+["'“][^"'”]*["'”]\s*(,|\]$)""",
-    "body": r"[\[{]",
+    "body": r"""[\[{][\s\[{]*["'“]""",
     "daily": r"\[",
     **dict.fromkeys(("expect", "fail_if"), r'\[\s*"'),
     **dict.fromkeys(("headers", "args", "env"), "."),
@@ -124,6 +124,9 @@ def _value(key: str, text: str) -> Any:
         return None if bool(text) == CHECKBOXES[key] else bool(text)
     if key in _BEGINS_LIKE_JSON and re.match(_BEGINS_LIKE_JSON[key], text):
         return jsonc.parse(text)
+    if key == "body" and text.startswith(("[", "{")):
+        with suppress(ValueError):  # `[1, 2]` is JSON, and `[shop] done` is text.
+            return jsonc.parse(text)
     if key in ("expect", "fail_if") and "\n" in text:
         return [line.strip() for line in text.split("\n") if line.strip()]
     if text and (key == "days" or (key == "daily" and "," in text)):
@@ -146,23 +149,30 @@ def other_version(entry: Mapping[str, Any], key: str) -> str:
 
 
 def merge(
-    base: Mapping[str, Any], mine: Mapping[str, Any], theirs: Mapping[str, Any]
+    base: Mapping[str, Any],
+    mine: Mapping[str, Any],
+    theirs: Mapping[str, Any],
+    edited: Collection[str],
 ) -> tuple[dict[str, Any], list[str]]:
-    """Apply both edits of `base`. Also returns the keys in conflict, where `mine` wins."""
+    """Apply both edits of `base`. Also returns the keys in conflict, where `mine` wins.
+
+    The `edited` fields count as changed in `mine`, even if they have the value of `base` again.
+    """
     merged, conflicts, settled = dict(theirs), [], set[str]()
     for group in CHOICES:
         # Keys of different kinds of schedule, or of action, can't be mixed.
         old_keys, own_keys, other_keys = (_of_group(one, group) for one in (base, mine, theirs))
         kind = fields_of(mine)[group]
-        if old_keys not in (own_keys, other_keys) and kind != fields_of(theirs)[group]:
+        is_changed = own_keys != old_keys or any(key in edited for key in (group, *own_keys))
+        if is_changed and other_keys != old_keys and kind != fields_of(theirs)[group]:
             merged = {
                 key: value for key, value in merged.items() if key not in other_keys
             } | own_keys
             conflicts.append(kind)
             settled |= {*old_keys, *own_keys}
-    for key in [key for key in {**base, **mine} if key not in settled]:
+    for key in [key for key in {**base, **mine, **theirs} if key not in settled]:
         old, own, other = (to_json(one.get(key)) for one in (base, mine, theirs))
-        if own != old:
+        if own != old or (key in edited and other != old):
             conflicts += [key] if other not in (old, own) else []
             merged[key] = mine.get(key)
             if key not in mine:

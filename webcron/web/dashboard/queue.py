@@ -1,5 +1,6 @@
 """The page of queued runs."""
 
+import time
 from typing import Any, get_args
 
 from flask import Blueprint, abort, flash, g, redirect, render_template, request, url_for
@@ -10,17 +11,20 @@ from webcron.manage.status import Status
 from webcron.queue import manage as manage_queue
 from webcron.queue.health import run_name
 from webcron.queue.models import QueuedRun, RunState
-from webcron.queue.table import OPEN_STATES, RunFilter
+from webcron.queue.table import MAX_CLOSED, OPEN_STATES, RunFilter
 from webcron.text import one_line, plural, quoted, shorten
 from webcron.web.dashboard.views import ROWS, page_of
 
 STATES = get_args(RunState)
+MAX_SEARCH_LENGTH = 500
 
 blueprint = Blueprint("queue", __name__)
 
 
 def _search() -> dict[str, Any]:
-    found = {name: one_line(request.values.get(name, "")) for name in ("task", "state", "key")}
+    found = {name: one_line(request.values.get(name, "")) for name in ("task", "state", "q")}
+    if len(found["q"]) > MAX_SEARCH_LENGTH:
+        abort(400, f"Search for at most {MAX_SEARCH_LENGTH} characters.")
     return {name: value for name, value in found.items() if value}
 
 
@@ -29,7 +33,7 @@ def _filter(status: Status) -> RunFilter:
     state = search.get("state", "")
     states = STATES if state == "all" else [state] if state in STATES else OPEN_STATES
     return replace(
-        manage_queue.runs_of(status.state, search.get("task"), states), key=search.get("key")
+        manage_queue.runs_of(status.state, search.get("task"), states), text=search.get("q", "")
     )
 
 
@@ -78,12 +82,39 @@ def _name(status: Status, runs: list[QueuedRun]) -> str:
     if not runs:
         return "that run"
     [run] = runs
-    return f"the run {shorten(run_name(run), 200)} of {quoted(status.state.name_for_id(run.task))}"
+    name = f"the run {shorten(run_name(run), 200)} of {quoted(status.state.name_for_id(run.task))}"
+    return (
+        name if run.args == "{}" else f"{name} with {shorten(status.mask.in_json(run.args), 200)}"
+    )
 
 
 def _back(message: str, undo: str = "") -> ResponseReturnValue:
     flash(message, f"undo:{undo}" if undo else "message")
     return redirect(url_for("queue.index", **_search(), page=request.form.get("page", type=int)))
+
+
+@blueprint.get("/queue/cancel")
+def confirm_cancel() -> ResponseReturnValue:
+    """Ask before cancelling all that the search finds, and say what Undo can't bring back."""
+    now = time.time()
+    which = replace(_filter(Status(g.settings)), queued_by=now)
+    counts = {
+        state: manage_queue.count_runs(g.settings, replace(which, states=[state]))
+        for state in ("waiting", "failed")
+        if state in which.states
+    }
+    if not (total := sum(counts.values())):
+        return _back("No run is left to cancel.")
+    closed = manage_queue.count_runs(g.settings, RunFilter(("done", "cancelled")))
+    return render_template(
+        "cancel.html",
+        counts=counts,
+        total=total,
+        kept=MAX_CLOSED,
+        displaced=min(closed, closed + total - MAX_CLOSED),
+        search=_search(),
+        now=now,
+    )
 
 
 @blueprint.post("/queue/cancel")
@@ -92,13 +123,14 @@ def cancel() -> ResponseReturnValue:
     counts, mark = manage_queue.cancel_runs(g.settings, which)
     if not counts:
         return _back(f"Nothing was cancelled: {name or 'each of those runs'} has started or gone.")
-    return _back(f"Cancelled {name or plural(counts.total(), 'run')}.", mark)
+    limit = f" Undo can put back {MAX_CLOSED:,} of them." * (counts.total() > MAX_CLOSED)
+    return _back(f"Cancelled {name or plural(counts.total(), 'run')}.{limit}", mark)
 
 
 @blueprint.post("/queue/undo")
 def undo() -> ResponseReturnValue:
     count = manage_queue.undo_cancel(g.settings, one_line(request.form["mark"]))
-    none = "Nothing was put back: that is undone already, or a newer run has the same key."
+    none = "Nothing was put back: it is undone already, no longer kept, or a newer run has its key."
     return _back(f"Put back {plural(count, 'run')}." if count else none)
 
 

@@ -19,7 +19,7 @@ from webcron.tasks_file.parse import MAX_LANES, chain_problem, name_of, parse_ta
 from webcron.tasks_file.writer import EditRefused, FileChanged, TasksFileEditor, to_json
 from webcron.text import quoted
 from webcron.web.dashboard import form_fields
-from webcron.web.dashboard.buttons import back_to_task, current_name, posted_task
+from webcron.web.dashboard.buttons import back_to_task, current_name, lasting_id, posted_task
 from webcron.web.dashboard.views import SLOTS
 
 blueprint = Blueprint("task_form", __name__)
@@ -89,8 +89,16 @@ def _open_form() -> ResponseReturnValue:
 
 
 def _id_of(entry: object) -> str:
-    record = Status(g.settings).state.tasks.get(name_of(entry) or "")
-    return record.id if record else ""
+    state = Status(g.settings).state
+    record = state.tasks.get(name_of(entry) or "")
+    return lasting_id(state, record) if record else ""
+
+
+def _present_name(base: dict[str, Any]) -> str:
+    """Return the present name of the form's task. It is empty if that task was purged."""
+    with suppress(control.NoSuchTask):
+        return current_name(name_of(base) or "")
+    return ""
 
 
 def _parse_base(text: str) -> dict[str, Any]:
@@ -103,8 +111,8 @@ def _parse_base(text: str) -> dict[str, Any]:
 def _find(editor: TasksFileEditor, base: dict[str, Any]) -> int | None:
     """The present index of the entry that the form was opened for."""
     entries, name = editor.entries, name_of(base)
-    if name and (new_name := current_name(name)) != name:
-        return editor.index_of(new_name)
+    if name and (new_name := _present_name(base)) != name:
+        return editor.index_of(new_name) if new_name else None
     # A broken entry may lack a name or share one, so its form has its number.
     number = request.args.get("number", 0, type=int)
     same = [index for index, entry in enumerate(entries) if entry == base and (base or number)]
@@ -123,7 +131,8 @@ def _check_and_save(page: Page) -> ResponseReturnValue | None:
     entry, errors = form_fields.entry_of(page.fields, page.base, page.dropped)
     conflicts: list[str] = []
     if index is not None:
-        entry, conflicts = form_fields.merge(page.base, entry, present)
+        edited = page.fields.get("edited", "").split()
+        entry, conflicts = form_fields.merge(page.base, entry, present, edited)
     name = name_of(entry) or ""
     as_renamed = entry | {"renamed_from": name_of(page.base)}
     is_saved_already = index is None and editor.parsed.raw_entries.get(name) in (entry, as_renamed)
@@ -137,7 +146,7 @@ def _check_and_save(page: Page) -> ResponseReturnValue | None:
             key: f"the file now has: {form_fields.other_version(present, key)}" for key in conflicts
         }
         page.base, page.fields = present, form_fields.fields_of(entry)
-        page.question = "Someone else has changed the marked values too. Save again to keep yours."
+        page.question = "The marked values have changed in the file too. Save again to keep yours."
         return None
     return _save(page, editor, index, entry)
 
@@ -226,7 +235,7 @@ def _render(page: Page) -> str:
         days=form_fields.DAYS,
         parent_keys=PARENT_KEYS,
         choices=CHOICES,
-        **_preview(entry, current_name(name_of(page.base) or ""), page.zone),
+        **_preview(entry, _present_name(page.base), page.zone),
     )
 
 
@@ -285,15 +294,18 @@ def _after_delete(name: str) -> ResponseReturnValue:
 def undelete() -> ResponseReturnValue:
     editor, name = TasksFileEditor(g.settings.tasks), posted_task()
     definition = control.find_task(Status(g.settings).state, name, removed_too=True).definition
-    if editor.index_of(name) is None:
-        editor.put_back(
-            *definition.deleted_text or (len(editor.entries), to_json(definition.raw_entry))
+    if editor.index_of(name) is not None:
+        return back_to_task(
+            name, "The tasks file has a task of this name already. It stays as it is."
         )
-        file_sync.sync_tasks_file(g.settings)
-        try:
-            editor.save()
-        except FileChanged:
-            return undelete()
+    editor.put_back(
+        *definition.deleted_text or (len(editor.entries), to_json(definition.raw_entry))
+    )
+    file_sync.sync_tasks_file(g.settings)
+    try:
+        editor.save()
+    except FileChanged:
+        return undelete()
     return back_to_task(name, "It is back in the tasks file.")
 
 

@@ -23,6 +23,7 @@ from webcron.secrets import MASK
 from webcron.text import local_time, plain_output, plural, shorten, with_excerpt
 from webcron.web import snippets
 from webcron.web.dashboard import charts, year_calendar
+from webcron.web.dashboard.buttons import lasting_id, present_name
 
 ROWS, SLOTS = 50, 5
 _SORT_ORDER = {"broken": 0, "failed": 0, "late": 1, "interrupted": 1, "retrying": 2}
@@ -197,13 +198,15 @@ def connect() -> str:
 @blueprint.get("/task")
 def task() -> str:
     status = Status(g.settings)
-    record = control.find_task(status.state, request.args.get("name", ""), removed_too=True)
+    name = present_name(status.state, request.args.get("id", ""), request.args.get("name", ""))
+    record = control.find_task(status.state, name, removed_too=True)
     own = [problem for problem in status.current if problem.task == record.task.name]
     days, today = history.days(status, record), local_time(status.now, record.task.timezone).date()
     return render_template(
         "task.html",
         status=status,
         **_row(status, record),
+        id=lasting_id(status.state, record),
         action=_action(record.task),
         problems=_with_links((one for one in own if one.level == "problem"), on_task_page=True),
         warnings=_with_links(one for one in own if one.level == "warning"),

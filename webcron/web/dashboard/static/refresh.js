@@ -93,7 +93,7 @@ async function refresh() {
   try {
     // A hidden tab asks nothing, so that a database can sleep.
     if (!document.hidden) {
-      const { page, redirected } = await fetchPage();
+      const { page, redirected } = await fetchPage({}, parts[0].dataset.url);
       if (redirected) return location.reload();
       const used = inUse();
       holdingStill(used, () => {

@@ -21,7 +21,9 @@ document.addEventListener("click", (event) => {
   const last = JSON.parse(sessionStorage.webcronClick ?? "{}");
   const isSamePlace = event.detail && Math.hypot(event.clientX - last.x, event.clientY - last.y) < 5;
   const isRepeat = isSamePlace && button.closest("#queue, .flash") && Date.now() - last.at < 700;
-  if (event.detail > 1 || isRepeat || button.closest(".gone")) return event.preventDefault();
+  // A run that has left this page of the queue may still be waiting. The server checks its state.
+  const isGone = button.closest(".gone") && !button.closest("#runs");
+  if (event.detail > 1 || isRepeat || isGone) return event.preventDefault();
   sessionStorage.webcronClick = JSON.stringify({ x: event.clientX, y: event.clientY, at: Date.now() });
 });
 document.addEventListener("submit", (event) => {
@@ -92,6 +94,11 @@ for (const control of document.querySelectorAll("[data-replaces]")) {
 }
 
 const form = document.querySelector("[data-preview]");
+// After Save and Back, a field that is set to its first value again is a change too.
+form?.addEventListener("input", ({ target }) => {
+  const { edited } = form.elements;
+  edited.value = [...new Set([...edited.value.split(" "), target.name])].join(" ");
+});
 let latest;
 form?.querySelector("fieldset").addEventListener("input", () => {
   clearTimeout(latest);
