@@ -2,17 +2,27 @@
 
 import re
 from collections.abc import Mapping
-from itertools import count
+from typing import Literal, NamedTuple
 from urllib.parse import quote
 
 from webcron.alerts import urls as alert_urls
-from webcron.secrets import UnsetVariable, expand, literal, variables
-from webcron.settings import Settings
-from webcron.store.files import append_lines
+from webcron.manage.file_sync import sync_tasks_file
+from webcron.manage.secrets import used_secrets
+from webcron.secrets import UnsetVariable, expand, literal, notify_urls
+from webcron.settings import Settings, env_file
+from webcron.settings.environment import inherited_variables
 from webcron.tasks_file.writer import EditRefused, TasksFileEditor
 from webcron.text import utf8
 
+_VARIABLE = "WEBCRON_NOTIFY"
 _ADDRESS = r"[^@\s<>,;]+@[^@\s<>,;]+"
+
+
+class Entry(NamedTuple):
+    """One of the site's destinations, as it is written. The text may be a secret."""
+
+    place: Literal["the tasks file", "the host's environment", ".env"]
+    text: str
 
 
 def url_from_mail_fields(fields: Mapping[str, str]) -> str:
@@ -55,40 +65,71 @@ def readable(url: str) -> str:
 
     if re.search(r"\s\w+://", url.strip()):
         raise EditRefused("Add one URL at a time.")
-    url = re.sub(r"""[\s'\\\x00-\x1f]|\$(?={)""", lambda c: quote(utf8(c[0])), url.strip())
+    url = re.sub(r"""[\s'"\\\x00-\x1f]|\$(?={)""", lambda c: quote(utf8(c[0])), url.strip())
     if any(one.error for one in destinations([literal(url)], {})) or not url:
         advice = alert_urls.advice(url, is_secret=False)
         raise EditRefused(f"{advice[0].upper()}{advice[1:]}.")
     return url
 
 
-def describe(entry: str, environment: Mapping[str, str]) -> str:
-    """Its kind of service and its variable, which give no secret away."""
+def site_entries(settings: Settings, editor: TasksFileEditor) -> list[Entry]:
+    saved = env_file.written_values(settings.env_file).get(_VARIABLE, "")
+    return [
+        *(Entry("the tasks file", text) for text in editor.options.notify),
+        *(Entry("the host's environment", url) for url in notify_urls(inherited_variables())),
+        *(Entry(".env", text) for text in saved.split()),
+    ]
+
+
+def describe(entry: Entry, environment: Mapping[str, str]) -> str:
+    """Its service, a mail's recipients and its place, which give no secret away."""
+    from webcron.alerts.delivery import destinations
+
     try:
-        scheme = re.match(r"\s*(\w{1,20})://", expand(entry, environment))
+        expand(entry.text, environment)
     except UnsetVariable as unset:
         return str(unset)
-    kind = "Mail" if scheme and scheme[1].startswith("mailto") else scheme[0] if scheme else "A URL"
-    names = ", ".join(f"${{{name}}}" for name in variables(entry))
-    return f"{kind}, from {names}" if names else f"{kind}, written in the tasks file"
+    names = []
+    for service in (one.service for one in destinations([entry.text], environment)):
+        if service is None:
+            names.append("A URL that can't be read")
+        elif service.protocol == "mailto":
+            recipients = (address for _, address in getattr(service, "targets", ()))
+            names.append(f"Mail to {', '.join(recipients)}")
+        else:
+            names.append(str(service.service_name))
+    return f"{'; '.join(names)} (in {entry.place})"
 
 
-def add_destination(settings: Settings, url: str) -> str:
-    """Save `url` in .env, and add it to "notify". Returns the name of its variable."""
-    editor, environment = TasksFileEditor(settings.tasks), settings.read_variables()
-    options = editor.options
-    names = (f"ALERT_URL_{n}".removesuffix("_1") for n in count(1))
-    name = next(
-        one
-        for one in names
-        if environment.get(one) == url or (one not in environment and one not in options.variables)
+def add_destination(settings: Settings, url: str) -> None:
+    """Add `url` to WEBCRON_NOTIFY in .env, where no deploy of the tasks file can remove it."""
+    env_file.update_variable(
+        settings.env_file, _VARIABLE, lambda old: " ".join(dict.fromkeys([*old.split(), url]))
     )
-    if name not in environment:
-        try:
-            append_lines(settings.env_file, [f"{name}='{url}'"])
-            settings.env_file.chmod(0o600)
-        except OSError as error:
-            raise EditRefused(f".env can't be written: {error.strerror}.") from None
-    editor.set_option("notify", list(dict.fromkeys([*options.notify, f"${{{name}}}"])))
-    editor.save()
-    return name
+    sync_tasks_file(settings)
+
+
+def remove_destination(settings: Settings, editor: TasksFileEditor, entry: Entry) -> None:
+    if entry.place == "the host's environment":
+        raise EditRefused(f"The host's environment sets that one, in {_VARIABLE}: remove it there.")
+    if entry.place == ".env":
+        env_file.update_variable(
+            settings.env_file,
+            _VARIABLE,
+            lambda old: " ".join(one for one in old.split() if one != entry.text) or None,
+        )
+    else:
+        kept = [one for one in editor.options.notify if one != entry.text]
+        editor.set_option("notify", kept or None)
+        editor.save()
+        # Settings used to save under these names. Any other may belong to the site's own app too.
+        if own := re.fullmatch(r"\$\{(ALERT_URL(?:_\d+)?)\}", entry.text):
+            _remove_if_unused(settings, own[1])
+    sync_tasks_file(settings)
+
+
+def _remove_if_unused(settings: Settings, name: str) -> None:
+    written = env_file.written_values(settings.env_file)
+    in_tasks_file = name in used_secrets(settings, TasksFileEditor(settings.tasks))
+    if name in written and not in_tasks_file and f"${{{name}}}" not in " ".join(written.values()):
+        env_file.set_variable(settings.env_file, name, None)

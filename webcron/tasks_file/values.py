@@ -118,4 +118,7 @@ def zone(value: str) -> str:
     except (KeyError, ValueError, OSError):
         if name.lower() in _zones_by_lower_name():
             return _zones_by_lower_name()[name.lower()]
+    for lower, place in sorted(_zones_by_lower_name().items()):
+        if lower.endswith(f"/{name.lower()}"):
+            raise ValueError(f'{quoted(value)} is not a time zone; did you mean "{place}"?')
     raise ValueError(f'{quoted(value)} is not a time zone: write an IANA name, as "Europe/Madrid"')

@@ -9,13 +9,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.clients import DashboardClient
+from tests.support.clients import DashboardClient, text_of
 from tests.support.harness import TOKEN, free_port, task, wait_until
 from tests.support.servers import MailServer
 from tests.support.webhooks import hook
 from webcron.alerts import delivery
 from webcron.alerts.send_test import send_test_alert
 from webcron.alerts.setup import readable, url_from_mail_fields
+from webcron.alerts.urls import urls_from_variable
 from webcron.secrets import public_url
 from webcron.tasks_file.writer import EditRefused
 
@@ -112,19 +113,67 @@ def test_the_right_spelling_comes_before_saving(site, admin, url, spelling):
     assert "notify" not in site.path.read_text()
 
 
-def test_a_saved_secret_is_in_env_alone(site, admin):
-    site.path.write_text(
-        '{\n  // Mine\n  "notify": "json://127.0.0.1/in-the-file",\n  "tasks": []\n}'
-    )
-    site.set(ALERT_URL="taken")
-    for _ in range(2):  # A double click.
-        assert admin.post("/settings/alerts", **MAIL, save="").status_code == 302
-    assert site.status().state.options.notify[1:] == ["${ALERT_URL_2}"]
-    assert site.settings.environment["ALERT_URL_2"] == url_from_mail_fields(MAIL)
-    page = admin.get("/settings").text
-    assert "// Mine" in site.path.read_text() and not re.search("p%40ss|p@ss|in-the-file", page)
-    admin.post("/settings/alerts/remove", entry=admin.hidden("entry", "/settings"))
-    assert site.status().state.options.notify == ["${ALERT_URL_2}"]
+def remove(admin, number):
+    handles = re.findall(r'name="entry" value="(\w+)"', admin.get("/settings").text)
+    assert admin.post("/settings/alerts/remove", entry=handles[number - 1]).status_code == 302
+
+
+def test_a_saved_secret_is_in_env_alone(site, admin, monkeypatch):
+    site.path.write_text(text := '{"notify": "json://127.0.0.1/in-the-file", "tasks": []} // Mine')
+    monkeypatch.setenv("WEBCRON_NOTIFY", "json://127.0.0.1/of-the-host")
+    before, second = site.lines(".env"), MAIL | {"to": "b@example.org"}
+    for fields in (MAIL, MAIL, second):  # With a double click.
+        assert admin.post("/settings/alerts", **fields, save="").status_code == 302
+    assert urls_from_variable(site.settings)[1:] == [*map(url_from_mail_fields, (MAIL, second))]
+    page = admin.get("/settings")
+    assert site.path.read_text() == text
+    assert not re.search("p%40ss|p@ss|in-the-file|of-the-host", page.text)
+    assert (
+        "1. JSON (in the tasks file) Remove 2. JSON (in the host's environment) "
+        "3. Mail to you+a@example.org (in .env) Remove 4. Mail to b@example.org (in .env) Remove"
+    ) in text_of(page)
+    remove(admin, 2)
+    assert urls_from_variable(site.settings)[1:] == [url_from_mail_fields(second)]
+    remove(admin, 2)
+    assert site.lines(".env") == before and site.path.read_text() == text
+    remove(admin, 1)
+    assert site.status().state.options.notify == [] and "// Mine" in site.path.read_text()
+
+
+def test_removing_what_0_3_0_saved_removes_its_secret(site, admin):
+    names = {"ALERT_URL": "a", "ALERT_URL_2": "b", "ALERT_URL_3": "in-a-task", "APPS": "c"}
+    urls = {n: url_from_mail_fields(MAIL | {"to": f"{to}@example.org"}) for n, to in names.items()}
+    site.set(**urls)
+    site.tasks(task("t", env={"A": "${ALERT_URL_3}"}), notify=[f"${{{name}}}" for name in names])
+    assert re.search("1. Mail to a@example.org.*2. Mail to b@", text_of(admin.get("/settings")))
+    for _ in range(3):
+        remove(admin, 2)
+    assert site.status().state.options.notify == ["${ALERT_URL}"]
+    assert urls.keys() - site.settings.environment.keys() == {"ALERT_URL_2"}
+
+
+def test_a_test_alert_with_no_destination_links_to_settings(site, admin):
+    site.tasks()
+    admin.post("/test-alert")
+    page = admin.get("/tools")
+    assert 'href="/settings#alerts"' in page.text and "notify" not in text_of(page)
+
+
+def test_the_notes_of_an_import_link_to_their_next_step(site, admin):
+    site.tasks()
+    crontab = "MAILTO=a@example.org\nMAILFROM=b@example.org\n* * * * * ./a\n0 3 * * * root ./b"
+    page = admin.post("/import", text=crontab)
+    for link in ("/settings#alerts", "/settings#timezone", "/settings#stay_awake", "#format"):
+        assert f'href="{link}"' in page.text
+    assert not re.search('--format|(set|of) "(notify|timezone|stay_awake)"', text_of(page))
+
+
+def test_a_zone_is_picked_from_a_list(site, admin):
+    site.tasks()
+    for path in ("/settings", "/edit"):
+        page = admin.get(path).text
+        assert "list=zones" in page and '<option value="Europe/Berlin">' in page
+    assert 'did you mean "Europe/Berlin"' in text_of(admin.post("/settings", timezone="Berlin"))
 
 
 def test_settings_are_checked_merged_and_linked_to(site, admin):

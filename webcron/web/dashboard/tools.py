@@ -8,9 +8,11 @@ from flask import Blueprint, Response, flash, g, redirect, render_template, requ
 from flask.typing import ResponseReturnValue
 
 from webcron.alerts.send_test import send_test_alert
+from webcron.alerts.urls import urls_from_variable
 from webcron.backup.file import CHUNK_SIZE, CONTENTS, copy_to_file, estimated_size, read_backup
 from webcron.backup.restore import COPY_PREFIX
 from webcron.backup.site import Restore, back_up_site
+from webcron.manage.status import Status
 from webcron.store import StoreError
 from webcron.tasks_file.writer import EditRefused
 from webcron.web.dashboard.task_form import require_editing
@@ -44,7 +46,10 @@ def test_alert() -> ResponseReturnValue:
         for label, error in send_test_alert(g.settings)[:MAX_ANSWERS]:
             flash(f"{label}: {error or 'delivered'}", "error" if error else "message")
     except StoreError as refusal:
-        flash(str(refusal), "error")
+        if Status(g.settings).state.options.notify or urls_from_variable(g.settings):
+            flash(str(refusal), "error")
+        else:
+            flash("No alerts are set up yet.", "no alerts")
     return redirect(url_for("settings.index" if "back" in request.form else "tools.index"))
 
 

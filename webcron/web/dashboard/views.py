@@ -24,6 +24,7 @@ from webcron.text import local_time, plain_output, plural, shorten, with_excerpt
 from webcron.web import snippets
 from webcron.web.dashboard import charts, year_calendar
 from webcron.web.dashboard.buttons import lasting_id, present_name
+from webcron.web.dashboard.links import secrets_link
 
 ROWS, SLOTS = 50, 5
 _SORT_ORDER = {"broken": 0, "failed": 0, "late": 1, "interrupted": 1, "retrying": 2}
@@ -152,6 +153,8 @@ def _with_links(
 
 
 def _next_step(problem: Problem, on_task_page: bool) -> tuple[str | None, str]:
+    if link := secrets_link(problem.text):
+        return link, "Set it"
     # A mistake in the file may keep the Settings page from opening.
     is_file_mistake = problem.cause == "file" and problem.level == "problem"
     if problem.in_settings and g.settings.edit and not is_file_mistake:
