@@ -1,6 +1,7 @@
 """Expanding ${NAME}, and masking its value in whatever is stored or shown."""
 
 import re
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from typing import Any
@@ -57,6 +58,11 @@ def notify_urls(environment: Mapping[str, str]) -> list[str]:
     both = " ".join(environment.get(name, "") for name in ("WEBCRON_NOTIFY", SAVED_NOTIFY))
     # Quotes come along when a shell's line is pasted into a host's form.
     return list(dict.fromkeys(filter(None, (url.strip("'\"") for url in both.split()))))
+
+
+def checksum(secret: str) -> str:
+    """Enough to notice a change, and too short to help anyone guess a password in it."""
+    return f"{zlib.crc32(utf8(secret)) % 2**24:x}"
 
 
 def passwords_in(url: str) -> list[str]:

@@ -142,3 +142,7 @@ def shorten_bytes(text: str, size: int) -> str:
 
 def quoted(value: object) -> str:
     return f'"{one_line(shorten(str(value), 100))}"'
+
+
+def is_mail_address(text: str) -> bool:
+    return bool(re.fullmatch(r'[^@\s<>()\[\],;:"\\]+@[\w.-]+', text))

@@ -319,7 +319,7 @@ def test_a_key_that_sounds_like_a_limit_stops_the_task(key):
     + [({"command": "cd shop\nmake\n./a.sh"}, False), ({"cwd": "C:\temp"}, True)]
     + [({"notify_on": "never"}, False)]
     + [({"every": "2w", "timezone": "Asia/Tokyo"}, False)]
-    + [({"command": ["sh", "-c", "job &"]}, True), ({"notify_on": "Output"}, True)],
+    + [({"command": ["sh", "-c", "job &"]}, True), ({"notify_on": "Output"}, False)],
 )
 def test_warnings(keys, warns):
     parsed = parse(GOOD | keys)

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import os
 import re
 import threading
 import time
@@ -13,6 +12,8 @@ from typing import NamedTuple
 import apprise
 import msgspec
 from apprise.conversion import convert_between
+from apprise.plugins.custom_json import NotifyJSON
+from apprise.plugins.email import NotifyEmail
 from msgspec.structs import replace
 
 from webcron.alerts import delivery_errors, mail
@@ -35,6 +36,7 @@ _ASSET = apprise.AppriseAsset(app_id="webcron", http_redirects=False, service_ti
 _GOOD, _BAD = apprise.NotifyType.SUCCESS, apprise.NotifyType.FAILURE
 _TEXT = apprise.NotifyFormat.TEXT
 LOGIN_RETRY_DELAY = 1800  # Hosts' firewalls block an address after five failed logins in an hour.
+MAX_BODY_LENGTH = alert_rules.MAX_REPORT + 8192  # With room for the lines before the output.
 SEVERAL_RECIPIENTS = (
     ". It has several recipients, and those that work get a copy at each try: give each its own URL"
 )
@@ -63,6 +65,8 @@ class Destination(NamedTuple):
     service: apprise.NotifyBase | None
     error: str = ""
     hint: str = ""  # Added to the cause of a failed delivery.
+    via: str = ""  # For a plain address: the id of the mail URL that it is sent through.
+    places: tuple[int, ...] = ()  # Which of the alerts being delivered are for it.
 
     def explain(self, cause: str) -> str:
         """Why an alert didn't arrive. Apprise gives one result for all recipients of a URL."""
@@ -120,6 +124,8 @@ def _prepare(service: apprise.NotifyBase, timeout: float) -> apprise.Apprise:
     service.socket_connect_timeout = max(service.socket_connect_timeout, timeout)
     if service.user and service.password:
         service.user, service.password = mail.Utf8(service.user), mail.Utf8(service.password)
+    if isinstance(service, NotifyEmail | NotifyJSON):  # Their limit is only Apprise's default.
+        service.body_maxlen = MAX_BODY_LENGTH
     service.optional = False  # Or a refusal would count as a delivery.
     if service.overflow_mode == apprise.OverflowMode.UPSTREAM:
         service.overflow_mode = apprise.OverflowMode.TRUNCATE
@@ -130,6 +136,7 @@ def send_test(
     targets: list[Destination], alert: Alert, origin: Origin, timeout: float
 ) -> list[tuple[str, str]]:
     """Send `alert`. Returns each target's label and error, which is empty if it arrived."""
+    targets = [one._replace(places=(0,)) for one in targets]
     errors = {one.id: one.error or delivery_errors.TIMED_OUT for one in targets}
 
     def report(target: Destination, _: list[Alert], cause: str) -> None:
@@ -145,15 +152,18 @@ def send_test(
 def _start_sending(
     targets: list[Destination], due: list[Alert], site: str, timeout: float, report: Report
 ) -> list[threading.Thread]:
-    """Start a thread for each target.
+    """Start a thread for each URL.
 
     This changes smtplib and Apprise's logger, so call it only in a process that exists to send.
     """
     mail.change_smtplib()
     delivery_errors.listen()
+    by_url: dict[str, list[Destination]] = {}
+    for target in targets:
+        by_url.setdefault(target.via or target.id, []).append(target)
     threads = [
-        threading.Thread(target=_send_all, args=(one, due, site, timeout, report), daemon=True)
-        for one in targets
+        threading.Thread(target=_send_in_turn, args=(one, due, site, timeout, report), daemon=True)
+        for one in by_url.values()
     ]
     for thread in threads:
         thread.start()
@@ -179,14 +189,18 @@ def _fitting_length(service: apprise.NotifyBase, due: list[Alert]) -> int:
 
 
 def deliver(
-    due: list[Alert], state_store: StateStore, supervisor: Supervisor, deadline: float
+    due: list[Alert],
+    targets: list[Destination],
+    state_store: StateStore,
+    supervisor: Supervisor,
+    deadline: float,
 ) -> None:
     state, requests = state_store.state, RequestState()
     with suppress(StoreError):
         requests = read_request_state(state_store.store)
     state_store.store.disconnect()
     origin = origin_of(state, requests, state.meta.file_path)
-    targets, shown = destinations(state.options.notify, os.environ), [*map(origin.with_link, due)]
+    shown = [*map(origin.with_link, due)]
     place = {id(alert): index for index, alert in enumerate(shown)}
     due_now, timeout = list(due), max(deadline - time.time(), 0.1)
     refused_logins = {
@@ -232,11 +246,30 @@ def deliver(
                 state_store.store, lambda r: setattr(r, "refused_logins", refused_logins)
             )
     tried = []
-    for alert in due_now:
-        missed = (one for one in targets if one.id not in alert.sent_to)
+    for index, alert in enumerate(due_now):
+        missed = (one for one in targets if index in one.places and one.id not in alert.sent_to)
         errors = (one.explain(refusals.get(one.id, cause)) for one in missed)
         tried.append(replace(alert, error=next(errors, "")))
     state_store.update(lambda state: alert_rules.record_delivery(state, tried, time.time()))
+
+
+def _send_in_turn(
+    targets: list[Destination], due: list[Alert], site: str, timeout: float, report: Report
+) -> None:
+    """Send to targets that share a mail account. A refused login is not repeated for the rest."""
+    deadline, refusal = time.monotonic() + timeout, ""
+
+    def note(target: Destination, sent: list[Alert], cause: str) -> None:
+        nonlocal refusal
+        if cause.startswith("wrong login"):
+            refusal = cause
+        report(target, sent, cause)
+
+    for target in targets:
+        if refusal:
+            report(target, [], refusal)
+        else:
+            _send_all(target, due, site, deadline - time.monotonic(), note)
 
 
 def _send_all(
@@ -245,7 +278,7 @@ def _send_all(
     if (service := target.service) is None:
         return
     deadline, slowest = time.monotonic() + timeout, 0.0
-    missing = [alert for alert in due if target.id not in alert.sent_to]
+    missing = [due[place] for place in target.places if target.id not in due[place].sent_to]
     sender, length = _prepare(service, timeout), _fitting_length(service, missing)
     refused = set[str]()
     length = max(length - len(site), 60)  # Some services put the title into the body.

@@ -33,10 +33,11 @@ class Origin(NamedTuple):
     address: str
 
     def with_link(self, alert: Alert) -> Alert:
+        """Not for a task's own readers, who have no login."""
+        if alert.task_id or not self.address:
+            return alert
         page = f"task?name={quote(alert.subject, safe='')}" if alert.subject else ""
-        return (
-            replace(alert, body=f"{alert.body}\n{self.address}/{page}") if self.address else alert
-        )
+        return replace(alert, body=f"{alert.body}\n{self.address}/{page}")
 
 
 def origin_of(state: State, requests: RequestState, tasks_path: str) -> Origin:

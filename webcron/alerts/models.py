@@ -32,3 +32,10 @@ class Alert(Struct, frozen=True, omit_defaults=True):
     sent_to: list[str] = field(default_factory=list)  # The destinations that have it.
     error: str = ""  # Why its last delivery failed.
     output: str = ""  # The end of what the task printed.
+    task_id: str = ""  # If set, it goes to that task's "notify", and not to the site's.
+    # If set, it goes only to these entries, which were removed from the file's "notify".
+    last_for: list[str] = field(default_factory=list)
+
+    @property
+    def is_for_site(self) -> bool:
+        return not (self.task_id or self.last_for)

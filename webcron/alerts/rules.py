@@ -14,23 +14,42 @@ from webcron.text import format_time, one_line, plural, quoted, shorten, with_ex
 
 REPEAT_AFTER = 12 * 3600
 FLAPPING_WITHIN = 3600
+LAST_MESSAGE_TRIED_FOR = 86400
 MAX_ALERTS, MAX_QUEUE_SIZE = 1000, 2_000_000
 MIN_RETRY_DELAY, MAX_RETRY_DELAY = 60, 900
-MAX_OUTPUT_SHOWN = 1000
+MAX_OUTPUT_SHOWN, MAX_REPORT = 1000, 64 * 1024
 MAX_PROBLEMS_SHOWN = 20
 # A failed task has an alert of its own. The others are over by the time an alert can be sent.
 _NOT_ALERTED = ("failed", "no hit", "overdue", "alerts")
 
 
 def add(state: State, alert: Alert) -> None:
-    if not state.options.notify:
-        return
-    queue = state.alerts = [*state.alerts, alert]
+    """Queue it for the site, and a copy for its task's own "notify", which alone gets reports."""
+    record = state.tasks.get(alert.subject)
+    own = [replace(alert, task_id=record.id)] if record and record.task.notify else []
+    is_for_site = state.has_destinations and not (own and alert.is_report)
+    queue = state.alerts = [*state.alerts, *[alert] * is_for_site, *own]
     while (
         len(queue) > MAX_ALERTS or sum(len(a.body) + len(a.output) for a in queue) > MAX_QUEUE_SIZE
     ):
         # The oldest stays, because its age tells that alerts are not arriving.
-        queue.remove(next((one for one in queue[1:] if one.is_report), queue[1]))
+        queue.remove(next((one for one in queue[1:] if one.is_report or one.task_id), queue[1]))
+
+
+def has_readers(state: State, task: Task) -> bool:
+    """Whether anyone gets the task's messages."""
+    return task.notify_on != "never" and (state.has_destinations or bool(task.notify))
+
+
+def add_last_message(state: State, removed: list[str], now: float) -> None:
+    """For the entries of a "notify" that is now empty. It is dropped if WEBCRON_NOTIFY is set."""
+    body = (
+        'The tasks file no longer has "notify", so this is the last message: the site\'s failures '
+        "now reach nobody. If you didn't mean that, add a destination in the dashboard's Settings "
+        "or to WEBCRON_NOTIFY, where an upload of the tasks file can't remove it."
+    )
+    others = [alert for alert in state.alerts if not alert.last_for]
+    state.alerts = [*others, Alert("", "alerts are off", body, now, now, last_for=removed)]
 
 
 def _went_wrong(told: AlertState, now: float) -> tuple[AlertState, bool]:
@@ -69,7 +88,7 @@ def after_attempt(
         # After a manual success, alert on the next failure.
         return record.with_failure(alert=replace(told, alerted_at=now - REPEAT_AFTER))
     is_by_hand = attempt.is_extra or result.outcome == "stopped"
-    if is_by_hand or not state.options.notify or task.notify_on == "never":
+    if is_by_hand or not has_readers(state, task):
         return record
     name, when, is_alerted = task.name, format_time(attempt.started, task.timezone), False
     if is_final:
@@ -78,7 +97,8 @@ def after_attempt(
         told = replace(told, recovery=_recovery_text(name, when, result))
         told = _send_recovery(state, name, told, now)
     if is_alerted:
-        output = result.output[-MAX_OUTPUT_SHOWN:] if task.notify_on == "failure" else result.output
+        output = result.report or result.output
+        output = output[-MAX_OUTPUT_SHOWN:] if task.notify_on == "failure" else output
         cause = with_excerpt(result.message or result.outcome, result.output, result.excerpt)
         _add_failure(state, record, attempt.attempt, cause, now, output)
     else:
@@ -89,7 +109,7 @@ def after_attempt(
 def after_retries_ended(
     state: State, record: TaskState, attempts: int, cause: str, now: float
 ) -> TaskState:
-    if not state.options.notify or record.task.notify_on == "never":
+    if not has_readers(state, record.task):
         return record
     told, is_alerted = _went_wrong(record.failure.alert, now)
     if is_alerted:
@@ -118,7 +138,7 @@ def task_details(state: State, record: TaskState) -> str:
     if due is not None:
         coming = format_time(due, task.timezone)
     elif isinstance(task.schedule, After):
-        coming = f"when {quoted(task.schedule.task)} next succeeds"
+        coming = f"when {leader_name(task, task.schedule.task)} next succeeds"
     else:
         coming = "none is scheduled"
     lines = [
@@ -127,6 +147,11 @@ def task_details(state: State, record: TaskState) -> str:
         f"Next {'retry' if record.position.retry_at else 'run'}: {coming}",
     ]
     return "".join(f"\n{line}" for line in lines if line)
+
+
+def leader_name(task: Task, name: str) -> str:
+    """What a task's messages call its leader. Its own readers learn nothing of other tasks."""
+    return "an earlier step" if task.notify else quoted(name)
 
 
 def wants_report(task: Task, result: AttemptResult) -> bool:
@@ -148,7 +173,8 @@ def add_report(
         body = f"{task.name} ran at {when}: {result.outcome}. {result.message}".rstrip()
         body += task_details(state, record) if result.outcome in FAILURES else ""
         title = f"{task.name} ran: {result.outcome}"
-        report = Alert(task.name, title, body, now, now, is_report=True, output=result.output)
+        output = result.report or result.output
+        report = Alert(task.name, title, body, now, now, is_report=True, output=output)
         add(state, replace(report, good_news=result.outcome not in FAILURES))
 
 
@@ -163,7 +189,7 @@ def _alertable(state: State, problems: list[Problem], now: float) -> dict[str, s
     """Messages by identity. The same problem can change its wording, as a line number does."""
     return {
         f"{problem.cause}:{problem.task or ''}:{problem.key or ''}": problem.message
-        for problem in (problems if state.options.notify else ())
+        for problem in (problems if state.has_destinations else ())
         if problem.level == "problem" and problem.since <= now and problem.cause not in _NOT_ALERTED
     }
 
@@ -219,8 +245,7 @@ def _wait_until(time: float, now: float) -> float:
 
 def claim_due(state: State, now: float, timeout: float) -> list[Alert]:
     """The alerts to deliver now. They are marked as sending, so no other process sends them."""
-    if not state.options.notify:
-        state.alerts = []
+    state.alerts = [alert for alert in state.alerts if _is_wanted(state, alert, now)]
     if all(_wait_until(alert.try_at, now) > now for alert in state.alerts):
         return []
     # Alerts that wait for another try go along. Those that another process is sending hold back
@@ -228,8 +253,8 @@ def claim_due(state: State, now: float, timeout: float) -> list[Alert]:
     claimed, held, queue = [], set(), []
     for alert in state.alerts:
         if alert.sending and _wait_until(alert.try_at, now) > now:
-            held.add(alert.subject)
-        elif alert.subject in held:
+            held.add((alert.subject, alert.task_id))
+        elif (alert.subject, alert.task_id) in held:
             alert = replace(alert, try_at=now + MIN_RETRY_DELAY)
         else:
             claimed.append(alert)
@@ -237,6 +262,16 @@ def claim_due(state: State, now: float, timeout: float) -> list[Alert]:
         queue.append(alert)
     state.alerts = queue
     return claimed
+
+
+def _is_wanted(state: State, alert: Alert, now: float) -> bool:
+    if alert.last_for:
+        has_expired = alert.error and now > alert.created + LAST_MESSAGE_TRIED_FOR
+        return not (state.has_destinations or has_expired)
+    if alert.task_id:
+        record = state.by_id(alert.task_id)
+        return bool(record and record.task.notify and not (record.is_removed and alert.error))
+    return state.has_destinations
 
 
 def record_delivery(state: State, tried: list[Alert], now: float) -> None:
@@ -253,5 +288,5 @@ def record_delivery(state: State, tried: list[Alert], now: float) -> None:
     state.alerts = waiting
 
 
-def _identity(alert: Alert) -> tuple[str, str, float]:
-    return alert.subject, alert.title, alert.created
+def _identity(alert: Alert) -> tuple[str, str, str, float]:
+    return alert.subject, alert.task_id, alert.title, alert.created

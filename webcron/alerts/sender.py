@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from webcron.alerts import rules as alert_rules
 from webcron.alerts.models import Alert
-from webcron.alerts.url_check import check_notify, is_checked
+from webcron.alerts.url_check import check_notify, is_checked, url_checksums
 from webcron.attempt.supervisor import KILL_DELAY, Supervisor
 from webcron.core import health, lanes
 from webcron.core.forecast import forecast
@@ -30,12 +30,23 @@ class Sender:
         self._hit_at, self._background = caller.called_at, caller.background
         self._delays = iter(GATHER_DELAYS)
         self._gathering_until = 0.0
+        self._note_new_urls()
         self.has_work = self._is_alert_due()  # It may not be queued yet.
         self._pass_pipes: list[int] = []  # Closing them tells the helpers that the pass is over.
 
+    def _note_new_urls(self) -> None:
+        """Before any task fails, since no alert is queued while a site has no destination."""
+        own = set(url_checksums(os.environ))
+
+        def note(state: State) -> None:
+            state.meta.notify_checksums = sorted(own.union(state.meta.notify_checksums))
+
+        if not own.issubset(self._state_store.state.meta.notify_checksums):
+            self._state_store.update(note)
+
     def _is_alert_due(self) -> bool:
         state, now = self._state_store.state, time.time()
-        if not state.options.notify:
+        if not (state.has_destinations or any(one.task.notify for one in state.tasks.values())):
             return False
         due = forecast(state, read_request_state(self._store), state.meta.host_problems, now)
         return due.work_at.get(UPKEEP_LANE, math.inf) <= now or not is_checked(state, os.environ)
@@ -68,10 +79,12 @@ class Sender:
     def deliver(self, due: list[Alert], supervisor: Supervisor) -> None:
         if due:
             from webcron.alerts.delivery import deliver
+            from webcron.alerts.routes import route
 
             limit = time.time() + (TIMEOUT if self._background else FOREGROUND_TIMEOUT)
             with suppress(StoreError):
-                deliver(due, self._state_store, supervisor, min(limit, self._deadline()))
+                targets = route(self._state_store.state, due, os.environ)
+                deliver(due, targets, self._state_store, supervisor, min(limit, self._deadline()))
                 self._state_store.compact()
 
     def send_beside_pass(self, supervisor: Supervisor) -> None:

@@ -1,10 +1,13 @@
 """The URLs that Apprise reads: finding the site's, and writing new ones."""
 
 import re
+from contextlib import suppress
 from urllib.parse import quote, urlencode
 
-from webcron.secrets import notify_urls, public_url
+from webcron.secrets import UnsetVariable, expand, notify_urls, public_url
 from webcron.settings import Settings
+from webcron.settings.environment import read_environment
+from webcron.tasks_file import TasksFile
 
 ENCRYPTIONS = {"starttls": "STARTTLS", "ssl": "SSL", "insecure": "None"}
 _SCHEMES = {"https": "jsons", "http": "json", "smtp": "mailtos", "smtps": "mailtos"}
@@ -14,6 +17,19 @@ ESCAPE_ADVICE = "In a login or password, write @ as %40, / as %2F, # as %23 and 
 def urls_from_variable(settings: Settings) -> list[str]:
     """The URLs of WEBCRON_NOTIFY, in the environment and in .env as it is now."""
     return notify_urls(settings.read_variables())
+
+
+def has_mail(settings: Settings) -> bool:
+    """Whether a mail URL is among the site's destinations."""
+    options, variables = (
+        TasksFile(settings.tasks).parse().options,
+        read_environment(settings.env_file).variables,
+    )
+    urls = notify_urls(variables)
+    for entry in options.notify if options else ():
+        with suppress(UnsetVariable):
+            urls.append(expand(entry, variables))
+    return any(re.search(r"(?i)(^|[\s,])mailtos?://", url) for url in urls)
 
 
 def mail_url(

@@ -10,7 +10,7 @@ from importlib import import_module
 import msgspec
 from msgspec.structs import replace
 
-from webcron.alerts.rules import MAX_OUTPUT_SHOWN
+from webcron.alerts.rules import MAX_OUTPUT_SHOWN, MAX_REPORT
 from webcron.attempt.command import command_arguments, execute_command
 from webcron.attempt.environment import RunEnvironment, task_variables
 from webcron.attempt.matching import OutputCheck
@@ -73,7 +73,7 @@ class Attempt:
             return never_began(f"the host refused a new process ({error.strerror})")
         output = masked_output(group, mask)
         result = self._result or self._result_from_exit(group, supervisor.shutting_down, output)
-        excerpt = ""
+        excerpt = report = ""
         if fault := check.fault(result.outcome):
             result = replace(failed(fault), output=result.output)
             excerpt = (
@@ -83,6 +83,8 @@ class Attempt:
             output = shorten(mask(result.output), MAX_OUTPUT_SHOWN)
             title = shorten(one_line(output.partition("\n")[0]), 160)
             excerpt = excerpt or f"page title: {title}"
+        elif self._task.notify_on in ("output", "always"):
+            report = masked_output(group, mask, MAX_REPORT)
         self.group = group
         message = result.message
         if group.leftovers and result.outcome == "ok":
@@ -93,6 +95,7 @@ class Attempt:
             message=shorten(mask(without_colours(message)), MAX_MESSAGE),
             output=output,
             excerpt=excerpt,
+            report=report,
             seconds=round(time.monotonic() - began, 3),
         )
 
@@ -228,16 +231,16 @@ class Attempt:
             raise TaskError(f"its cwd, {folder}, can't be entered: {error.strerror}") from None
 
 
-def masked_output(group: ProcessGroup, mask: Masker) -> str:
-    """At most MAX_OUTPUT bytes. If the beginning is missing, the first line says so."""
+def masked_output(group: ProcessGroup, mask: Masker, limit: int = MAX_OUTPUT) -> str:
+    """At most `limit` bytes. If the beginning is missing, the first line says so."""
     text = group.tail.decode(errors="replace")
     if group.exit_code != 0 and not group.is_idle:  # It may be in the middle of printing a secret.
         text = mask.without_partial_end(text)
-    raw = mask(text, keep_from=max(0, len(text) - MAX_OUTPUT)).encode()
-    if max(len(raw), group.output_size) <= MAX_OUTPUT:
+    raw = mask(text, keep_from=max(0, len(text) - limit)).encode()
+    if max(len(raw), group.output_size) <= limit:
         return raw.decode()
     note = f"[The output was cut: this is the end of {group.output_size:,} bytes.]\n"
-    return note + raw[len(note) - MAX_OUTPUT :].decode(errors="ignore")
+    return note + raw[len(note) - limit :].decode(errors="ignore")
 
 
 def _request(task: Task, variables: dict[str, str]) -> AttemptResult:

@@ -8,6 +8,7 @@ from typing import IO, BinaryIO
 import click
 
 from webcron import importers
+from webcron.alerts.urls import has_mail
 from webcron.backup.file import CONTENTS, copy_to_file
 from webcron.backup.restore import COPY_PREFIX
 from webcron.backup.site import Restore, back_up_site
@@ -35,7 +36,8 @@ def import_jobs(file: BinaryIO, format: str | None, base: str | None, write: boo
     if format == "vercel" and not base:
         raise click.UsageError("vercel.json has only paths: add --base https://your-site.example")
     try:
-        found = importers.read_jobs(file.read(MAX_FILE_SIZE + 1), format, base or "")
+        raw = file.read(MAX_FILE_SIZE + 1)
+        found = importers.read_jobs(raw, format, base or "", has_mail=has_mail(load_settings()))
     except UnreadableFile as error:
         raise click.ClickException(f"{file.name}: {error}") from None
     editor = TasksFileEditor(load_settings().tasks) if write and found.jobs else None

@@ -120,7 +120,7 @@ def resume(names: tuple[str, ...], everything: bool) -> None:
 
 @click.command("notify-test")
 def notify_test() -> None:
-    """Send a test alert to each URL of "notify"."""
+    """Send a test alert to each of the site's destinations."""
     answers = send_test_alert(common.load_settings())
     for label, error in answers:
         click.echo(f"{label}: {error or 'delivered'}")

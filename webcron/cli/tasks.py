@@ -65,11 +65,11 @@ def check(as_json: bool) -> None:
         common.print_table(["TASK", "SCHEDULE", "NEXT"], rows)
         _print_edit_notes(status, good.values())
         common.print_problems(problems, status.warnings())
-        if not status.state.options.notify and not status.state.file_error:
+        if not status.state.has_destinations and not status.state.file_error:
             click.echo(
                 "Note: no alerts are set up, "
                 "so a failure reaches nobody unless a monitor is watching. "
-                'Add them in the dashboard, or with "notify" in the tasks file.'
+                "Add them in the dashboard, or with WEBCRON_NOTIFY in .env."
             )
         click.echo(f"{plural(len(good), 'task')}, {plural(len(problems), 'problem')}.")
     sys.exit(bool(problems))

@@ -45,6 +45,7 @@ class AttemptResult(Struct, frozen=True, omit_defaults=True):
     error_type: str = ""  # The dotted path of the exception that it raised.
     # A labelled line of the output that says more than its last, such as "page title: Not Found".
     excerpt: str = ""
+    report: str = ""  # For "notify_on": more of the output than the history keeps.
 
 
 class HistoryEntry(Struct, frozen=True, omit_defaults=True):

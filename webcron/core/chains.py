@@ -84,7 +84,8 @@ def after_leader_ran(state: State, leader: TaskState, now: float) -> None:
         position, cause = record.position, record.failure.retry_cause
         if _is_unfinished(record):
             cause = cause if position.retry_at else "it had rescheduled itself"
-            message = f"{cause or 'it failed'}, and {quoted(leader.task.name)} started again first"
+            name = alert_rules.leader_name(record.task, leader.task.name)
+            message = f"{cause or 'it failed'}, and {name} started again first"
             attempts = max(record.failure.attempts, 1)
             record = cancel_retries(record).with_position(reschedule_at=None)
             record = alert_rules.after_retries_ended(state, record, attempts, message, now)

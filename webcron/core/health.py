@@ -74,7 +74,7 @@ def assess(
 
         of_queue += queue_health.problems(state, now)
     problems += [replace(problem, in_queue=True) for problem in of_queue]
-    return problems + _undelivered_alerts(state, now)
+    return [*problems, *_undelivered_alerts(state, now), *_task_message_warnings(state)]
 
 
 def summarized(problems: list[Problem]) -> list[Problem]:
@@ -246,15 +246,33 @@ def _waiting_run_problems(
 
 
 def _undelivered_alerts(state: State, now: float) -> list[Problem]:
-    if not state.alerts or not state.options.notify:
+    alerts = [alert for alert in state.alerts if alert.is_for_site]
+    if not alerts or not state.has_destinations:
         return []
-    error = next((alert.error for alert in reversed(state.alerts) if alert.error), None)
+    error = next((alert.error for alert in reversed(alerts) if alert.error), None)
     cause = error or "No pass has had the time to send it: does the host end background work?"
-    message = f"{plural(len(state.alerts), 'alert')} not delivered yet. {cause}{'.' * bool(error)}"
-    since = state.alerts[0].created + UNDELIVERED_AFTER
+    message = f"{plural(len(alerts), 'alert')} not delivered yet. {cause}{'.' * bool(error)}"
+    since = alerts[0].created + UNDELIVERED_AFTER
     problem = Problem("alerts", message, since=since, in_settings=bool(error))
     warning = replace(problem, level="warning", since=0)
     return [problem, warning] if error and now < since else [problem]
+
+
+def _task_message_warnings(state: State) -> Iterator[Problem]:
+    """Only warnings, because a client's full mailbox is no fault of the site."""
+    errors = {alert.task_id: alert.error for alert in state.alerts if alert.task_id and alert.error}
+    for task_id, error in errors.items():
+        count = sum(alert.task_id == task_id for alert in state.alerts)
+        message = f"{plural(count, 'message')} not delivered yet. {error}."
+        yield Problem("alerts", message, state.name_for_id(task_id), level="warning")
+    for name, record in () if state.has_destinations else state.tasks.items():
+        task = record.task
+        if task.notify_on in ("output", "always") and not (task.notify or record.is_removed):
+            message = (
+                f'Task {quoted(name)}, key "notify_on": it changes nothing, because no alerts are '
+                'set up and the task has no "notify"'
+            )
+            yield Problem("file", message, name, "notify_on", "warning")
 
 
 def is_live(attempt: RunningAttempt | None, now: float) -> bool:

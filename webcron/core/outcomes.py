@@ -41,7 +41,9 @@ def finish(
             trigger_followers(state, name, attempt.slot, now)
 
 
-_RESULT_FIELDS = [name for name in AttemptResult.__struct_fields__ if name != "never_began"]
+_RESULT_FIELDS = [
+    name for name in AttemptResult.__struct_fields__ if name not in ("never_began", "report")
+]
 
 
 def history_entry(

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from webcron.alerts import rules as alert_rules
 from webcron.core import pauses
 from webcron.core.edits import UNDO_WITHIN, redefine
 from webcron.core.problems import Problem
@@ -34,6 +35,8 @@ def apply_file(state: State, parsed: ParsedFile, now: float) -> None:
         for name in state.tasks_with_lost_zone():
             state.tasks[name] = state.tasks[name].with_definition(broken=True)
         return
+    if state.options.notify and not parsed.options.notify:
+        alert_rules.add_last_message(state, state.options.notify, now)
     state.meta.options = parsed.options
     before, state.tasks = _apply_renames(state, parsed, now), {}
     # Not random, so that a sync in memory gives the ids that the next saved sync will give.

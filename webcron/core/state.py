@@ -210,6 +210,7 @@ class Meta(Struct, omit_defaults=True):
     # The names of the tasks that are "after" each task, so that a success searches no others.
     followers: dict[str, list[str]] = field(default_factory=dict)
     notify_digest: str = ""  # Of the "notify" URLs that were last checked.
+    notify_checksums: list[str] = field(default_factory=list)  # Of WEBCRON_NOTIFY's URLs.
     notify_problems: list[Problem] = field(default_factory=list)
     host_problems: list[Problem] = field(default_factory=list)  # As the last hit saw them.
     problems_alerted: list[str] = field(default_factory=list)
@@ -225,6 +226,11 @@ class State(Struct, dict=True):
     @property
     def options(self) -> Options:
         return self.meta.options or Options()
+
+    @property
+    def has_destinations(self) -> bool:
+        """Whether the site's own alerts have anywhere to go."""
+        return bool(self.options.notify or self.meta.notify_checksums)
 
     @property
     def file_error(self) -> str | None:

@@ -42,6 +42,7 @@ class Task(Struct, frozen=True, omit_defaults=True):
     lane: str = MAIN_LANE
     catch_up: int = 1
     notify_on: Literal["failure", "output", "always", "never"] = "failure"
+    notify: list[str] = field(default_factory=list)  # Mail addresses and URLs.
 
 
 class Options(Struct, frozen=True, omit_defaults=True):

@@ -48,8 +48,8 @@ def decode(raw: bytes) -> str:
     return re.sub(r"\r\n?", "\n", str(found)).replace("\xa0", " ")
 
 
-def read_jobs(raw: bytes, format: str, base: str = "") -> ImportResult:
-    text, result = decode(raw), ImportResult()
+def read_jobs(raw: bytes, format: str, base: str = "", *, has_mail: bool = False) -> ImportResult:
+    text, result = decode(raw), ImportResult(has_mail=has_mail)
     if format == "vercel":
         read_vercel(text, result, base=base)
     elif format == "ini":

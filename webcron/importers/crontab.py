@@ -13,7 +13,7 @@ from webcron.secrets import literal
 from webcron.tasks_file.cron import WEEKDAY_NAMES
 from webcron.tasks_file.keys import MAX_TIMEOUT
 from webcron.tasks_file.shell import has_echo_escape, has_pipe, needs_bash, syntax
-from webcron.text import format_duration, quoted, shorten
+from webcron.text import format_duration, is_mail_address, quoted, shorten
 
 MAX_COMMAND_LENGTH = 10_000
 _FOLDER_NOTE = (
@@ -65,15 +65,15 @@ def _job(number: int, line: str, result: ImportResult) -> tuple[str, str] | None
 def read_crontab(text: str, result: ImportResult, *, has_user: bool) -> None:
     env: dict[str, str] = {}
     shell = zone = notify_on = None
+    notify: list[str] = []
     for number, line, comment in _lines(text):
         if setting := _SETTING.fullmatch(line):
             name, value = setting[1], re.sub(r"""^(["'])(.*)\1$""", r"\2", setting[2])
             if name.upper() == "MAILTO":
                 notify_on = "output" if value else None
-                if value:
-                    result.note(number, 'MAILTO became "notify_on": set "notify" to get the mail')
+                notify = _mail_addresses(number, value, result)
             elif name.upper() == "MAILFROM":
-                result.note(number, 'MAILFROM is dropped: the sender is part of "notify"')
+                result.note(number, "MAILFROM is dropped: the sender is part of the mail URL")
             elif name == "SHELL":
                 shell = _shell(number, value, result)
             elif name == "CRON_TZ":
@@ -107,6 +107,7 @@ def read_crontab(text: str, result: ImportResult, *, has_user: bool) -> None:
                 cwd=env.get("HOME", "~"),
                 timeout="1h",
                 notify_on=None if flags and "n" in flags[0] else notify_on,
+                notify=notify[0] if len(notify) == 1 else notify,
             )
             if added and _needs_folder(script):
                 result.note(number, _FOLDER_NOTE)
@@ -122,6 +123,22 @@ def read_crontab(text: str, result: ImportResult, *, has_user: bool) -> None:
                     'minute: set "stay_awake" to more than the time between hits, or have a hit '
                     'each minute, and give it a "lane" of its own',
                 )
+
+
+def _mail_addresses(number: int, mailto: str, result: ImportResult) -> list[str]:
+    """The addresses of a MAILTO line that can go into "notify"."""
+    names = re.findall(r"[^,;\s]+", mailto)
+    if names and not result.has_mail:
+        result.note(
+            number,
+            'MAILTO became only "notify_on", because this site has no mail set up. Add mail in '
+            "the dashboard's Settings, and then put the address into each task's \"notify\"",
+        )
+        return []
+    for name in names:
+        if not is_mail_address(name):
+            result.note(number, f"MAILTO's {quoted(name)} is dropped: it is not a whole address")
+    return [literal(name) for name in names if is_mail_address(name)]
 
 
 def _action(script: str, shell: str | None, *, has_input: bool) -> dict[str, Any]:

@@ -12,7 +12,8 @@ class UnreadableFile(Exception):
 
 
 class ImportResult:
-    def __init__(self) -> None:
+    def __init__(self, *, has_mail: bool = False) -> None:
+        self.has_mail = has_mail  # Whether the site can send to a plain address.
         self.jobs: list[dict[str, Any]] = []
         self.notes: list[str] = []
         self.left_out = 0

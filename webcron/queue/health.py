@@ -67,7 +67,7 @@ def run_name(run: QueuedRun | HistoryEntry) -> str:
 def alert_due(state: State, record: TaskState, now: float) -> float | None:
     """When a message about the task's failed runs is next due."""
     told, failed = record.failure.queue_alert, state.queue.failed.get(record.id)
-    if not state.options.notify or record.task.notify_on == "never" or state.queue.error:
+    if not alert_rules.has_readers(state, record.task) or state.queue.error:
         return None
     if failed is None:
         return 0 if told.awaits_recovery and not record.failure.message else None

@@ -13,7 +13,15 @@ from msgspec import Meta
 from webcron.core.hit_gaps import MAX_STAY_AWAKE
 from webcron.tasks_file import values
 from webcron.tasks_file.cron import WEEKDAY_NAMES
-from webcron.text import FLAG_WORDS, MAX_DURATION, format_duration, one_line, parse_duration, quoted
+from webcron.text import (
+    FLAG_WORDS,
+    MAX_DURATION,
+    format_duration,
+    is_mail_address,
+    one_line,
+    parse_duration,
+    quoted,
+)
 
 MAX_NAME_LENGTH = 100
 MAX_LANE_LENGTH = 30
@@ -222,6 +230,17 @@ def _notify(value: str | list[str]) -> list[str]:
     return list(dict.fromkeys(url.strip() for url in urls if url.strip()))
 
 
+def _recipients(value: str | list[str]) -> list[str]:
+    found = []
+    for entry in _notify(value):
+        is_url = "://" in entry or "${" in entry
+        parts = [entry] if is_url else re.findall(r"[^,;\s]+", entry)
+        if not (is_url or all(map(is_mail_address, parts))):
+            raise ValueError("write a mail address, such as ann@example.org, or an Apprise URL")
+        found += parts
+    return list(dict.fromkeys(found))
+
+
 _call = _reference(r"([\w.-]+|[^:]+\.py):[\w.]+", "module:function or path/to/script.py:function")
 _app = _reference(r"[\w.]+:[\w.]+(\(\))?", "module:object or module:factory()")
 _Flag = bool | int | str
@@ -294,6 +313,12 @@ TASK_KEYS = {
     "lane": Key(str | int, _lane, "Lanes run side by side. Default: main.", '"slow"'),
     "catch_up": Key(
         int | float | str, _number(int, 1, 1000), "How many missed slots to run. Default: 1.", "7"
+    ),
+    "notify": Key(
+        str | list[str],
+        _recipients,
+        "Mail addresses or Apprise URLs that get this task's messages.",
+        '"ann@example.org"',
     ),
     "notify_on": Key(
         str, _one_of(NOTIFY_ON), "When to alert: failure, output, always or never.", '"output"'

@@ -75,7 +75,7 @@ def parse_file(raw: bytes, filename: str) -> ParsedFile:
     diagnostics.add_to(parsed, filename)
     if diagnostics.problems.keys() <= {key for key in top if key not in TOP_KEYS}:
         _parse_tasks(entries, Options(**found), parsed)
-        used = [[t.url, t.headers, t.body, t.env, t.args] for t in parsed.tasks.values()]
+        used = [[t.url, t.headers, t.body, t.env, t.args, t.notify] for t in parsed.tasks.values()]
         found["variables"] = secrets.variables([used, found.get("notify")])
         commands = " ".join(str(task.command) for task in parsed.tasks.values())
         found["shell_variables"] = sorted(set(re.findall(r"\$\{?([A-Za-z_]\w*)", commands)))
@@ -97,10 +97,6 @@ def _parse_tasks(entries: list[Any], options: Options, parsed: ParsedFile) -> No
     for number, entry in enumerate(entries, 1):
         name = name_of(entry)
         task, diagnostics = parse_task(entry, options.timezone)
-        if task and task.notify_on in ("output", "always") and not options.notify:
-            diagnostics.warnings["notify_on"] = (
-                'it changes nothing without "notify" at the top level'
-            )
         if task and (problem := chain_problem(task.name, leaders)):
             diagnostics.problems["after"], task = problem, None
         if task and len(lanes | {task.lane}) > MAX_LANES:

@@ -46,9 +46,12 @@ def edit() -> ResponseReturnValue:
     text = _with_plain_line_ends(request.form.get("text", loaded))
     raw = text.replace("\n", "\r\n" if "\r\n" in on_disk else "\n").encode(encoding, "replace")
     parsed = parse_file(raw, file.name)
-    if parsed.options and parsed.options.notify:
+    if parsed.options and (parsed.options.notify or any(t.notify for t in parsed.tasks.values())):
         with suppress(StoreError):
-            found = notify_problems(parsed.options.notify, g.settings.read_variables())
+            tasks, variables = parsed.tasks.values(), g.settings.read_variables()
+            found = notify_problems(parsed.options, tasks, variables)
+            # What is wrong in WEBCRON_NOTIFY can't be corrected in this file.
+            found = [p for p in found if '"notify"' in str(p.key)]
             parsed.problems += [replace(problem, key="notify") for problem in found]
     has_problems = any(problem.level == "problem" for problem in parsed.problems)
     page: dict[str, Any] = {"error": "" if file.missing else file.error}

@@ -24,7 +24,7 @@ _BEGINS_LIKE_JSON = {
     "command": r"""[\[{]["'“]|\[\s+["'“][^"'”]*["'”]\s*(,|\]$)""",
     "body": r"""[\[{][\s\[{]*["'“]""",
     "daily": r"\[",
-    **dict.fromkeys(("expect", "fail_if"), r'\[\s*"'),
+    **dict.fromkeys(("expect", "fail_if", "notify"), r'\[\s*"'),
     **dict.fromkeys(("headers", "args", "env"), "."),
 }
 
@@ -41,7 +41,7 @@ def fields_of(entry: Mapping[str, Any]) -> dict[str, str]:
         fields["days"] = ",".join(day for n, day in enumerate(DAYS, 1) if n % 7 in numbers)
     if isinstance(times := entry.get("daily"), list):
         fields["daily"] = ", ".join(map(shown, times))
-    for key in ("expect", "fail_if", "after"):
+    for key in ("expect", "fail_if", "after", "notify"):
         if isinstance(texts := entry.get(key), list) and not any(
             "\n" in shown(one) for one in texts
         ):
@@ -127,7 +127,7 @@ def _value(key: str, text: str) -> Any:
     if key == "body" and text.startswith(("[", "{")):
         with suppress(ValueError):  # `[1, 2]` is JSON, and `[shop] done` is text.
             return jsonc.parse(text)
-    if key in ("expect", "fail_if") and "\n" in text:
+    if key in ("expect", "fail_if", "notify") and "\n" in text:
         return [line.strip() for line in text.split("\n") if line.strip()]
     if text and (key == "days" or (key == "daily" and "," in text)):
         return [part.strip() for part in text.split(",") if part.strip()]

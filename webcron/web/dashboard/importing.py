@@ -10,6 +10,7 @@ from flask import Blueprint, flash, g, redirect, render_template, request, url_f
 from flask.typing import ResponseReturnValue
 
 from webcron import importers
+from webcron.alerts.urls import has_mail
 from webcron.importers.result import UnreadableFile
 from webcron.manage import file_sync
 from webcron.manage.secrets import used_secrets
@@ -51,7 +52,7 @@ def import_jobs() -> ResponseReturnValue:
             raise UnreadableFile("vercel.json has only paths: give your site's URL, with https://.")
         if request.method == "POST":
             editor = TasksFileEditor(g.settings.tasks)
-            found = importers.read_jobs(text.encode(), format, base)
+            found = importers.read_jobs(text.encode(), format, base, has_mail=has_mail(g.settings))
             tasks, notes = importers.plan_import(found, editor, Status(g.settings).state.tasks)
             preview = json.dumps(tasks, indent=2, ensure_ascii=False)
             page = {"count": len(tasks), "notes": [*map(_with_link, notes)], "preview": preview}
