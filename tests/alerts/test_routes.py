@@ -11,6 +11,8 @@ from tests.support.servers import MailServer
 from tests.support.webhooks import bodies, hook, titles
 from webcron.alerts.send_test import send_test_alert
 from webcron.alerts.urls import mail_url, urls_from_variable
+from webcron.tasks_file.parse import parse_task
+from webcron.web.dashboard import form_fields
 
 
 @pytest.fixture
@@ -151,6 +153,15 @@ def test_the_servers_variable_holds_for_a_pass_that_a_task_starts(site, web, mon
     site.tick()
     assert wait_until(lambda: titles(web)) == ["q failed"]
     assert site.lines("seen") == [repr([hook(web)]), "[]"]
+
+
+def test_the_form_saves_several_recipients_and_refuses_a_mere_name():
+    both = ["ann@example.org", "json://127.0.0.1/a,b"]
+    entry = task("job", notify=both)
+    fields = form_fields.fields_of(entry)
+    assert fields["notify"] == "\n".join(both)
+    assert form_fields.entry_of(fields, {}, [])[0]["notify"] == both
+    assert "mail address" in parse_task(entry | {"notify": "ann"}, "UTC")[1].problems["notify"]
 
 
 def test_a_shell_without_the_servers_variable_loses_no_alert(site, web):

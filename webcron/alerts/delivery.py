@@ -256,20 +256,10 @@ def deliver(
 def _send_in_turn(
     targets: list[Destination], due: list[Alert], site: str, timeout: float, report: Report
 ) -> None:
-    """Send to targets that share a mail account. A refused login is not repeated for the rest."""
-    deadline, refusal = time.monotonic() + timeout, ""
-
-    def note(target: Destination, sent: list[Alert], cause: str) -> None:
-        nonlocal refusal
-        if cause.startswith("wrong login"):
-            refusal = cause
-        report(target, sent, cause)
-
+    """Send to targets that share a mail server, which may allow only a few connections."""
+    deadline = time.monotonic() + timeout
     for target in targets:
-        if refusal:
-            report(target, [], refusal)
-        else:
-            _send_all(target, due, site, deadline - time.monotonic(), note)
+        _send_all(target, due, site, deadline - time.monotonic(), report)
 
 
 def _send_all(

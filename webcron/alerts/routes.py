@@ -82,7 +82,7 @@ def _recipients(service: NotifyBase) -> set[str]:
     if isinstance(service, NotifyEmail):
         addresses = [*(address for _, address in service.targets), *service.cc, *service.bcc]
         return {address.lower() for address in addresses}
-    return {service.url()}
+    return {service.url()}  # type: ignore[no-untyped-call]
 
 
 def _expanded(entry: str, variables: Mapping[str, str]) -> str:

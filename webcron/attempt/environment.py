@@ -10,7 +10,7 @@ from webcron.attempt import interpreter
 from webcron.attempt.messages import Job
 from webcron.core.task import Options, Task
 from webcron.queue.models import is_large
-from webcron.secrets import Masker
+from webcron.secrets import SAVED_NOTIFY, Masker
 from webcron.store import is_database
 from webcron.text import iso
 
@@ -36,8 +36,8 @@ class RunEnvironment:
             "WEBCRON_RUNNER_STORE": store,
             "WEBCRON_RUNNER_TASKS": tasks,
         }
-        from_env_file = self.variables.get(secrets.FROM_ENV_FILE, "").split("=")
-        if self.variables.get("WEBCRON_NOTIFY") and "WEBCRON_NOTIFY" not in from_env_file:
+        # A pass that a task starts reads .env afresh, but needs the server's own list from here.
+        if self.variables.get("WEBCRON_NOTIFY") not in (None, self.variables.get(SAVED_NOTIFY)):
             self.added["WEBCRON_RUNNER_NOTIFY"] = self.variables["WEBCRON_NOTIFY"]
         else:
             self.removed.append("WEBCRON_RUNNER_NOTIFY")

@@ -231,7 +231,7 @@ def _notify(value: str | list[str]) -> list[str]:
 
 
 def _recipients(value: str | list[str]) -> list[str]:
-    found = []
+    found: list[str] = []
     for entry in _notify(value):
         is_url = "://" in entry or "${" in entry
         parts = [entry] if is_url else re.findall(r"[^,;\s]+", entry)
