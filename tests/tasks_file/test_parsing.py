@@ -160,7 +160,8 @@ def test_a_bad_file_is_one_problem(raw, message):
         ({"every": "Tuesday"}, 'write "daily": "09:00", "days": "tuesday"'),
         ({"monthly": 1}, '"cron": "0 9 1 * *"'),
         ({"retryDelay": 5}, "did you mean `retry_delay`?"),
-        ({"notify": "x"}, "belongs at the top level"),
+        ({"notify": "x"}, "write a mail address"),
+        ({"budget": "20s"}, "belongs at the top level"),
         (
             {"every": None},
             'one of "daily", "every", "cron", "once", "after", "on_demand" is needed',
