@@ -78,7 +78,7 @@ class Faults:
     def __init__(self, site, server, postgres, seed):
         self.site, self.server, self.postgres = site, server, postgres
         self.random, self.done = random.Random(seed), Counter()
-        self.kills, self.backup, self.next_hit = 0, b"", 0
+        self.kills, self.backup = 0, b""
         self.tasks = [one | {"cwd": str(site.folder)} for one in TASKS]
         self.queued, self.accounted = set(), {}
         self.quick = site.status().tasks["quick"].id
@@ -123,15 +123,10 @@ class Faults:
         if not self.backup:
             self.back_up()
         self.check_backup()
-        # These lanes are hardly ever free together, and a restore needs them all.
-        self.next_hit = time.monotonic() + 3
-        self.kill_all()
-        wait_until(lambda: not self.site.processes() or time.monotonic() > self.next_hit)
         self.expire_dead_lease()
         with self.site.store() as store:
             restore = Restore(self.site.settings, store, io.BytesIO(self.backup), with_tasks=False)
-            [copy] = restore.apply(2)
-            self.next_hit = 0
+            [copy] = restore.apply(10)
             replaced = read_backup(io.BytesIO(store.read(copy))).items("history")
         self.accounted |= {one.slot: 1 + one.missed for one in replaced if one.task == self.quick}
         self.done["restores that got the locks"] += 1
@@ -220,8 +215,7 @@ def keep_hitting(faults, stop):
     rng = random.Random(1)
     while not stop.wait(rng.choice([0.02] * 30 + [1.5])):
         with suppress(requests.RequestException):
-            if time.monotonic() > faults.next_hit:
-                faults.server.get(f"/tick?token={TOKEN}&wait=0")
+            faults.server.get(f"/tick?token={TOKEN}&wait=0")
 
 
 @pytest.mark.parametrize("store", ["folder", "postgres"])

@@ -56,12 +56,15 @@ def test_restore_is_the_way_out_of_damaged_state(site):
     site.write("jobs.py", "def job(run): run.state['n'] = 7")
     site.run_one(call="jobs:job")
     site.cli("backup", "good")
+    site.cli("restore", "good")  # It saves the totals, as trimming the history does.
     site.state_file.write_text("{damaged")
     site.cli("backup", "good", code=1)
     assert "To go back" not in site.cli("restore", "good").stdout
     assert site.tick().status == "idle"
     assert next(site.state_file.parent.glob("*.damaged")).read_text() == "{damaged"
     assert next(site.state_file.parent.glob("*.user-state")).read_text() == '{"n":7}\n'
+    copy = json.loads(max(site.state_file.parent.glob("replaced-*.json")).read_text())
+    assert [one["days"][0][1] for one in copy["totals"]] == [1]
 
 
 def test_a_backup_that_a_restore_overtakes_fails(site):
@@ -102,7 +105,13 @@ def test_a_task_that_names_another_tasks_file_gets_that_files_store(site, tmp_pa
 
 def test_backup_overwrites_nothing_of_ours(site):
     site.run_one()
-    for name in ("tasks.json", ".env", ".webcron/state.json", "absent/copy.json"):
+    for name in (
+        "tasks.json",
+        ".env",
+        ".webcron/queue.sqlite",
+        ".webcron/history/x",
+        "absent/copy.json",
+    ):
         site.cli("backup", name, code=2)
 
 
@@ -266,6 +275,12 @@ def test_a_restore_that_has_replaced_the_state_is_not_undone_by_half(site):
     site.cli("pause", "one")
     site.cli("backup", "copy.json")
     site.cli("resume", "one")
-    site.state_file.with_name(".journal.json.new").mkdir()
-    site.cli("restore", "copy.json")
+    (obstacle := site.state_file.with_name(".journal.json.new")).mkdir()
+    assert "each hit tries again" in site.cli("restore", "copy.json", code=1).stderr
+    assert (
+        "not finished" in site.tick().error
+        and "not finished" in site.cli("backup", "x", code=1).stderr
+    )
+    obstacle.rmdir()
+    assert site.tick().status == "idle"
     assert site.status().state.tasks["one"].position.paused

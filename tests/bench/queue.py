@@ -31,7 +31,7 @@ def site_with_waiting_runs(site, count, postgres=None):
     with site.store() as store:
         job = site.status().tasks["job"].id
         runs = (QueuedRun(0, str(n), job, "{}", later + n, later + n, 0) for n in range(count))
-        store.open_queue().replace_all(runs)
+        store.open_queue().merge(runs)
     return site
 
 

@@ -38,7 +38,7 @@ def test_a_megabyte_goes_there_and_back_and_stays_in_its_row(waiting_site):
         queue = store.open_queue()
         [listed], [whole] = queue.page(RunFilter(()), 0, 10), queue
         assert (listed.args, listed.value) == (LEFT_OUT, LEFT_OUT)
-        queue.replace_all([whole])
+        queue.merge([whole])
         assert json.loads(queue.newest(RunFilter(())).value) == text
         assert queue.bytes() == 2**20 - 1 + 2**20 - 10
 
@@ -95,9 +95,9 @@ def test_each_way_into_the_queue_gives_a_greater_serial(any_site):
             (lambda: None, lambda: queue.add(row("a"))),
             (lambda: queue.cancel(waiting, 2, "mark"), lambda: queue.uncancel("mark")),
             (lambda: queue.delete_task("job"), lambda: queue.add(row("a"))),
-            (lambda: None, lambda: queue.replace_all([row("a")])),
+            (lambda: queue.delete_task("job"), lambda: queue.merge([row("a")])),
             (
-                lambda: queue.replace_all([replace(row("a"), state="failed", failed_at=1)]),
+                lambda: queue.merge([replace(row("a"), state="failed", failed_at=1)]),
                 lambda: queue.retry(RunFilter(), 3),
             ),
         ):

@@ -184,7 +184,7 @@ def test_a_queued_run_keeps_its_exact_time_and_only_its_claim_ends_it(any_site):
     with any_site.store() as store:
         store.try_lock("main")
         queue, due = store.open_queue(), 1798554567.2011235  # More digits than Supabase prints.
-        queue.replace_all([QueuedRun(1, "key", "job", "{}", due, due, due)], [])
+        queue.merge([QueuedRun(1, "key", "job", "{}", due, due, due)], [])
         [run] = queue
         assert run.due == due and queue.claim(run, replace(run, token="ours"))
         for token, state in (("earlier", "running"), ("ours", "done")):

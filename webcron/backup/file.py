@@ -21,8 +21,7 @@ from webcron.queue.models import QueuedRun, QueueTotals, RunError
 from webcron.queue.table import RunFilter
 from webcron.store import snapshot, upgrade
 from webcron.store.base import QueueError, Store, StoreError
-from webcron.store.history import History, kept
-from webcron.store.request_state import read_request_state
+from webcron.store.history import History, kept, saved_totals
 from webcron.store.state import StateStore, decode_snapshot
 from webcron.store.user_state import UserState
 from webcron.text import one_line, quoted, shorten
@@ -42,12 +41,19 @@ class _UserStateItem(Struct):
     json: str
 
 
-def make_backup(store: Store, tasks_file: str | None) -> Iterator[bytes]:
-    """A backup in the present format. The state is read now, and the rest as chunks are taken."""
+def make_backup(store: Store, tasks_file: str | None, restore_at: float = 0) -> Iterator[bytes]:
+    """A backup in the present format. The state is read now, and the rest as chunks are taken.
+
+    `restore_at` marks it as the copy that a restore keeps.
+    """
     stored = StateStore(store)
+    if stored.state.meta.restore:
+        raise StoreError("A restore is not finished. Make the backup after the next hit.")
     state = upgrade.converted(stored.state) if stored.format < snapshot.FORMAT else stored.state
     inline = decode_snapshot(stored.snapshot_raw or b"").user_state if stored.format == 1 else {}
-    return _chunks(_lines(store, state, inline, tasks_file))
+    history = History(store, state.meta.store_id)
+    totals = (history.totals(one.id, one.task.timezone) for one in state.tasks.values())
+    return _chunks(_lines(store, state, inline, totals, tasks_file, restore_at))
 
 
 def estimated_size(store: Store) -> int:
@@ -60,24 +66,28 @@ def estimated_size(store: Store) -> int:
     return size
 
 
-def make_backup_without_state(store: Store, tasks_file: str | None) -> Iterator[bytes]:
-    return _chunks(_lines(store, State(), {}, tasks_file))
+def make_backup_without_state(
+    store: Store, tasks_file: str | None, restore_at: float
+) -> Iterator[bytes]:
+    return _chunks(_lines(store, State(), {}, saved_totals(store), tasks_file, restore_at))
 
 
 def _lines(
-    store: Store, state: State, old_user_state: dict[str | None, str], tasks_file: str | None
+    store: Store,
+    state: State,
+    old_user_state: dict[str | None, str],
+    totals: Iterable[Totals],
+    tasks_file: str | None,
+    restore_at: float,
 ) -> Iterator[bytes]:
-    last_hit = msgspec.json.encode(read_request_state(store).last_hit)
     yield b'{"webcron_backup":%d,"about":"%s",' % (snapshot.FORMAT, CONTENTS.encode())
     yield b'"made_at":%r,"tasks_file":%s,' % (time.time(), msgspec.json.encode(tasks_file))
-    yield b'"last_hit":%s,\n"state":%s' % (last_hit, snapshot.encode(state, 0))
+    yield b'"restore_at":%r,\n"state":%s' % (restore_at, snapshot.encode(state, 0))
     user_state = UserState(store, state.meta.store_id)
     saved = (
         _UserStateItem(task, old_user_state.get(task) or user_state.read(task))
         for task in (None, *(record.id for record in state.tasks.values()))
     )
-    history = History(store, state.meta.store_id)
-    totals = (history.totals(one.id, one.task.timezone) for one in state.tasks.values())
     by_task = groupby(store.history(None, None), lambda entry: entry.task)
     lists: dict[str, Iterable[object]] = {
         "user_state": (item for item in saved if item.json != "{}"),
@@ -90,7 +100,8 @@ def _lines(
     for key, items in lists.items():
         yield b',\n"%s":[' % key.encode()
         for index, item in enumerate(items):
-            yield (b",\n" if index else b"\n") + msgspec.json.encode(item)
+            # The hook is for freezegun's subclass of `date`.
+            yield (b",\n" if index else b"\n") + msgspec.json.encode(item, enc_hook=str)
         yield b"]"
     if state.meta.store_id and StateStore(store).state.meta.store_id != state.meta.store_id:
         raise StoreError("The store was restored during the backup. Make the backup again.")
@@ -120,8 +131,8 @@ class Backup(NamedTuple):
     file: IO[bytes]
     state: State
     old_user_state: dict[str | None, str]  # Format 1 holds it inside the state.
-    last_hit: float | None
     made_at: float
+    restore_at: float  # If it is the copy that a restore kept: when that restore began.
     tasks_file: str | None  # Backups of 0.1.0 and 0.2.0 have none.
     counts: Counter[str]  # Of the items in each list. For the queue, of those that have not ended.
 
@@ -151,8 +162,9 @@ def read_backup(file: IO[bytes]) -> Backup:
             raise ValueError
         raw, place = msgspec.json.encode(head["state"]), '"state"'
         saved, place = decode_snapshot(raw), ""
-        last_hit = convert(head["last_hit"], float | None)
-        made_at = convert(head.get("made_at", last_hit or 1), float)
+        # Old backups have only the time of the last hit.
+        made_at = convert(head.get("made_at", head.get("last_hit") or 1), float)
+        restore_at = convert(head.get("restore_at", 0), float)
         tasks_file = convert(head.get("tasks_file"), str | None)
         msgspec.json.encode(tasks_file)
     except (*snapshot.DAMAGE_ERRORS, StoreError) as error:
@@ -164,7 +176,7 @@ def read_backup(file: IO[bytes]) -> Backup:
             "Give a file that `webcron backup` or the dashboard wrote."
         ) from None
     state = upgrade.converted(saved.state) if saved.format < snapshot.FORMAT else saved.state
-    return Backup(file, state, saved.user_state, last_hit, made_at, tasks_file, counts)
+    return Backup(file, state, saved.user_state, made_at, restore_at, tasks_file, counts)
 
 
 def _check_numbers(value: Any, key: str) -> None:

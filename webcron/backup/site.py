@@ -7,8 +7,9 @@ from typing import IO
 
 from msgspec.structs import asdict
 
+from webcron.alerts.urls import urls_from_variable
 from webcron.backup.file import make_backup, read_backup
-from webcron.backup.restore import keeps_queue, live_state, restore_backup
+from webcron.backup.restore import finish_restore, live_state, merges_queue, restore_backup
 from webcron.backup.rules import is_same_site
 from webcron.core.reconcile import ParsedFile
 from webcron.core.state import State
@@ -19,8 +20,8 @@ from webcron.store import Store, StoreError
 from webcron.tasks_file import LAST_GOOD_FILE, TasksFile
 from webcron.tasks_file.keys import TOP_KEYS
 from webcron.tasks_file.parse import parse_file
-from webcron.tasks_file.writer import EditRefused, decode, save_file
-from webcron.text import format_time, plural, quoted
+from webcron.tasks_file.writer import decode
+from webcron.text import format_time, plural, quoted, shorten
 
 
 def back_up_site(settings: Settings, store: Store) -> Iterator[bytes]:
@@ -50,6 +51,9 @@ class Restore:
         self, settings: Settings, store: Store, file: IO[bytes], *, with_tasks: bool
     ) -> None:
         self._settings, self._store, self._backup = settings, store, read_backup(file)
+        if live_state(store).meta.restore:
+            with suppress(StoreError):  # If it can't be finished, this restore replaces it.
+                finish_restore(store)
         self._file = TasksFile(settings.tasks)
         text = self._backup.tasks_file or _rebuilt_tasks_file(self._backup.state)
         self._new_file = text.encode() if text and with_tasks else None
@@ -57,7 +61,6 @@ class Restore:
     def changes(self) -> list[str]:
         """What `apply` will do, for a person."""
         backup, live, present = self._backup, live_state(self._store), self._file.parse()
-        parsed = parse_file(self._new_file, self._file.name) if self._new_file else present
         attempts, runs = plural(backup.counts["history"], "attempt"), backup.counts["queue"]
         when = format_time(backup.made_at, backup.state.options.timezone)
         lines = [
@@ -65,7 +68,7 @@ class Restore:
             + f", as of {when}" * (backup.made_at > 1)
             + "."
         ]
-        lines.append(self._file_change(live, present, parsed))
+        lines.append(self._file_change(live, present, self._parsed()))
         lines.append(f"Pauses, saved state and history become the backup's, which has {attempts}.")
         if is_same_site(live, backup.state, backup.made_at):
             lines.append("It is of this same site, so no slot that has run runs again.")
@@ -74,18 +77,30 @@ class Restore:
                 "Each task goes on from where it stood in the backup. Slots that have run "
                 "elsewhere since then can run again here, so stop the old site's pinger first."
             )
-        queued = plural(live.queue.size, "run")
-        if keeps_queue(self._store, live, backup):
-            lines.append(f"The live queue stays, with {queued}.")
-        else:
+        queued = self._store.open_queue().size() if self._store.has_queue() else 0
+        lines.append(f"The live queue stays, with {plural(queued, 'run')}.")
+        if backup.restore_at:
+            lines.append("Waiting runs that a restore has added since then are cancelled.")
+        elif merges_queue(self._store, live, backup):
             lines.append(
-                f"The queue gets the backup's {plural(runs, 'run')}, in place of {queued}."
+                f"It gets the backup's {plural(runs, 'run')}, except those that it knows already. "
+                "Runs that the backup shows as ended don't run here."
             )
-        known = self._settings.read_variables()
-        if unset := [name for name in (parsed.options or Options()).variables if name not in known]:
-            names = ", ".join(f"${{{name}}}" for name in unset)
-            lines.append(f"Not set here: {names}. Add each to .env, or what uses it will fail.")
         return lines
+
+    def missing(self) -> dict[str, str]:
+        """What the restored site will lack, by the section of Settings that supplies it."""
+        options, known = self._parsed().options or Options(), self._settings.read_variables()
+        notes = {}
+        if unset := [f"${{{name}}}" for name in options.variables if name not in known]:
+            names = shorten(", ".join(unset), 1000)
+            notes["secrets"] = f"Not set here: {names}. What uses them will fail."
+        if not options.notify and not urls_from_variable(self._settings):
+            notes["alerts"] = "This site has nowhere to send alerts."
+        return notes
+
+    def _parsed(self) -> ParsedFile:
+        return parse_file(self._new_file, self._file.name) if self._new_file else self._file.parse()
 
     def _file_change(self, live: State, present: ParsedFile, new: ParsedFile) -> str:
         name, old, entries = self._file.name, present.raw_entries, new.raw_entries
@@ -114,25 +129,12 @@ class Restore:
 
     def apply(self, lock_timeout: float) -> list[str]:
         """Returns the copies of what was replaced."""
-        store, file, new = self._store, self._file, self._new_file
-        is_replaced = False
-
-        def replace_file() -> None:
-            nonlocal is_replaced
-            if new and new != file.raw:
-                save_file(file, new)
-                is_replaced = True
-
+        store, file, new = self._store, TasksFile(self._file.path), self._new_file
+        replacement = (file, new) if new and new != file.raw else None
         try:
-            copies = restore_backup(
-                store, self._backup, lock_timeout, _text_of(file, store), replace_file
+            return restore_backup(
+                store, self._backup, lock_timeout, _text_of(file, store), replacement
             )
-        except StoreError:
-            with suppress(EditRefused):
-                if is_replaced:
-                    save_file(TasksFile(file.path), file.raw)
-            raise
         finally:
             store.close()
-        announce_change(self._settings)
-        return copies
+            announce_change(self._settings)

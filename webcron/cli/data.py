@@ -12,15 +12,17 @@ from webcron.alerts.urls import has_mail
 from webcron.backup.file import CONTENTS, copy_to_file
 from webcron.backup.restore import COPY_PREFIX
 from webcron.backup.site import Restore, back_up_site
-from webcron.cli.common import LOCK_TIMEOUT, load_settings, validate_base_url
+from webcron.cli.common import load_settings, validate_base_url
 from webcron.importers.result import UnreadableFile
 from webcron.manage.status import Status
 from webcron.store import Store, files
-from webcron.store.base import JOURNAL, STATE
-from webcron.store.request_state import REQUEST_STATE
+from webcron.store.base import LaneBusy
 from webcron.tasks_file import MAX_FILE_SIZE
 from webcron.tasks_file.writer import TasksFileEditor
 from webcron.text import one_line, plural
+
+REPORT_WAIT_EVERY = 1
+_ADVICE = {"secrets": "Add each to .env", "alerts": "Set WEBCRON_NOTIFY in .env"}
 
 
 @click.command("import")
@@ -61,9 +63,9 @@ def backup(file: Path) -> None:
     """Write the tasks file and all stored data to one file."""
     settings = load_settings()
     file, own = file.resolve(), (settings.tasks.resolve(), settings.env_file.resolve())
-    in_store = not settings.in_database and file.parent == Path(settings.store).resolve()
-    is_taken = file in own or (in_store and file.name in (STATE, JOURNAL, REQUEST_STATE))
-    if is_taken or (file.exists() and not file.is_file()) or not file.parent.is_dir():
+    if not settings.in_database and file.is_relative_to(Path(settings.store).resolve()):
+        raise click.UsageError(f"Can't write {file}: give a path outside the store's folder.")
+    if file in own or (file.exists() and not file.is_file()) or not file.parent.is_dir():
         raise click.UsageError(
             f"Can't write {file}: give a name of its own, in an existing folder."
         )
@@ -79,9 +81,17 @@ def restore(file: Path, with_tasks: bool) -> None:
     """Put a backup's data in place of the stored data."""
     settings = load_settings()
     with settings.open_store() as store, _open_backup(store, file) as source:
-        planned = Restore(settings, store, source, with_tasks=with_tasks)
-        changes, copies = planned.changes(), planned.apply(LOCK_TIMEOUT)
+        planned, said = Restore(settings, store, source, with_tasks=with_tasks), ""
+        while True:
+            try:
+                changes, copies = planned.changes(), planned.apply(REPORT_WAIT_EVERY)
+                break
+            except LaneBusy as busy:
+                if str(busy) != said:
+                    click.echo(said := str(busy), err=True)
     click.echo("\n".join(["Restored.", *changes]))
+    for section, note in planned.missing().items():
+        click.echo(f"{note} {_ADVICE[section]}, or open /settings#{section} in the dashboard.")
     click.echo(f"The store keeps what was replaced, as {' and '.join(copies)}.")
     if len(copies) == 1:
         click.echo(f"To go back: webcron restore {'--with-tasks ' * with_tasks}{copies[0]}")

@@ -193,11 +193,23 @@ class TaskState(Struct, frozen=True, omit_defaults=True):
         return replace(self, failure=replace(self.failure, **fields))
 
 
+class PendingRestore(Struct, frozen=True):
+    """A restore that has replaced the state, but not yet the history, queue and tasks file."""
+
+    began: float
+    merges_queue: bool
+    goes_back_to: float  # If it undoes an earlier restore: when that began.
+    # The tasks file to replace, if any. One that has been edited since then stays.
+    file_path: str = ""
+    file_digest: str = ""
+
+
 class Meta(Struct, omit_defaults=True):
     store_id: str = ""  # Random. A restore or a fresh start changes it.
     created: float = 0
     tasks_added: int = 0  # Ever. New ids are derived from it, so no id is used twice.
     copied_at: float = 0  # If it began as a backup of another store: when that backup was made.
+    restore: PendingRestore | None = None  # Nothing runs until it is finished.
     options: Options | None = None  # Of the last valid tasks file.
     file_digest: str = ""  # Of the tasks file as last read, valid or not.
     read_by: str = ""  # The version of webcron that read it.

@@ -15,6 +15,7 @@ from webcron.core.upkeep import note_hit, run_upkeep
 from webcron.dispatch import server_log, site_address
 from webcron.settings import Settings
 from webcron.store import Store, StoreError
+from webcron.store.base import LaneBusy
 from webcron.store.request_state import update_request_state
 from webcron.store.snapshot import FORMAT
 from webcron.store.state import StateStore
@@ -95,7 +96,8 @@ def sync_store(
 ) -> None:
     """Bring the store up to date with this release, the clock and the tasks file.
 
-    Raises LaneBusy if the store must be converted while a pass of the old release is under way.
+    Raises LaneBusy if the store must be converted while a pass of the old release is under way,
+    or during a restore.
     """
 
     def edit(state: State) -> list[str]:
@@ -108,6 +110,8 @@ def sync_store(
 
     if state_store.format < FORMAT:
         state_store.migrate(0)
+    if state_store.state.meta.restore:
+        _finish_restore(state_store, file)
     store, revision = state_store.store, state_store.revision
     was_synced = file.is_synced(state_store.state)
     for task_id in state_store.update(edit):
@@ -118,6 +122,15 @@ def sync_store(
     if not was_synced:
         file.keep_if_good(store, state_store.state)
         _log_problems(store, state_store.state.meta.file_problems, caller)
+
+
+def _finish_restore(state_store: StateStore, file: TasksFile) -> None:
+    from webcron.backup.restore import finish_restore
+
+    finish_restore(state_store.store)
+    state_store.refresh()
+    if TasksFile(file.path).digest != file.digest:  # The caller's deploy is the replaced file.
+        raise LaneBusy("A restore has just replaced the tasks file. Try again.")
 
 
 def _log_problems(store: Store, problems: list[Problem], caller: Caller) -> None:

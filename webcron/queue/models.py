@@ -64,6 +64,13 @@ class QueuedRun(Struct, frozen=True):
     task_name: str = ""  # As it was when the run was queued. Empty before format 4.
     django_settings: str = ""  # The settings module that queued it.
     serial: int = 0  # Set by the store. See `Queue.last_serial`.
+    uid: str = ""  # Random, and set by the store. Empty before format 4.
+    restored_at: float = 0  # If a restore added it.
+
+    @property
+    def identity(self) -> str:
+        """What tells it from all other runs, in any store and in a backup."""
+        return self.uid or f"{self.queued_at:.6f}/{self.key}"
 
     @property
     def running_attempt(self) -> RunningAttempt:

@@ -17,7 +17,8 @@ COLUMNS = {
     **dict.fromkeys(("waits_for_hit", "no_retry"), "boolean NOT NULL DEFAULT false"),
     **dict.fromkeys(("deadline", "ended"), f"{_TIME} DEFAULT 0"),
     "lane": "text NOT NULL DEFAULT 'main'",
-    "django_settings": "text NOT NULL DEFAULT ''",
+    **dict.fromkeys(("django_settings", "uid"), "text NOT NULL DEFAULT ''"),
+    "restored_at": f"{_TIME} DEFAULT 0",
     "serial": "bigint NOT NULL DEFAULT 0",
     **dict.fromkeys(("args_size", "value_size"), "integer NOT NULL DEFAULT 0"),  # In bytes.
     # Large columns come last, because SQLite reads through them to reach a later one.

@@ -172,7 +172,7 @@ class Queue:
 
     def add(self, run: QueuedRun) -> bool:
         """Replaces the task's waiting run with the same key. Returns False if the queue is full."""
-        values = _values_of(run)
+        values = _values_of(replace(run, uid=new_token()))
         values.update(
             token=new_token(), max_runs=queue_health.MAX_RUNS, max_bytes=queue_health.MAX_BYTES
         )
@@ -417,16 +417,56 @@ class Queue:
             yield from filter(None, map(self._whole, page))
             last = page[-1].id
 
-    def replace_all(self, runs: Iterable[QueuedRun], totals: Iterable[QueueTotals] = ()) -> None:
-        some = "SELECT id FROM webcron_queue LIMIT 5000"
-        while self._change(f"DELETE FROM webcron_queue WHERE id IN ({some})", durable=False):
-            pass
-        self._change("DELETE FROM webcron_queue_totals", durable=False)
+    def merge(
+        self, runs: Iterable[QueuedRun], totals: Iterable[QueueTotals] = (), now: float = 0
+    ) -> None:
+        """Add a backup's unknown runs, and end those that it shows as ended. Safe to repeat."""
+        known: dict[str, tuple[int, str, bool]] = {}
+        newest: dict[tuple[str, str], tuple[float, int, str]] = {}
+        for one in self:
+            known[one.identity] = one.id, one.state, one.failed_at is not None
+            place = one.task, one.key
+            newest[place] = max(newest.get(place, (0, 0, "")), (one.queued_at, one.id, one.state))
+
+        def new_runs() -> Iterator[QueuedRun]:
+            for run in runs:
+                queued_at, run_id, state = newest.get((run.task, run.key), (0, 0, ""))
+                if run.identity in known:
+                    self._end_like(run, *known[run.identity])
+                elif run.state != "waiting":
+                    yield run
+                elif run.queued_at >= queued_at:  # As in `add`, the newer run replaces the older.
+                    if state == "waiting":
+                        self.cancel(RunFilter(["waiting"], id=run_id, queued_by=queued_at), now, "")
+                    yield run
+
         serial = self.last_serial() + 1
-        rows = (tuple(_values_of(replace(run, serial=serial)).values())[1:] for run in runs)
-        self._insert("webcron_queue", _STORED, rows)
-        self._insert("webcron_queue_totals", _TOTALS_FIELDS, map(astuple, totals))
+        added = (replace(run, serial=serial, restored_at=now) for run in new_runs())
+        self._insert("webcron_queue", _STORED, (tuple(_values_of(r).values())[1:] for r in added))
+        for some in totals:
+            older = "DELETE FROM webcron_queue_totals WHERE task = :task AND ended < :ended"
+            self._change(older, durable=False, task=some.task, ended=some.ended)
+            self._insert("webcron_queue_totals", _TOTALS_FIELDS, [astuple(some)])
         self.sync()
+
+    def _end_like(self, ended: QueuedRun, run_id: int, state: str, has_failed: bool) -> None:
+        """A failure ends only a run that has not failed here, because that may be a retry."""
+        is_over = ended.state not in OPEN_STATES or (ended.state == "failed" and not has_failed)
+        if is_over and state in OPEN_STATES:
+            sql = f"""UPDATE webcron_queue SET state = :state, started = :started, {_SET_ENDED},
+                {_SET_VALUE} WHERE id = :id AND uid = :uid"""
+            self._change(sql, durable=False, **_values_of(replace(ended, id=run_id)))
+
+    def cancel_restored(self, since: float, now: float) -> None:
+        """Cancel the waiting runs that restores added from `since` until before `now`.
+
+        They get another uid, so that a further restore can add them again.
+        """
+        sql = """SELECT id FROM webcron_queue
+            WHERE state = 'waiting' AND restored_at >= :since AND restored_at < :now"""
+        ids = [row[0] for row in self._query(sql, since=since, now=now)]
+        change = "state = 'cancelled', ended = :now, uid = :uid || CAST(id AS text)"
+        self._change_all(ids, "waiting", change, now=now, uid=new_token())
 
     def _insert(self, table: str, fields: Sequence[str], items: Iterable[tuple[Any, ...]]) -> None:
         for page in _pages(items, MAX_PARAMETERS // len(fields)):

@@ -41,6 +41,11 @@ def _run(args: RunnerArgs, store: Store) -> None:
     lock = store.adopt(args.lock)
     try:
         state_store = StateStore(store)  # Before the fork, so that the watchdog shares its imports.
+        if state_store.state.meta.restore:  # Its caller read the state before the restore.
+            from webcron.backup.restore import finish_restore
+
+            finish_restore(store)
+            state_store.refresh()
         supervisor = Supervisor(store, fork_watchdog(store))
         Progress(pid=os.getpid()).send()
         run_pass(args, state_store, supervisor)

@@ -29,6 +29,13 @@ def kept(entries: Iterable[HistoryEntry]) -> Iterator[HistoryEntry]:
         failures += has_failed
 
 
+def saved_totals(store: Store) -> Iterator[Totals]:
+    """All readable documents of totals, for when the store's id and tasks are unknown."""
+    for name in store.list_documents(PREFIX):
+        with suppress(ValueError):
+            yield msgspec.json.decode(store.read(name) or b"", type=Totals)
+
+
 class History:
     def __init__(self, store: Store, store_id: str) -> None:
         # With the store's id in each name, a restore switches all documents at once.
@@ -67,7 +74,8 @@ class History:
         return Totals(task)
 
     def write(self, totals: Totals) -> None:
-        self._store.write(self._name(totals.task), [msgspec.json.encode(totals)])
+        # The hook is for freezegun's subclass of `date`.
+        self._store.write(self._name(totals.task), [msgspec.json.encode(totals, enc_hook=str)])
 
     def delete(self, task: str) -> None:
         self._store.delete_history(task)

@@ -76,13 +76,19 @@ def record_launch_error(store: Store, lane: str, launched_at: float, error: str)
     update_request_state(store, edit)
 
 
-def take_lanes(store: Store, wanted: Collection[str], timeout: float) -> list[Lock]:
-    """Lock these lanes. Their runners give way after the current attempt, and no others start."""
+def take_lanes(
+    store: Store, wanted: Collection[str], timeout: float, *, will_retry: bool = False
+) -> list[Lock]:
+    """Lock these lanes. Their runners give way after the current attempt, and no others start.
+
+    With `will_retry`, the lanes stay reserved for a few seconds after LaneBusy.
+    """
 
     def reserve(until: float) -> None:
         update_request_state(store, lambda r: r.reserved.update(dict.fromkeys(wanted, until)))
 
     deadline, locks = time.monotonic() + timeout, dict[str, Lock]()
+    stays_reserved = False
     try:
         while True:
             for lane in sorted({*wanted} - locks.keys()):  # In one order, so that no two deadlock.
@@ -91,10 +97,11 @@ def take_lanes(store: Store, wanted: Collection[str], timeout: float) -> list[Lo
                 locks[lane] = lock
             else:
                 return [*locks.values()]
-            if time.monotonic() > deadline:
-                raise LaneBusy("Another pass is under way. Try again when it has ended.")
             reserve(time.time() + RESERVED_FOR)
+            if time.monotonic() > deadline:
+                stays_reserved = will_retry
+                raise LaneBusy("Another pass is under way. Try again when it has ended.")
             time.sleep(0.1)
     finally:
-        if read_request_state(store).reserved.keys() & {*wanted}:
+        if not stays_reserved and read_request_state(store).reserved.keys() & {*wanted}:
             update_request_state(store, lambda r: [r.reserved.pop(lane, 0) for lane in wanted])

@@ -65,7 +65,8 @@ class StateStore:
                 if is_newer and journal.store_id == state.meta.store_id:
                     self._journal, state = journal, _apply(journal, state)
             except snapshot.DAMAGE_ERRORS:
-                raise snapshot.damage_error(JOURNAL, self._journal_raw) from None
+                if not state.meta.restore:  # Or it is of the state that the restore replaced.
+                    raise snapshot.damage_error(JOURNAL, self._journal_raw) from None
         self.state = self._saved = state  # `_saved` lacks a deferred change.
         self._read_queue()
         if self._deferred:
