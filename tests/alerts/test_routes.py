@@ -200,4 +200,4 @@ def test_mailto_is_imported_if_the_site_has_mail(site, has_mail):
         both if has_mail else None,
         None,
     ]
-    assert ('"root" is dropped' if has_mail else "no mail set up") in done.stderr
+    assert ('"root" is dropped' if has_mail else "set up mail") in done.stderr

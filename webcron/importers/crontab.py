@@ -131,8 +131,8 @@ def _mail_addresses(number: int, mailto: str, result: ImportResult) -> list[str]
     if names and not result.has_mail:
         result.note(
             number,
-            'MAILTO became only "notify_on", because this site has no mail set up. Add mail in '
-            "the dashboard's Settings, and then put the address into each task's \"notify\"",
+            'MAILTO became only "notify_on", because this site has no mail: set up mail, and '
+            'then put the address into each task\'s "notify"',
         )
         return []
     for name in names:

@@ -26,8 +26,8 @@ MAX_NAMED_SECRETS = 10  # The notices travel in the cookie.
 _STEPS_IN_SETTINGS = (
     (r'set "timezone"', "pick the time zone", "timezone"),
     (r'set "stay_awake"', "set Stay awake", "stay_awake"),
-    (r'set "notify"|set up (the site\'s )?mail', "add mail", "alerts"),
-    (r'part of "notify"', "part of the mail settings", "alerts"),
+    (r"set up mail", "add mail", "alerts"),
+    (r"part of the mail URL", "part of the mail settings", "alerts"),
     (r"set it in the environment or in \.env", "once they are added, set it", "secrets"),
 )
 
