@@ -142,6 +142,35 @@ def test_the_browser_waits_for_a_busy_site(site, admin, monkeypatch, background)
     assert wait_until(site.lines) == ["1"]
 
 
+@pytest.mark.parametrize("owner", ["no script"], indirect=True)
+def test_the_waiting_page_goes_ahead_by_itself(site, owner):
+    site.tasks(blocking_task("long"))
+    site.tick(wait=0)
+    site.task_pid()
+    site.cli("backup", "copy")
+    owner.open("/tools").get_by_label("A backup").set_input_files(site.folder / "copy")
+    owner.press("Restore…")
+    owner.press("Restore")
+    owner.sees('Waiting for "long"')
+    site.write("go", "")
+    owner.sees("Restored.")
+    owner.sees("nowhere to send alerts")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", ["0.2.0", "0.3.0"])
+def test_an_old_releases_backup_knows_its_own_runs(site, release, version):
+    site.set(WEBCRON_BACKGROUND="off")
+    site.tasks(QUEUED)
+    site.cli("tick", env=(env := release(version)))
+    site.cli("enqueue", "q", "--key", "old", "--after", "1h", env=env)
+    site.cli("backup", "copy", env=env)
+    site.tick()
+    site.cli("cancel", "old")
+    site.state_file.write_text("{damaged")
+    assert "the backup's 1 run" in site.cli("restore", "copy").stdout and site.json("queue") == []
+
+
 def test_the_command_waits_for_a_busy_site(site):
     site.set(WEBCRON_NOTIFY="json://127.0.0.1:9")
     site.tasks(blocking_task("long"))
