@@ -190,7 +190,7 @@ def test_an_owner_with_a_phone_sets_up_mail_and_moves_the_site(bundle, account, 
         unpack(bundle, site.folder.parent)
         shutil.copy(mail.certificate, site.folder)
         site.write(".env", "WEBCRON_EDIT=on\n")
-        site.write("job.php", "<?php file_put_contents('ran', \"php\\n\", FILE_APPEND);")
+        site.write("job.php", "<?php file_put_contents('ran', \"$argv[1]\\n\", FILE_APPEND);")
         server = serve(site, f"SetEnv SSL_CERT_FILE {site.folder}/mail.pem\n")
         owner = Owner(browser.new_context(viewport={"width": 375, "height": 700}), server.url)
         owner.page.goto(f"{server.url}/webcron/")
@@ -209,26 +209,35 @@ def test_an_owner_with_a_phone_sets_up_mail_and_moves_the_site(bundle, account, 
         for label, value in fields.items():
             owner.page.get_by_role("textbox", name=label.replace("_", " "), exact=True).fill(value)
 
-    program("php")
-    with MailServer(tmp_path, "me@example.org", "p@ss wörd") as mail, ExitStack() as stack:
-        owner, tick = open_site(account)
-        press(owner, "Settings")
-        fill(Time_zone="Europe/Madrid")
-        press(owner, "Save")
+    def add_mail():
         fill(Server="127.0.0.1", Port=str(mail.port), Login="me@example.org", To="me@example.org")
         for password, answer in (("wrong", "wrong login"), ("p@ss wörd", "was delivered")):
             owner.page.get_by_label("Password").fill(password)
             owner.page.get_by_role("button", name="Send a test").first.press("Enter")
             owner.sees(answer)
         press(owner, "Save mail")
+
+    program("php")
+    failing_job = "<?php file_put_contents('key', $argv[1]); echo 'No database'; exit(1);"
+    with MailServer(tmp_path, "me@example.org", "p@ss wörd") as mail, ExitStack() as stack:
+        owner, tick = open_site(account)
+        press(owner, "Settings")
+        fill(Time_zone="Europe/Madrid")
+        press(owner, "Save")
+        add_mail()
         press(owner, "webcron")
         press(owner, "Add a task")
         owner.page.get_by_role("radio", name="Every").press("Space")
-        fill(Name="invoices", Every="1 day", Command="php job.php")
+        fill(Name="invoices", Every="1 day", Command='php job.php "${API_KEY}"')
         press(owner, "Save")
-        assert tick().ok and account.lines() == ["bundled", "php"]
+        press(owner, "Settings")
+        owner.set_secret("API_KEY", "the first key")
+        assert tick().ok and account.lines() == ["bundled", "the first key"]
         account.wait_for_runners()
-        account.write("job.php", "<?php echo 'No database'; exit(1);")
+        owner.set_secret("API_KEY", key := "'the' ${second}\nkey \\")
+        account.write("job.php", failing_job)
+        press(owner, "webcron")
+        press(owner, "invoices")
         press(owner, "Edit")
         owner.page.get_by_role("radio", name="Once").press("Space")
         fill(Once="2020-01-01")
@@ -237,6 +246,7 @@ def test_an_owner_with_a_phone_sets_up_mail_and_moves_the_site(bundle, account, 
         body = wait_until(lambda: mail.mails[1:])[0].get_content()
         owner.page.goto(re.search(r"http\S+", body)[0])
         owner.sees("No database")
+        assert (account.folder / "key").read_text() == key
         with owner.page.expect_download() as download:
             owner.page.get_by_role("link", name="Backup").press("Enter")
 
@@ -245,7 +255,16 @@ def test_an_owner_with_a_phone_sets_up_mail_and_moves_the_site(bundle, account, 
         press(owner, "Tools")
         owner.page.get_by_label("A backup").set_input_files(download.value.path())
         press(owner, "Restore…")
-        owner.sees("Not set here: ${ALERT_URL}")
         press(owner, "Restore")
         owner.sees("invoices")
         assert tick().json()["runs"] == [] and second.path.read_text() == account.path.read_text()
+        press(owner, "Set up alerts")
+        add_mail()
+        owner.set_secret("API_KEY", "the third key")
+        second.write("job.php", "<?php echo 'All is well with ', strlen($argv[1]);")
+        mail.mails.clear()
+        press(owner, "webcron")
+        press(owner, "invoices")
+        press(owner, "Run now")
+        owner.sees("All is well with 13")
+        assert "invoices" in wait_until(lambda: mail.mails)[0]["Subject"]

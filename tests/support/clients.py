@@ -105,6 +105,16 @@ class Owner:
         with page.expect_navigation():
             target.or_(page.get_by_role("link", name=name, exact=True)).first.click()
 
+    def set_secret(self, name, value):
+        """On the Settings page."""
+        card = self.page.locator(f"#secret-{name}")
+        if card.get_attribute("open") is None:
+            card.locator("summary").click()
+        card.get_by_role("textbox").fill(value)
+        with self.page.expect_navigation():
+            card.get_by_role("button").first.click()
+        self.sees(f"{name} is saved")
+
     def go_back(self):
         # Playwright's own `go_back` can fail just after a page has loaded.
         with self.page.expect_navigation():

@@ -5,9 +5,9 @@ import re
 import pytest
 
 import webcron
-from tests.support.clients import expect, tasks_in
-from tests.support.harness import PASSWORD, blocking_task, task, wait_until
-from tests.support.webhooks import hook
+from tests.support.clients import Owner, expect, tasks_in
+from tests.support.harness import PASSWORD, Site, blocking_task, task, wait_until
+from tests.support.webhooks import hook, titles
 
 
 @pytest.mark.parametrize("owner", ["plain", "hosted"], indirect=True)
@@ -123,6 +123,59 @@ def test_import_test_alert_queue_backup_and_restore(site, owner, web, tmp_path):
     assert tasks_in(site) == []
     owner.press("Restore")
     assert [one["name"] for one in tasks_in(site)] == ["mail"] and site.json("queue") == []
+
+
+@pytest.mark.parametrize("owner", ["hosted", "no script"], indirect=True)
+def test_a_secret_and_a_move_to_a_new_host(site, owner, web, postgres, tmp_path):
+    def add_alerts(owner):
+        owner.page.get_by_text("Add another service").click()
+        owner.page.get_by_label("URL", exact=True).fill(hook(web))
+        owner.press("Save this URL")
+
+    def key_that_is_sent(site, owner):
+        web.requests.clear()
+        owner.open("/task?name=sync")
+        owner.press("Run now")
+        wait_until(lambda: site.lines("key"))
+        site.wait_for_runners()
+        key = (site.folder / "key").read_bytes().decode()
+        (site.folder / "key").unlink()
+        return key
+
+    page = owner.open("/settings")
+    page.get_by_label("Time zone").fill("Europe/Berlin")
+    owner.press("Save")
+    add_alerts(owner)
+    owner.open("/edit")
+    page.get_by_label("Name", exact=True).fill("sync")
+    page.get_by_role("textbox", name="Daily").fill("10:00")
+    page.get_by_role("textbox", name="Command").fill('printf %s "$KEY" > key; test ! -e broken')
+    page.locator("details:has(#env) summary").click()
+    page.get_by_label("Environment").fill('{"KEY": "${API_KEY}"}')
+    owner.press("Save")
+    for key in ("the first key", " ${HOME} 'one' \"two\" \\n\n#é\\"):
+        owner.open("/settings")
+        owner.set_secret("API_KEY", key)
+        assert key_that_is_sent(site, owner) == key
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Backup").click()
+
+    with Site(tmp_path / "new") as new:
+        new.set(WEBCRON_EDIT="on", WEBCRON_STORE=postgres.new_database())
+        new.tasks()
+        new.write("broken", "")
+        moved = Owner(owner.context, new.gunicorn().url)
+        moved.open("/tools").get_by_label("A backup").set_input_files(download.value.path())
+        moved.press("Restore…")
+        moved.press("Restore")
+        moved.open("/")
+        moved.press("Set it")
+        moved.set_secret("API_KEY", "the third key")
+        moved.open("/")
+        moved.press("Set up alerts")
+        add_alerts(moved)
+        assert key_that_is_sent(new, moved) == "the third key"
+        assert wait_until(lambda: titles(web)) == ["sync failed"] and moved.errors == []
 
 
 def test_the_overview_refreshes_and_agrees_with_its_rows(site, owner):

@@ -152,6 +152,15 @@ def test_removing_what_0_3_0_saved_removes_its_secret(site, admin):
     assert urls.keys() - site.settings.environment.keys() == {"ALERT_URL_2"}
 
 
+def test_saved_alerts_outlast_an_upload_of_the_tasks_file(site, admin, web):
+    site.tasks()
+    admin.post("/settings/alerts", url=hook(web), save="")
+    site.tasks(task("job", command="false"))
+    site.tick()
+    assert last_alert(web)["title"].endswith("job failed")
+    assert "No alerts are set up" not in admin.get("/").text
+
+
 def test_a_test_alert_with_no_destination_links_to_settings(site, admin):
     site.tasks()
     admin.post("/test-alert")
