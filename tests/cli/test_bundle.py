@@ -222,7 +222,7 @@ def test_an_owner_with_a_phone_sets_up_mail_and_moves_the_site(bundle, account, 
     with MailServer(tmp_path, "me@example.org", "p@ss wörd") as mail, ExitStack() as stack:
         owner, tick = open_site(account)
         press(owner, "Settings")
-        fill(Time_zone="Europe/Madrid")
+        owner.page.get_by_role("combobox", name="Time zone").fill("Europe/Madrid")
         press(owner, "Save")
         add_mail()
         press(owner, "webcron")
@@ -261,10 +261,13 @@ def test_an_owner_with_a_phone_sets_up_mail_and_moves_the_site(bundle, account, 
         press(owner, "Set up alerts")
         add_mail()
         owner.set_secret("API_KEY", "the third key")
-        second.write("job.php", "<?php echo 'All is well with ', strlen($argv[1]);")
+        second.write("job.php", failing_job)
         mail.mails.clear()
         press(owner, "webcron")
-        press(owner, "invoices")
-        press(owner, "Run now")
-        owner.sees("All is well with 13")
-        assert "invoices" in wait_until(lambda: mail.mails)[0]["Subject"]
+        press(owner, "Add a task")
+        owner.page.get_by_role("radio", name="Every").press("Space")
+        fill(Name="reminders", Every="1 day", Command='php job.php "${API_KEY}"')
+        press(owner, "Save")
+        tick()
+        wait_until(lambda: [one for one in mail.mails if "reminders failed" in one["Subject"]])
+        assert (second.folder / "key").read_text() == "the third key"

@@ -6,11 +6,13 @@ from typing import Literal, NamedTuple
 from urllib.parse import quote
 
 from webcron.alerts import urls as alert_urls
+from webcron.core.state import State
 from webcron.manage.file_sync import sync_tasks_file
 from webcron.manage.secrets import used_secrets
-from webcron.secrets import UnsetVariable, expand, literal, notify_urls
+from webcron.secrets import UnsetVariable, expand, literal, notify_urls, variables
 from webcron.settings import Settings, env_file
 from webcron.settings.environment import inherited_variables
+from webcron.store.state import update_state
 from webcron.tasks_file.writer import EditRefused, TasksFileEditor
 from webcron.text import utf8
 
@@ -122,14 +124,19 @@ def remove_destination(settings: Settings, editor: TasksFileEditor, entry: Entry
         kept = [one for one in editor.options.notify if one != entry.text]
         editor.set_option("notify", kept or None)
         editor.save()
-        # Settings used to save under these names. Any other may belong to the site's own app too.
-        if own := re.fullmatch(r"\$\{(ALERT_URL(?:_\d+)?)\}", entry.text):
-            _remove_if_unused(settings, own[1])
     sync_tasks_file(settings)
+    # Settings used to save under these names. Any other may belong to the site's own app too.
+    if own := re.fullmatch(r"\$\{(ALERT_URL(?:_\d+)?)\}", entry.text):
+        _remove_if_unused(settings, own[1])
 
 
 def _remove_if_unused(settings: Settings, name: str) -> None:
+    def drop_last_message(state: State) -> None:
+        state.alerts = [alert for alert in state.alerts if name not in variables(alert.last_for)]
+
     written = env_file.written_values(settings.env_file)
     in_tasks_file = name in used_secrets(settings, TasksFileEditor(settings.tasks))
-    if name in written and not in_tasks_file and f"${{{name}}}" not in " ".join(written.values()):
+    if name in written and not in_tasks_file and name not in variables([*written.values()]):
+        with settings.open_store() as store:
+            update_state(store, drop_last_message)  # Without its URL, it could only fail.
         env_file.set_variable(settings.env_file, name, None)

@@ -3,6 +3,7 @@
 import re
 from typing import Any, NamedTuple
 
+from webcron.manage.control import announce_change
 from webcron.secrets import variables
 from webcron.settings import Settings, env_file
 from webcron.settings.environment import inherited_variables
@@ -64,3 +65,4 @@ def set_secret(settings: Settings, name: str, value: str | None) -> None:
     if value == "":
         raise EditRefused("Type the value first.")
     env_file.set_variable(settings.env_file, name, value)
+    announce_change(settings)

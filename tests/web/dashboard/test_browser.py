@@ -133,7 +133,6 @@ def test_a_secret_and_a_move_to_a_new_host(site, owner, web, postgres, tmp_path)
         owner.press("Save this URL")
 
     def key_that_is_sent(site, owner):
-        web.requests.clear()
         owner.open("/task?name=sync")
         owner.press("Run now")
         wait_until(lambda: site.lines("key"))
@@ -149,7 +148,7 @@ def test_a_secret_and_a_move_to_a_new_host(site, owner, web, postgres, tmp_path)
     owner.open("/edit")
     page.get_by_label("Name", exact=True).fill("sync")
     page.get_by_role("textbox", name="Daily").fill("10:00")
-    page.get_by_role("textbox", name="Command").fill('printf %s "$KEY" > key; test ! -e broken')
+    page.get_by_role("textbox", name="Command").fill('printf %s "$KEY" > key')
     page.locator("details:has(#env) summary").click()
     page.get_by_label("Environment").fill('{"KEY": "${API_KEY}"}')
     owner.press("Save")
@@ -163,19 +162,24 @@ def test_a_secret_and_a_move_to_a_new_host(site, owner, web, postgres, tmp_path)
     with Site(tmp_path / "new") as new:
         new.set(WEBCRON_EDIT="on", WEBCRON_STORE=postgres.new_database())
         new.tasks()
-        new.write("broken", "")
-        moved = Owner(owner.context, new.gunicorn().url)
+        moved = Owner(owner.context, (server := new.gunicorn()).url)
         moved.open("/tools").get_by_label("A backup").set_input_files(download.value.path())
         moved.press("Restore…")
         moved.press("Restore")
-        moved.open("/")
-        moved.press("Set it")
+        moved.press("Set up secrets")
         moved.set_secret("API_KEY", "the third key")
         moved.open("/")
         moved.press("Set up alerts")
         add_alerts(moved)
         assert key_that_is_sent(new, moved) == "the third key"
-        assert wait_until(lambda: titles(web)) == ["sync failed"] and moved.errors == []
+        page = moved.open("/edit")
+        page.get_by_label("Name", exact=True).fill("fails")
+        page.get_by_role("radio", name="Every").check()
+        page.get_by_role("textbox", name="Every").fill("1h")
+        page.get_by_role("textbox", name="Command").fill("false")
+        moved.press("Save")
+        server.tick()
+        assert wait_until(lambda: titles(web)) == ["fails failed"] and moved.errors == []
 
 
 def test_the_overview_refreshes_and_agrees_with_its_rows(site, owner):

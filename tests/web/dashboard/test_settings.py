@@ -150,6 +150,8 @@ def test_removing_what_0_3_0_saved_removes_its_secret(site, admin):
         remove(admin, 2)
     assert site.status().state.options.notify == ["${ALERT_URL}"]
     assert urls.keys() - site.settings.environment.keys() == {"ALERT_URL_2"}
+    remove(admin, 1)
+    assert "ALERT_URL" not in site.settings.environment and site.status().state.alerts == []
 
 
 def test_saved_alerts_outlast_an_upload_of_the_tasks_file(site, admin, web):
@@ -159,6 +161,18 @@ def test_saved_alerts_outlast_an_upload_of_the_tasks_file(site, admin, web):
     site.tick()
     assert last_alert(web)["title"].endswith("job failed")
     assert "No alerts are set up" not in admin.get("/").text
+
+
+def test_a_removed_destination_holds_back_no_alert(site, admin, web):
+    site.tasks(task("first"))
+    for path in ("/old", "/new"):
+        admin.post("/settings/alerts", url=hook(web, path), save="")
+    site.tick()
+    remove(admin, 1)
+    site.tasks(task("job", command="false"))
+    site.tick()
+    site.wait_for_runners()
+    assert [one.path for one in web.requests] == ["/new"] and site.status().state.alerts == []
 
 
 def test_a_test_alert_with_no_destination_links_to_settings(site, admin):

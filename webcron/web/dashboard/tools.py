@@ -19,7 +19,6 @@ from flask.typing import ResponseReturnValue
 from markupsafe import Markup
 
 from webcron.alerts.send_test import send_test_alert
-from webcron.alerts.urls import urls_from_variable
 from webcron.backup.file import CHUNK_SIZE, CONTENTS, copy_to_file, estimated_size, read_backup
 from webcron.backup.restore import COPY_PREFIX, hold_lanes
 from webcron.backup.site import Restore, back_up_site
@@ -59,7 +58,7 @@ def test_alert() -> ResponseReturnValue:
         for label, error in send_test_alert(g.settings)[:MAX_ANSWERS]:
             flash(f"{label}: {error or 'delivered'}", "error" if error else "message")
     except StoreError as refusal:
-        if Status(g.settings).state.options.notify or urls_from_variable(g.settings):
+        if Status(g.settings).state.has_destinations:
             flash(str(refusal), "error")
         else:
             flash("No alerts are set up yet.", "no alerts")
