@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from webcron.web.cgi import cgi
     from webcron.web.wsgi import WebcronMiddleware
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "GiveUp",
     "Reschedule",

@@ -1,4 +1,4 @@
-"""A frequent task beside a long one, under a pinger with five times its period."""
+"""A frequent task beside a long one, under a monitor with five times its period."""
 
 import subprocess
 import time

@@ -77,7 +77,7 @@ def test_which_slot_each_hit_runs_for_a_task_first_seen_at_one(keys, hits):
 
 
 @pytest.mark.parametrize("phase", [0, 2, 150, 269, 270, 271, 285, 298])
-def test_a_jittery_pinger_with_the_same_period_misses_no_slot(phase):
+def test_a_jittery_monitor_with_the_same_period_misses_no_slot(phase):
     simulator, jitter = Simulator(every="5m", start="2027-03-01"), random.Random(phase)
     hits = [at("00:00") + 300 * n + phase + jitter.uniform(-4, 4) for n in range(500)]
     slots = [slot for now in hits if (slot := simulator.hit(now))]
@@ -205,7 +205,7 @@ def test_how_many_slots_each_run_stands_in_for(keys, hits):
 @pytest.mark.parametrize(
     ("every", "warns"), [({"cron": "*/5 * * * *"}, True), ({"every": 300}, False)]
 )
-def test_a_pinger_that_jitters_around_cron_slots_gets_a_warning(every, warns):
+def test_a_monitor_that_jitters_around_cron_slots_gets_a_warning(every, warns):
     simulator = Simulator(**every)
     for number in range(1, 31):
         simulator.hit(at("00:00") + 300 * number + (2 if number % 3 else -2))

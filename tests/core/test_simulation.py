@@ -25,7 +25,7 @@ START, WEEKS = at("2027-03-15 00:07"), 3  # Madrid's clocks change in these week
 SCHEDULES = [{"every": "30m"}, {"every": "7h"}, {"every": "1d", "start": "2020-01-01 4:00"}]
 SCHEDULES += [{"cron": "*/20 * * * *"}, {"cron": "0 9 * * weekday"}, {"cron": "0 0 1 * *"}]
 SCHEDULES += [{"daily": "02:30", "timezone": "Europe/Madrid"}, {"once": "2027-03-20 12:00"}]
-PINGERS = {
+MONITORS = {
     "steady": lambda rng, now: 1200,
     "jittery": lambda rng, now: rng.uniform(1190, 1210),
     "daily": lambda rng, now: DAY + rng.uniform(-900, 900),
@@ -37,8 +37,8 @@ PINGERS = {
 
 
 class Simulation:
-    def __init__(self, seed, pinger, *, eventful):
-        self.rng, self.gap, self.eventful = random.Random(seed), PINGERS[pinger], eventful
+    def __init__(self, seed, monitor, *, eventful):
+        self.rng, self.gap, self.eventful = random.Random(seed), MONITORS[monitor], eventful
         self.state, self.requests, self.now = State(), RequestState(), START
         self.entries = {name: self.random_entry() for name in "abc"}
         self.starts, self.accounted, self.came = Counter(), Counter(), Counter()
@@ -107,9 +107,9 @@ class Simulation:
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(SEEDS))
-@pytest.mark.parametrize("pinger", PINGERS)
-def test_every_slot_is_accounted_for_and_undone_work_is_reported(seed, pinger):
-    site, last_edit = Simulation(seed, pinger, eventful=True), START
+@pytest.mark.parametrize("monitor", MONITORS)
+def test_every_slot_is_accounted_for_and_undone_work_is_reported(seed, monitor):
+    site, last_edit = Simulation(seed, monitor, eventful=True), START
     while site.now < START + WEEKS * 7 * DAY:
         site.hit()
         gap = site.gap(site.rng, site.now)
@@ -154,12 +154,12 @@ def test_no_slot_starts_twice_when_the_clock_changes(seed):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(SEEDS))
-@pytest.mark.parametrize("pinger", ["steady", "jittery", "daily", "bursty"])
-def test_a_sound_site_stays_healthy_and_quiet(seed, pinger):
-    site = Simulation(seed, pinger, eventful=False)
+@pytest.mark.parametrize("monitor", ["steady", "jittery", "daily", "bursty"])
+def test_a_sound_site_stays_healthy_and_quiet(seed, monitor):
+    site = Simulation(seed, monitor, eventful=False)
     while site.now < START + WEEKS * 7 * DAY:
         site.hit()
         site.advance(site.gap(site.rng, site.now))
-        is_still_learning_the_gaps = pinger in ("daily", "bursty") and site.now < START + 3 * DAY
+        is_still_learning_the_gaps = monitor in ("daily", "bursty") and site.now < START + 3 * DAY
         assert is_still_learning_the_gaps or site.problems(site.now) == []
     assert site.sent == [] and site.starts

@@ -13,7 +13,7 @@ from webcron.settings import Settings
 
 
 @pytest.mark.parametrize(("gap", "healthy_for"), [(300, 2), (86400, 3)])
-def test_the_pinger_counts_as_stopped_after_two_days_or_three_of_its_gaps(site, gap, healthy_for):
+def test_the_monitor_counts_as_stopped_after_two_days_or_three_of_its_gaps(site, gap, healthy_for):
     site.tasks(task("yearly", cron="0 0 29 2 *"))
     site.tick()
     client = client_of(site)
@@ -24,7 +24,7 @@ def test_the_pinger_counts_as_stopped_after_two_days_or_three_of_its_gaps(site, 
         clock.tick(healthy_for * 86400 - 100)
         assert client.get(HEALTH).status_code == 200
         clock.tick(200)
-        assert "has the pinger stopped?" in client.get(HEALTH).json["problems"][0]
+        assert "has the monitor stopped?" in client.get(HEALTH).json["problems"][0]
 
 
 def test_missed_slots_show_everywhere(site):

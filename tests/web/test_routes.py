@@ -138,7 +138,7 @@ def test_health_and_strict_agree(site):
     assert client.get(HEALTH).json == {"healthy": True, "problems": []}
     with freeze_time(tz_offset=0) as clock:
         clock.tick(3610)
-        assert "has the pinger stopped" in client.get(HEALTH).json["problems"][0]
+        assert "has the monitor stopped" in client.get(HEALTH).json["problems"][0]
     site.tasks(task("job"), {"name": "bad"})
     assert codes() == codes() == (503, 503, 200)
 
@@ -206,7 +206,7 @@ def test_overlapping_hits_share_a_look_at_the_files_but_not_for_long(site, path,
             assert len(looks) == total
 
 
-def test_the_last_line_is_shown_to_people_and_not_to_pingers(site, web):
+def test_the_last_line_is_shown_to_people_and_not_to_monitors(site, web):
     failing = task("a", command="echo first; echo 'no such database'; exit 1")
     site.tasks(failing, notify=f"json://127.0.0.1:{web.server_port}/hook")
     server = site.gunicorn()

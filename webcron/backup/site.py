@@ -75,7 +75,7 @@ class Restore:
         else:
             lines.append(
                 "Each task goes on from where it stood in the backup. Slots that have run "
-                "elsewhere since then can run again here, so stop the old site's pinger first."
+                "elsewhere since then can run again here, so stop the old site's monitor first."
             )
         queued = self._store.open_queue().size() if self._store.has_queue() else 0
         lines.append(f"The live queue stays, with {plural(queued, 'run')}.")

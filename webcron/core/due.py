@@ -51,7 +51,7 @@ def next_queued_start(state: State, record: TaskState) -> float | None:
 
 
 def early_tolerance(record: TaskState, no_early_start: bool) -> float:
-    """How early a hit may be, so that a pinger with the task's own period misses no slot."""
+    """How early a hit may be, so that a monitor with the task's own period misses no slot."""
     schedule = record.task.schedule
     return (
         min(schedule.period / 10, MAX_EARLY)

@@ -19,7 +19,7 @@ from webcron.core.state import Meta, State, TaskState
 from webcron.core.unreached import why_unreached
 from webcron.text import format_duration, format_time, labelled_last_line, plural, quoted
 
-_PINGER_QUESTION = "has the pinger stopped?"
+_MONITOR_QUESTION = "has the monitor stopped?"
 OVERRUN = 5  # An attempt that is this many seconds past its limit has lost its runner.
 START_TIMEOUT = 30
 UNDELIVERED_AFTER = 3600
@@ -44,7 +44,7 @@ def assess(
         for one in requests.launches.values()
     ]
     problems += [*state.meta.file_problems, *state.meta.notify_problems, *host_problems]
-    problems += [*_file_conflict(state.meta, now), _pinger_problem(state, requests)]
+    problems += [*_file_conflict(state.meta, now), _monitor_problem(state, requests)]
     late_after, usual_gap = state.options.late_after, hit_gaps.usual_gap(requests)
     unserved: list[float] = []  # Due times that no hit has followed.
     if late_after is None:
@@ -78,14 +78,14 @@ def assess(
 
 
 def summarized(problems: list[Problem]) -> list[Problem]:
-    """Merge all that a stopped pinger causes into one problem."""
-    late = [one for one in problems if one.pinger_stopped]
-    others = [one for one in problems if not one.pinger_stopped]
+    """Merge all that a stopped monitor causes into one problem."""
+    late = [one for one in problems if one.monitor_stopped]
+    others = [one for one in problems if not one.monitor_stopped]
     if not late:
         return problems
     first, count = min(late, key=lambda one: one.since), len({one.task for one in late} - {None})
     more = f" {count} tasks are overdue." if count > 1 else ""
-    return [*others, Problem("no hit", first.message + more, pinger_stopped=True)]
+    return [*others, Problem("no hit", first.message + more, monitor_stopped=True)]
 
 
 def _file_conflict(meta: Meta, now: float) -> list[Problem]:
@@ -104,20 +104,20 @@ def _file_conflict(meta: Meta, now: float) -> list[Problem]:
     return [Problem("two files", message)]
 
 
-def _pinger_problem(state: State, requests: RequestState) -> Problem:
+def _monitor_problem(state: State, requests: RequestState) -> Problem:
     if not requests.last_hit:
         message = "No hit has come yet: point an uptime monitor or a page at webcron."
         return Problem("no hit", message)
     when = format_time(requests.last_hit, state.options.timezone)
-    message = f"No hit has come since {when}: {_PINGER_QUESTION}"
+    message = f"No hit has come since {when}: {_MONITOR_QUESTION}"
     since = requests.last_hit + hit_gaps.stopped_after(requests)
-    return Problem("no hit", message, since=since, pinger_stopped=True)
+    return Problem("no hit", message, since=since, monitor_stopped=True)
 
 
 def _silence_warning(last_hit: float, usual_gap: float, now: float) -> Problem:
     message = (
         f"A task is due, but no hit has come for {_roughly(now - last_hit)}. Hits used to come "
-        f"at most {_roughly(usual_gap)} apart: {_PINGER_QUESTION}"
+        f"at most {_roughly(usual_gap)} apart: {_MONITOR_QUESTION}"
     )
     return Problem("silence", message, level="warning")
 
@@ -223,7 +223,7 @@ def _overdue(
     if hits_arrive:
         text += ' hits arrive, but no pass has reached it. Raise "budget", or ping more often.'
         return Problem(cause, text, name, since=since, in_settings=True)
-    return Problem(cause, f"{text} {_PINGER_QUESTION}", name, since=since, pinger_stopped=True)
+    return Problem(cause, f"{text} {_MONITOR_QUESTION}", name, since=since, monitor_stopped=True)
 
 
 def _waiting_run_problems(
@@ -281,7 +281,7 @@ def is_live(attempt: RunningAttempt | None, now: float) -> bool:
 
 def _overdue_from(state: State, record: TaskState) -> float | None:
     due = attempt.deadline if (attempt := state.running(record)) else next_due(state, record)
-    # A slot from before webcron knew the task says nothing about the pinger.
+    # A slot from before webcron knew the task says nothing about the monitor.
     return None if due is None else max(due, record.position.schedule_since)
 
 

@@ -1,4 +1,4 @@
-"""The gaps between hits, which tell a slow pinger from one that has stopped."""
+"""The gaps between hits, which tell a slow monitor from one that has stopped."""
 
 from webcron.core.request_state import RequestState
 
@@ -29,5 +29,5 @@ def usual_gap(requests: RequestState) -> float:
 
 
 def stopped_after(requests: RequestState) -> float:
-    """How long a silence means that the pinger has stopped."""
+    """How long a silence means that the monitor has stopped."""
     return max([STOPPED_AFTER, *(3 * max(two) for two in requests.gaps.values())])

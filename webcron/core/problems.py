@@ -19,9 +19,9 @@ class Problem(Struct, frozen=True, omit_defaults=True):
     entry: int | None = None  # Its place in the file's list of tasks, from 1.
     line: int | None = None  # Where the tasks file stops being JSON.
     in_settings: bool = False  # A top-level key of the tasks file causes or cures it.
-    pinger_stopped: bool = False  # It is there only because no hit comes.
+    monitor_stopped: bool = False  # It is there only because no hit comes.
     in_queue: bool = False  # It is about the task's queued runs.
-    # A labelled line of the failure's output. Like all output, it stays out of a pinger's replies.
+    # A labelled line of the failure's output. Like all output, it stays out of a monitor's replies.
     excerpt: str = ""
 
     @property

@@ -34,7 +34,7 @@ def slot_to_run(record: TaskState, now: float, no_early_start: bool) -> float:
         last = schedules.latest_slot(record.slots, first, now)
         return schedules.oldest_of_last(record.slots, first, last, record.task.catch_up)
     # A single overdue slot goes before one that is within the early tolerance. Otherwise a
-    # pinger that jitters around the edge of the tolerance would keep missing the first.
+    # monitor that jitters around the edge of the tolerance would keep missing the first.
     only_one_overdue = position.used and schedules.latest_slot(record.slots, first, now) == first
     if only_one_overdue and not is_too_late(record, first, now):
         return first

@@ -20,7 +20,7 @@ class Reply(Struct):
     problems: list[str] = field(default_factory=list)  # For strict=1.
 
     def as_dict(self) -> dict[str, Any]:
-        """Return it cut to MAX_REPLY_SIZE, because some pingers give up on a long reply."""
+        """Return it cut to MAX_REPLY_SIZE, because some monitors give up on a long reply."""
         reply: dict[str, Any] = {"status": self.status, "runs": [], "pending": self.pending}
         if self.error:
             reply["error"] = shorten_bytes(self.error, MAX_MESSAGE_BYTES)

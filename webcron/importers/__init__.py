@@ -97,7 +97,7 @@ def plan_import(
 
 
 def _is_frequent(job: dict[str, Any]) -> bool:
-    """Whether two slots lie closer than the five minutes between a usual pinger's hits."""
+    """Whether two slots lie closer than the five minutes between a usual monitor's hits."""
     if "cron" not in job:
         return bool(TASK_KEYS["every"].parse(job["every"]) < 300)
     minutes = parse_cron(job["cron"], "UTC")[0].fields.split()[0]

@@ -218,5 +218,5 @@ class Status:
         if not settings.background and options.budget > MAX_WAIT:
             yield (
                 f'With background off, a "budget" above {MAX_WAIT}s can outlast the timeout of '
-                "pingers and servers: lower it."
+                "monitors and servers: lower it."
             )

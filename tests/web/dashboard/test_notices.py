@@ -112,7 +112,7 @@ def test_stopping_a_task_that_is_due_again_offers_pause(site, admin):
     assert "starts again. Pause holds it back. Pause it" in text_of(admin.get("/task", name="long"))
 
 
-def test_a_stopped_pinger_is_one_problem(site, admin):
+def test_a_stopped_monitor_is_one_problem(site, admin):
     site.tasks(*(task(f"t{n}") for n in range(9)), task("real", command="false"))
     site.tick()
     past = time.time() - 3 * 3600
@@ -120,10 +120,10 @@ def test_a_stopped_pinger_is_one_problem(site, admin):
         site.set_position(name, next_slot=past, schedule_since=past)
     with site.store() as store:
         update_request_state(store, lambda requests: setattr(requests, "last_hit", past - 1))
-    failure, pinger = site.status().problems()
-    assert '"real" failed' in failure and "10 tasks are overdue" in pinger
+    failure, monitor = site.status().problems()
+    assert '"real" failed' in failure and "10 tasks are overdue" in monitor
     page = admin.get("/").text
-    assert "2 problems" in page and "Connect a pinger" in page
+    assert "2 problems" in page and "Connect a monitor" in page
 
 
 def test_a_failing_task_keeps_its_place_and_its_plain_error_while_it_runs(site, admin):

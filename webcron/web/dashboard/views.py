@@ -35,7 +35,7 @@ _NEXT_STEPS = {
     "notify": ("tools.index", "Test the alerts"),
     "alerts": ("tools.index", "Test the alerts"),
     "store": ("tools.index", "Restore a backup"),
-    "no hit": ("views.connect", "Connect a pinger"),
+    "no hit": ("views.connect", "Connect a monitor"),
 }
 
 blueprint = Blueprint("views", __name__)
@@ -97,7 +97,7 @@ def overview() -> str:
     rows = [_row(status, record) for record in status.state.tasks.values()]
     # Before the first hit, the headline and the snippets say what the problem "no hit" would.
     found = [
-        p for p in health.summarized(status.current) if p.cause != "no hit" or p.pinger_stopped
+        p for p in health.summarized(status.current) if p.cause != "no hit" or p.monitor_stopped
     ]
     problems = _with_links(one for one in found if one.level == "problem")
     headline = _headline(status, len(problems), Counter(row["condition"] for row in rows))
