@@ -63,13 +63,30 @@ def open_whole(site, request):
         with site.store() as store:
             history = History(store, state.meta.store_id)
             totals = [history.totals(record.id, "UTC") for record in state.tasks.values()]
-        assert sum(day.ok + day.failed for one in totals for day in one.days) == len(site.history())
+        attempts = [entry for entry in site.history() if entry.outcome != "skipped"]
+        assert sum(day.ok + day.failed for one in totals for day in one.days) == len(attempts)
 
     return open_fixture
 
 
+def test_format_4_opens_whole(site, open_whole):
+    open_whole(DATA / "format-4")
+    check_runs_and_saved_state(site)
+    status = site.status()
+    with site.store() as store:
+        totals = History(store, status.state.meta.store_id).totals(status.tasks["often"].id, "UTC")
+    assert [(day.ok, day.missed, day.skipped) for day in totals.days] == [(3, 3, 6)]
+    assert len(site.history()) == 9 and status.tasks["moved"].position.edit
+
+
 def test_format_3_opens_whole(site, open_whole):
     open_whole(DATA / "format-3")
+    check_runs_and_saved_state(site)
+    history = [entry.task for entry in site.history()]
+    assert sorted(history) == ["café", "counter", "mail", "mail", "retried"]
+
+
+def check_runs_and_saved_state(site):
     runs = [get_result(key, tasks=site.path) for key in ("failed", "done", "waiting", "cancelled")]
     assert [(run.state, run.args, run.value) for run in runs] == [
         ("failed", {"order": 1}, None),
@@ -79,8 +96,6 @@ def test_format_3_opens_whole(site, open_whole):
     ]
     assert "no address" in runs[0].error
     assert (site.user_state("counter"), site.user_state(None)) == ({"n": 1}, {"n": 1})
-    history = [entry.task for entry in site.history()]
-    assert sorted(history) == ["café", "counter", "mail", "mail", "retried"]
 
 
 def test_format_2_opens_whole(site, open_whole):
