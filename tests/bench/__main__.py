@@ -1,4 +1,4 @@
-"""`make bench`: one table of ratios. Name parts, such as `long_pass`, to run only those."""
+"""`make bench`: one table of ratios. Name parts, such as `queue_peers`, to run only those."""
 
 import os
 import shutil
@@ -7,7 +7,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from tests.bench import asgi, backlog, cold, costs, doubles, previous, punctuality, queue, record
+from tests.bench import asgi, backlog, cold, costs, doubles, punctuality, queue, record
 from tests.support.harness import Site
 
 PARTS = [
@@ -16,20 +16,15 @@ PARTS = [
     asgi.idle_asgi_hits,
     cold.cgi_hit,
     costs.starting_a_pass,
-    previous.against_previous_release,
     costs.one_run_cost,
-    costs.long_pass,
-    costs.saved_state,
     queue.queue,
     queue.queue_peers,
     queue.large_runs,
     backlog.django_backlog,
-    costs.full_history,
     record.years_record,
-    punctuality.sleeping_timer,
+    punctuality.sleeping_waker,
     punctuality.punctuality,
     costs.memory,
-    costs.backup_memory,
     doubles.double_runs,
 ]
 

@@ -39,7 +39,7 @@ def idle_asgi_hits(new_site, count=1000):
     server = site.start([sys.executable, "-m", "uvicorn", *options], port)
     # Long rounds, because the middleware's check comes once in 50 ms.
     paths = {"bare": "/", "on": "/", "off": "/"}
-    took = cpu_for_requests(port, server.process.pid, rounds=101, turns=100, linger=0.06, **paths)
+    took = cpu_for_requests(port, server.process.pid, rounds=41, turns=100, linger=0.06, **paths)
     for name in ("on", "off"):
         label = f"under the ASGI middleware / empty FastAPI route, background {name}"
         yield f"requests a CPU second: {label}", ratio(took["bare"], took[name])

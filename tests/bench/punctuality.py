@@ -8,10 +8,10 @@ from pathlib import Path
 import requests
 
 from tests.bench.costs import TICK, serve
-from tests.bench.tools import alternate, kilobytes, ratio, waiting_tasks, wordpress, wrk
+from tests.bench.tools import kilobytes, waiting_tasks, wordpress
 from tests.support.harness import task, wait_until
 
-PERIOD, PINGS, LONG = 2, 10, 6  # One minute, five minutes and three minutes, thirty times as fast.
+PERIOD, PINGS, LONG = 2, 5, 6  # One minute, five minutes and three minutes, thirty times as fast.
 SLOTS = 5 * PINGS
 
 
@@ -69,25 +69,13 @@ def cpu_ticks(pid):
     return sum(map(int, Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]))
 
 
-def sleeping_timer(new_site):
-    plain, awake = new_site(), new_site()
-    tasks = [*waiting_tasks(99), task("next", every="50m")]
-    plain.tasks(*tasks)
-    awake.tasks(*(one | {"lane": str(n % 8)} for n, one in enumerate(tasks)), stay_awake="1h")
-    urls = {}
-    for name, site in (("plain", plain), ("awake", awake)):
-        (server := serve(site)).tick()
-        urls[name] = server.url + TICK
-    rate = alternate(21, **{name: lambda url=url: wrk(url)[0] for name, url in urls.items()})
-    yield (
-        "requests a second: idle hit with 8 lanes and the timer / neither",
-        ratio(rate["awake"], rate["plain"]),
-    )
-    [timer] = wait_until(awake.timers)
-    before = cpu_ticks(timer)
+def sleeping_waker(new_site):
+    site = new_site()
+    site.tasks(*waiting_tasks(99), task("next", every="50m"), stay_awake="1h")
+    serve(site).tick()
+    [waker] = wait_until(site.wakers)
+    before = cpu_ticks(waker)
     time.sleep(20)
-    yield "the sleeping timer's CPU, in percent", (cpu_ticks(timer) - before) / 20
-    yield (
-        "the sleeping timer's MB",
-        kilobytes(Path(f"/proc/{timer}/status").read_text(), "VmRSS") / 1024,
-    )
+    yield "the sleeping waker's CPU, in percent", (cpu_ticks(waker) - before) / 20
+    status = Path(f"/proc/{waker}/status").read_text()
+    yield "the sleeping waker's MB", kilobytes(status, "VmRSS") / 1024

@@ -1,7 +1,6 @@
-"""The queue, beside Huey's SQLite queue and WP-Cron's single events."""
+"""The queue, also beside Huey's SQLite queue."""
 
 import re
-import subprocess
 import time
 from functools import partial
 from pathlib import Path
@@ -10,16 +9,13 @@ import requests
 from huey import SqliteHuey
 
 import webcron
-from tests.bench.costs import JOBS, TICK, one_run, serve
-from tests.bench.tools import alternate, kilobytes, ratio, timed, wordpress, wrk
+from tests.bench.costs import JOBS, one_run, serve
+from tests.bench.tools import alternate, kilobytes, ratio, timed
 from tests.support.harness import PASSWORD, children_of, task
 from tests.support.servers import Postgres
 from webcron.queue.models import QueuedRun
 
 CALLS = 100
-WP_EVENTS = f"""require 'site/wp-load.php'; $began = microtime(true);
-    for ($n = 0; $n < 10; $n++) wp_schedule_single_event(time() + 9999, 'job', [uniqid()]);
-    echo (microtime(true) - $began) * {CALLS} / 10;"""
 
 
 def site_with_waiting_runs(site, count, postgres=None):
@@ -64,7 +60,7 @@ def queue(new_site):
             scheduled = new_site()
             scheduled.set(WEBCRON_STORE=server and server.new_database())
             took = alternate(
-                21,
+                11,
                 add_short=lambda site=short: enqueue_for_later(site),
                 add_long=lambda site=long: enqueue_for_later(site),
                 run_short=lambda site=short: one_queued_run(site),
@@ -83,30 +79,18 @@ def queue(new_site):
                 f"a queued run / a scheduled one, {store}",
                 ratio(took["run_short"], took["scheduled"]),
             )
-            if not server:
-                urls = serve(short).url + TICK, serve(long).url + TICK
-                rate = alternate(
-                    15, short=lambda u=urls[0]: wrk(u)[0], long=lambda u=urls[1]: wrk(u)[0]
-                )
-                yield (
-                    "requests a second: idle hit with 100,000 waiting / with 100",
-                    ratio(rate["long"], rate["short"]),
-                )
 
 
 def queue_peers(new_site):
     site = site_with_waiting_runs(new_site(), 10_000)
     huey = SqliteHuey(filename=str(site.folder / "huey.db"), fsync=True)
     job = huey.task(name="job")(lambda: None)
-    with wordpress(folder := site.folder.parent / "wp", 10_000):
-        took = alternate(
-            31,
-            ours=lambda: enqueue_for_later(site),
-            huey=lambda: timed(lambda: [job.schedule(delay=7200) for _ in range(CALLS)]),
-            wp=lambda: float(subprocess.check_output(["php", "-r", WP_EVENTS], cwd=folder)),
-        )
+    took = alternate(
+        61,
+        ours=lambda: enqueue_for_later(site),
+        huey=lambda: timed(lambda: [job.schedule(delay=7200) for _ in range(CALLS)]),
+    )
     yield "enqueue / Huey's, both with fsync", ratio(took["ours"], took["huey"])
-    yield "WP-Cron's single event / enqueue, with 10,000 waiting", ratio(took["wp"], took["ours"])
 
 
 def peak_memory(new_site, size):

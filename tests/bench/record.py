@@ -37,7 +37,7 @@ def years_record(new_site):
         ratio(took["year"], took["none"]),
     )
     urls = {name: serve(site).url + TICK for name, site in sites.items()}
-    rate = alternate(7, **{name: lambda url=url: wrk(url)[0] for name, url in urls.items()})
+    rate = alternate(11, **{name: lambda url=url: wrk(url)[0] for name, url in urls.items()})
     yield (
         "requests a second: idle hit with those years / with none",
         ratio(rate["year"], rate["none"]),
