@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.support.harness import free_port, program, snippet
+from tests.support.harness import TOKEN, Site, free_port, program, snippet, task
 from tests.support.servers import DATABASE_PASSWORD, MariaDB, Postgres
 
 PHP_ERRORS = [
@@ -94,6 +94,27 @@ def test_a_php_app_that_prints_an_error_fails(site, recipe, label, error):
 def test_a_page_without_its_text_fails(recipe, web):
     assert recipe("page", **{"https://example.org/": f"{web.url}/?html=Add+to+basket"}) is None
     assert "Add to basket" in recipe("page", **{"https://example.org/": f"{web.url}/?html=Oops"})
+
+
+@pytest.mark.slow
+def test_a_flaky_job_alerts_only_at_its_fourth_failure_in_a_row(site, recipe, web):
+    assert recipe("flaky", **{"https://example.org": web.url}) is None
+    down = {"https://example.org": f"http://127.0.0.1:{free_port()}"}
+    assert "after 4 attempts" in recipe("flaky", **down)
+
+
+@pytest.mark.slow
+def test_a_watched_site_with_a_problem_fails(site, recipe, tmp_path):
+    site.set(CLIENT_TOKEN=TOKEN)
+    with Site(tmp_path / "client") as client:
+        client.tasks(task("invoices", every="1h", command="test ! -e broken"))
+        client.outcomes()
+        places = {"https://example.org/webcron": client.gunicorn().url}
+        assert recipe("watch", **places) is None
+        client.write("broken", "")
+        client.make_due("invoices")
+        assert client.outcomes() == [("invoices", "failed")]
+        assert "invoices" in recipe("watch", **places)
 
 
 @pytest.mark.slow
