@@ -312,3 +312,13 @@ def test_an_import_adds_only_what_was_previewed(site, admin):
     assert "echo" not in site.path.read_text()
     admin.post("/import", text="@daily echo seen", add=digest)
     assert "echo seen" in site.path.read_text()
+
+
+def test_the_first_screens_lead_with_one_url_and_with_mail(site, admin):
+    site.tasks(task("a"))
+    overview, connect, settings = (admin.get(path).text for path in ("/", "/connect", "/settings"))
+    assert overview.count('class="snippet"') == 1 and f"/tick?token={TOKEN}" in overview
+    places = [connect.index(one) for one in ("/tick?", "/health?", "/tick/image", "/tick/include")]
+    assert places == sorted(places)
+    for key in ("budget", "late_after", "stay_awake"):
+        assert settings.index("Add mail") < settings.index(f'id="{key}"')

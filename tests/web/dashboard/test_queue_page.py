@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 import webcron
 from tests.support.clients import DashboardClient, hidden_fields, text_of
-from tests.support.harness import TOKEN
+from tests.support.harness import TOKEN, task, wait_until
 from tests.support.queues import job, queued
 from webcron.queue.api import AppQueue
 
@@ -71,3 +71,26 @@ def test_cancel_all_first_says_what_undo_cannot_put_back(site, admin, monkeypatc
     assert queued(site) == [("later", "waiting")]
     admin.post("/queue/undo", **hidden_fields(admin.get("/queue"), "/queue/undo"))
     assert len(queued(site)) == 1 + min(kept, 5)
+
+
+def pages_with_the_tab(admin):
+    return [path for path in ("/", "/tools") if ">Queue</a>" in admin.get(path).text]
+
+
+def test_the_tab_appears_with_a_task_on_demand(site, admin):
+    site.tasks(task("a"))
+    assert pages_with_the_tab(admin) == []
+    site.tasks(task("a", on_demand=True))
+    assert pages_with_the_tab(admin) == ["/", "/tools"]
+    assert ">Queue</a>" in DashboardClient(site).log_in().get("/tools").text
+
+
+def test_the_tab_appears_with_a_queued_run_and_stays_when_that_is_done(site, admin):
+    site.tasks(task("a", cron="0 0 29 2 *"))
+    site.tick()
+    assert pages_with_the_tab(admin) == []
+    webcron.enqueue("a", tasks=site.path)
+    assert pages_with_the_tab(admin) == ["/", "/tools"]
+    site.tick()
+    wait_until(lambda: site.status().state.queue.size == 0)
+    assert pages_with_the_tab(admin) == ["/", "/tools"]

@@ -3,22 +3,41 @@
 import time
 from typing import Any, get_args
 
-from flask import Blueprint, abort, flash, g, redirect, render_template, request, url_for
+from flask import Blueprint, abort, flash, g, redirect, render_template, request, session, url_for
 from flask.typing import ResponseReturnValue
 from msgspec.structs import replace
 
+from webcron.core.schedules import OnDemand
 from webcron.manage.status import Status
 from webcron.queue import manage as manage_queue
 from webcron.queue.health import run_name
 from webcron.queue.models import QueuedRun, RunState
 from webcron.queue.table import MAX_CLOSED, OPEN_STATES, RunFilter
 from webcron.text import one_line, plural, quoted, shorten
+from webcron.web.dashboard.auth import is_refresh
 from webcron.web.dashboard.views import ROWS, page_of
 
 STATES = get_args(RunState)
 MAX_SEARCH_LENGTH = 500
 
 blueprint = Blueprint("queue", __name__)
+
+
+@blueprint.app_template_global()
+def has_queue(status: Status | None) -> bool:
+    """Return whether the site has queued runs, or a task that is meant for them.
+
+    The session keeps the answer, so that a page with no `status` need not read the state.
+    """
+    if status is None and "has_queue" in session:
+        return bool(session["has_queue"])
+    status = status or Status(g.settings)
+    queue, schedules = status.state.queue, (one.task.schedule for one in status.tasks.values())
+    found = bool(queue.size or queue.totals or queue.error) or OnDemand() in schedules
+    # A refresh sets no cookie, because that could overwrite a newer one.
+    if found != session.get("has_queue") and not is_refresh():
+        session["has_queue"] = found
+    return found
 
 
 def _search() -> dict[str, Any]:

@@ -95,7 +95,7 @@ def page_of(count: int) -> tuple[int, int]:
 def overview() -> str:
     status, search = Status(g.settings), request.args.get("q", "").strip()
     rows = [_row(status, record) for record in status.state.tasks.values()]
-    # Before the first hit, the headline and the snippets say what the problem "no hit" would.
+    # Before the first hit, the headline and the URL say what the problem "no hit" would.
     found = [
         p for p in health.summarized(status.current) if p.cause != "no hit" or p.monitor_stopped
     ]
