@@ -120,6 +120,26 @@ def test_an_overdue_slot_with_no_place_in_the_new_schedule_is_skipped_unless_tha
     assert simulator.record.position.skips == [] and simulator.record.next_slot == before.next_slot
 
 
+@pytest.mark.parametrize(
+    ("start", "has_run", "skipped", "coming"),
+    [
+        ("2027-02-01 00:00", False, 3, "03:00"),
+        ("2027-02-01 00:00", True, 2, "03:00"),
+        ("2027-02-01 00:20", True, 2, "03:20"),
+        ("2027-03-02 00:20", True, 2, "2027-03-02 00:20"),
+    ],
+)
+def test_a_frequent_every_with_a_new_start_goes_on_from_its_next_slot(
+    start, has_run, skipped, coming
+):
+    simulator = Simulator(every="1h", start="2027-03-01 00:00")
+    assert not has_run or simulator.hit("00:00")
+    simulator.define("02:30", every="1h", start=start)
+    assert [skip.count for skip in simulator.record.position.skips] == [skipped]
+    assert simulator.next_due == at(coming) == simulator.hit(coming)
+    assert simulator.attempts[-1].missed == 0
+
+
 @pytest.mark.parametrize("is_running", [False, True])
 def test_a_retry_goes_on_after_an_edit(is_running):
     simulator = Simulator(**monthly(1), retries=1)

@@ -15,7 +15,6 @@ from webcron.core.schedules import (
     Every,
     Once,
     is_at_most_daily,
-    latest_slot,
     next_slots,
     truncate_to_ms,
 )
@@ -104,7 +103,9 @@ def _change_schedule(
     elif old.next_slot is None and old.definition.raw_entry.get("once") == raw_entry.get("once"):
         # Only its zone has changed, and it is done.
         return record.with_position(edit=Edit("", now, record.schedule.at), next_slot=None)
-    return record.with_position(next_slot=_first_slot(record, now))
+    return record.with_position(
+        next_slot=_first_slot(record, now, is_new=not old.task.schedule_text)
+    )
 
 
 def _period(old: TaskState, new: TaskState, now: float) -> str | None:
@@ -171,20 +172,16 @@ def _pass_over(
     )
 
 
-def _first_slot(record: TaskState, now: float) -> float | None:
+def _first_slot(record: TaskState, now: float, *, is_new: bool) -> float | None:
     """Return a new schedule's first slot. For `once` and `every`, that may have passed."""
-    schedule = record.schedule
-    if not isinstance(schedule, Once | Every):
-        return unused_slot_after(record, now)
-    if counts_from_first_run(record) and record.last_run.scheduled_start:
-        return unused_slot_after(record, record.last_run.scheduled_start)
-    start = schedule.at if isinstance(schedule, Once) else schedule.start or 0
-    slot = latest_slot(schedule, start, now)
-    ends = [last for _, last, _ in record.position.used_before]
-    # After an early hit or a clock that was set back, future slots may have been used as well.
-    if _was_used(record, slot) or (isinstance(schedule, Every) and max(ends, default=0) > now):
-        return unused_slot_after(record, start - 1)
-    return schedule.after(max((end for end in ends if end < slot), default=start - 1))
+    schedule, last_start = record.schedule, record.last_run.scheduled_start
+    if isinstance(schedule, Once):
+        return None if _was_used(record, schedule.at) else schedule.at
+    if counts_from_first_run(record) and last_start:
+        return unused_slot_after(record, last_start)
+    if isinstance(schedule, Every) and (is_new or counts_from_first_run(record)):
+        return unused_slot_after(record, (schedule.start or 0) - 1)
+    return unused_slot_after(record, now)
 
 
 def _was_used(record: TaskState, slot: float) -> bool:
