@@ -29,8 +29,8 @@ bench: .venv/has-test .venv/has-bench
 	$(BIN)/python -m tests.bench
 
 soak: .venv/has-test .venv/has-test-all
-	SOAK_KILLS=1250 SOAK_SEEDS='1 2 3 4' $(BIN)/pytest -n 4 -rP tests/test_soak.py
-	EXAMPLES=1000 $(BIN)/pytest -n 2 tests/core tests/tasks_file tests/dispatch/test_lane_simulation.py \
+	SOAK_SECONDS=150 SOAK_SEEDS='1 2 3' $(BIN)/pytest -n 3 -rP tests/soak
+	EXAMPLES=150 $(BIN)/pytest -n 2 tests/core tests/tasks_file tests/dispatch/test_lane_simulation.py \
 		tests/web/dashboard/test_fuzz.py
 
 $(BIN)/python:

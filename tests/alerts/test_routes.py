@@ -14,6 +14,8 @@ from webcron.alerts.urls import mail_url, urls_from_variable
 from webcron.tasks_file.parse import parse_task
 from webcron.web.dashboard import form_fields
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def mail():

@@ -21,6 +21,8 @@ from webcron.dispatch.hits import new_caller
 from webcron.dispatch.waiting import WaitingLoop
 from webcron.tasks_file import TasksFile
 
+pytestmark = pytest.mark.slow
+
 QUEUED = task("q", on_demand=True, command="echo $WEBCRON_ARGS >> ran")
 KILLED_RESTORE = """
 import itertools, os, sys
@@ -157,7 +159,6 @@ def test_the_waiting_page_goes_ahead_by_itself(site, owner):
     owner.sees("nowhere to send alerts")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("version", ["0.2.0", "0.3.0"])
 def test_an_old_releases_backup_knows_its_own_runs(site, release, version):
     site.set(WEBCRON_BACKGROUND="off")
@@ -226,7 +227,6 @@ def restore_beside_an_app(site, copy, write):
     return process.returncode, accepted
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["folder", "postgres"])
 def test_a_restore_that_is_killed_at_each_write_in_turn(request, other, tmp_path, kind):
     add(other, 1, 2)

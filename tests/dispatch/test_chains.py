@@ -9,6 +9,8 @@ from tests.support.harness import blocking_task, task, wait_until
 from tests.support.webhooks import bodies, hook
 from webcron.manage import manual
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("background", ["on", "off"])
 def test_a_chain_needs_one_hit_also_across_lanes(site, background):

@@ -32,6 +32,8 @@ from webcron.settings import Settings
 from webcron.store import open_store
 from webcron.store.state import StateStore
 
+pytestmark = pytest.mark.slow
+
 LANES = ("main", "b", "c")
 LEADERS = {"pack": "export", "send": "pack", "note": "export"}
 OUTCOMES = {"ok": 12, "failed": 4, "rescheduled": 1, "stopped": 1}

@@ -10,8 +10,9 @@ import pytest
 from tests.support.harness import alive, send, task, wait_until
 from webcron.dispatch.dispatcher import Dispatcher
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
+
 def test_tasks_run_between_hits_until_the_span_is_over(any_site):
     site = any_site
     site.tasks(task("job", every="2s"), stay_awake=7)

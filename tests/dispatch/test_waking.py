@@ -16,6 +16,8 @@ from webcron.dispatch.dispatcher import Dispatcher
 from webcron.settings import Settings
 from webcron.store.state import StateStore
 
+pytestmark = pytest.mark.slow
+
 
 def test_enqueue_alone_starts_no_scheduled_task(any_site):
     site = any_site

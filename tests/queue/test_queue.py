@@ -133,6 +133,7 @@ def test_reschedule_min_gap_max_late_and_followers(site):
     assert site.outcomes() == [("job", "ok")] and len(queued(site)) == 1
 
 
+@pytest.mark.slow
 def test_a_long_queue_holds_up_a_scheduled_task_by_one_run_and_outlasts_the_budget(site):
     site.set(WEBCRON_BACKGROUND="off")
     site.tasks(job(command="echo queued >> ran"), task("scheduled"), budget=0.1)
@@ -198,6 +199,7 @@ for number in range(12):
 """
 
 
+@pytest.mark.slow
 def test_eight_processes_queue_under_random_kills(any_site, request):
     site, rng = any_site, random.Random(1)
     site.tasks(job(command='echo "$WEBCRON_ARGS" >> ran'))

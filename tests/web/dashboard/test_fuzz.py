@@ -21,6 +21,8 @@ from webcron.importers import read_jobs
 from webcron.store import StoreError
 from webcron.web.dashboard.form_fields import FIELDS
 
+pytestmark = pytest.mark.slow
+
 EDITS = st.lists(st.tuples(st.integers(0, 9999), st.binary(max_size=3)), min_size=1, max_size=3)
 NEW_KEYS = {
     "daily": st.lists(st.sampled_from(["9:00", "2:30", "23:59", "noon"]) | WORDS, max_size=3),
