@@ -75,7 +75,10 @@ class Owner:
         control.pause(self.site.settings, [self.choose(FREQUENT)], until)
 
     def resume(self):
-        return bool(control.resume(self.site.settings, None))
+        """If nothing is paused, pause a task for the next try."""
+        if not (resumed := control.resume(self.site.settings, None)):
+            self.pause()
+        return bool(resumed)
 
     def stop(self):
         control.stop(self.site.settings, "hangs", 0)

@@ -17,6 +17,7 @@ from tests.soak.owner import HOUR, Owner
 from tests.soak.tasks import DAILY, JOBS, OF_OLD_RELEASE, TASKS
 from tests.support.harness import TOKEN, process_table, program, wait_until
 from tests.support.servers import Postgres
+from webcron.manage import control
 from webcron.store import StoreError
 
 SECONDS = int(os.environ.get("SOAK_SECONDS", 10))
@@ -59,7 +60,7 @@ def wait_for_a_moment(site, rng):
 def settle(site, owner, faults, ledger):
     """Switch everything on, and wait until each task has run and the queue is empty."""
     owner.undelete()
-    owner.resume()
+    control.resume(site.settings, None)
     calm = time.time()
     for name, args in (("queued", ["last"]), ("reused", {"key": "last"})):
         owner.queued.add(webcron.enqueue(name, args, key="last", tasks=site.path))
