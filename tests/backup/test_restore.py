@@ -9,10 +9,12 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 from unittest.mock import patch
 
 import pytest
 from freezegun import freeze_time
+from msgspec.structs import replace
 
 import webcron
 from tests.support.harness import Site, blocking_task, task, wait_until
@@ -103,6 +105,24 @@ def test_another_sites_backup_adds_unknown_runs_and_closes_ended_ones(
     assert ran(site) == [1, 4, 5] and webcron.get_result("2", tasks=site.path).state == "done"
     move()
     assert ran(site) == [1, 4, 5] and site.json("queue") == []
+
+
+def test_two_interrupted_runs_of_one_task_are_both_kept(waiting_site, other):
+    def interrupt(site, number):
+        add(site, number)
+        with site.store() as store:
+            [run] = queue = store.open_queue()
+            assert queue.claim(run, replace(run, token="dead", started=1, deadline=2))
+
+    site = waiting_site
+    other.cli("backup", copy := other.folder / "copy")
+    site.cli("restore", "--with-tasks", copy)
+    interrupt(site, 1)
+    interrupt(other, 2)
+    other.cli("backup", copy)
+    site.cli("restore", copy)
+    assert ran(site) == []
+    assert {run["key"] for run in site.json("queue", "--state", "failed")} == {"1", "2"}
 
 
 def test_going_back_cancels_only_what_the_restore_added(waiting_site, other):
@@ -201,6 +221,8 @@ def test_a_runner_finishes_a_dead_restore_that_its_caller_has_not_seen(site, oth
         with patch("webcron.backup.restore.finish_restore"):
             site.cli("restore", copy)
         obstacle.rmdir()
+        with freeze_time(datetime.now(UTC) + timedelta(minutes=1)):
+            assert "A restore is not finished" in site.status().problems()[0]
         loop.begin(["main"])
         loop.finish()
     assert site.lines() == ["2"] and not site.status().state.meta.restore

@@ -20,6 +20,7 @@ from webcron.core.unreached import why_unreached
 from webcron.text import format_duration, format_time, labelled_last_line, plural, quoted
 
 _MONITOR_QUESTION = "has the monitor stopped?"
+_RESTORE_PENDING = "A restore is not finished, so nothing runs. Each hit tries to finish it."
 OVERRUN = 5  # An attempt that is this many seconds past its limit has lost its runner.
 START_TIMEOUT = 30
 UNDELIVERED_AFTER = 3600
@@ -43,6 +44,8 @@ def assess(
         )
         for one in requests.launches.values()
     ]
+    if restore := state.meta.restore:
+        problems.append(Problem("store", _RESTORE_PENDING, since=restore.began + START_TIMEOUT))
     problems += [*state.meta.file_problems, *state.meta.notify_problems, *host_problems]
     problems += [*_file_conflict(state.meta, now), _monitor_problem(state, requests)]
     late_after, usual_gap = state.options.late_after, hit_gaps.usual_gap(requests)

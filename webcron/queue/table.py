@@ -13,6 +13,7 @@ from msgspec import Struct
 from msgspec.structs import asdict, astuple, replace
 
 from webcron.core.due import CLOCK_CORRECTION
+from webcron.core.outcomes import INTERRUPTED
 from webcron.queue import health as queue_health
 from webcron.queue.models import (
     LEFT_OUT,
@@ -428,11 +429,15 @@ class Queue:
             place = one.task, one.key
             newest[place] = max(newest.get(place, (0, 0, "")), (one.queued_at, one.id, one.state))
 
+        running = self.with_next_runs(QueueSummary()).running
+
         def new_runs() -> Iterator[QueuedRun]:
             for run in runs:
                 queued_at, run_id, state = newest.get((run.task, run.key), (0, 0, ""))
                 if run.identity in known:
                     self._end_like(run, *known[run.identity])
+                elif run.state == "running" and run.task in running:  # A task has one such row.
+                    yield replace(run, state="failed", failed_at=now, message=INTERRUPTED.message)
                 elif run.state != "waiting":
                     yield run
                 elif run.queued_at >= queued_at:  # As in `add`, the newer run replaces the older.
