@@ -75,3 +75,12 @@ def test_a_follower_that_is_off_skips_its_leaders_slots():
     position = state.tasks["next"].position
     assert [(skip.cause, skip.count) for skip in position.skips] == [("it was disabled", 2)]
     assert position.triggers == [] and position.next_slot is None
+
+
+def test_a_skip_that_a_run_may_have_recorded_does_not_grow():
+    simulator = Simulator(cron="@hourly")
+    for start, end, hit in [("00:10", "02:10", "03:00"), ("03:10", "04:10", "04:20")]:
+        simulator.pause(start)
+        simulator.pause(end, False)
+        simulator.hit(hit)
+    assert [skip.count for skip in simulator.record.position.skips] == [2, 1]

@@ -5,8 +5,9 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from tests.support.harness import Site, task, wait_until
+from tests.support.harness import LONG_AGO, Site, blocking_task, task, wait_until
 from webcron.manage import manual
+from webcron.tasks_file import TasksFile
 from webcron.text import iso
 
 BILL = "echo $WEBCRON_SLOT >> ran"
@@ -72,6 +73,20 @@ def test_a_zone_that_is_changed_and_changed_back_starts_nothing(site):
         site.tasks(task("invoices", daily="09:00", command=BILL), timezone=zone)
         assert site.outcomes() == []
     assert slots_run(site) == [slot]
+
+
+def test_a_slot_is_not_skipped_by_an_edit_that_comes_during_a_pass_and_is_undone(site):
+    late = task("late", every="1h", start=LONG_AGO)
+    earlier = blocking_task("a", once="2018-01-01"), task("b", once="2019-01-01")
+    site.tasks(*earlier, late)
+    site.tick(wait=0)
+    site.task_pid()
+    for entry in (late | {"every": "1000d"}, late):
+        site.tasks(*earlier, entry)
+        site.update_state(lambda state: TasksFile(site.path).sync(state, time.time()))
+        site.write("go", "")
+        site.wait_for_runners()
+    assert site.outcomes() == [("late", "ok")] and skipped(site, "late") == []
 
 
 def test_resume_and_the_history_say_what_a_pause_skipped(site):

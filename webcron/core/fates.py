@@ -32,11 +32,17 @@ def skip(record: TaskState, slots: list[float], cause: str, now: float) -> TaskS
     if not slots:
         return record
     skips, old = record.position.skips, Skip(cause, min(slots), 0, 0, {}, 0)
-    if skips and skips[-1].cause == cause:
+    if skips and skips[-1].cause == cause and not _may_be_recorded(record, skips[-1]):
         *skips, old = skips
     days = _add_days(old.days, record, slots)
     new = Skip(cause, old.first, max(old.last, *slots), old.count + len(slots), days, now)
     return record.with_position(skips=[*skips, new])
+
+
+def _may_be_recorded(record: TaskState, skip: Skip) -> bool:
+    """Whether the task has had a turn since then, which copies its skips to the history."""
+    started, slot = record.last_run.started or 0, record.position.slot or 0
+    return started > skip.noted_at or slot >= skip.last
 
 
 def _add_days(days: dict[str, int], record: TaskState, slots: list[float]) -> dict[str, int]:

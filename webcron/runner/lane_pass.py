@@ -247,29 +247,31 @@ class Pass:
             if not (claimed and record and record.claim == claimed):
                 before, claimed = record, claims.claim(state, name, current_time(), rules)
 
-        self._record_skips(name)
         self._state_store.update(claim)
-        if before and isinstance(claimed, HistoryEntry):
-            self._recorder.add(before.id, claimed)
-            self._record_skips(name)
-        elif before and isinstance(claimed, RunningAttempt):
-            attempt, record = claimed, before
-            result = (
-                None
-                if self._has_lost_to_queued_run(record)
-                else self._executor.run(record, attempt)
-            )
-            if result is None or result.never_began:
-                self._state_store.update(lambda state: claims.undo(state, record, attempt))
-                return result is not None
+        if before is None or claimed is None:
+            return False
+        record, attempt = self._record_skips(before), claimed
+        if isinstance(attempt, HistoryEntry):
+            self._recorder.add(record.id, attempt)
+            self._record_skips(self._state_store.state.by_id(record.id) or record)
+            return True
+        has_lost = self._has_lost_to_queued_run(record)
+        result = None if has_lost else self._executor.run(record, attempt)
+        if result is None or result.never_began:
+            self._state_store.update(lambda state: claims.undo(state, record, attempt))
+        else:
             self._finish(record, attempt, result, current_time())
-        return claimed is not None
+        return not has_lost
 
-    def _record_skips(self, name: str) -> None:
-        """Only the holder of a task's lane writes its history, so skips wait in the state."""
-        record = self._state_store.state.tasks.get(name)
-        if record and record.position.skips and self._recorder.add_skips(record):
-            self._state_store.defer(lambda state: fates.forget_recorded(state, record))
+    def _record_skips(self, record: TaskState) -> TaskState:
+        """Move the task's skips to its history, which only the holder of its lane writes.
+
+        Call it after a claim. Until then a skip can grow, or be taken back with its edit.
+        """
+        if not (record.position.skips and self._recorder.add_skips(record)):
+            return record
+        self._state_store.defer(lambda state: fates.forget_recorded(state, record))
+        return record.with_position(skips=[], previous=None)
 
     def _has_lost_to_queued_run(self, record: TaskState) -> bool:
         """Another lane may have claimed one of its chain since we read the queue."""
