@@ -83,7 +83,7 @@ def django_backlog(new_site):
             manage, site, "db_worker", "--batch", "--no-startup-delay", "--no-reload", **database
         )
         took = alternate(
-            7,
+            31,
             folder=partial(tick, site),
             PostgreSQL=partial(tick, in_database),
             worker=partial(drain, site, "job.enqueue", worker, **database),
