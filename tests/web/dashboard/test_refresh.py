@@ -184,5 +184,6 @@ def test_saving_an_alert_drops_no_typed_setting(site, owner, web):
     expect(page.get_by_role("button", name="Save this URL")).to_be_disabled()
     page.get_by_role("button", name="Save this URL").click()
     owner.sees("Your other changes on this page are not saved yet")
-        page.get_by_role("button", name="Save", exact=True).click()
-    wait_until(lambda: {"site", "notify"} <= json.loads(site.path.read_text()).keys())
+    page.get_by_role("button", name="Save", exact=True).click()
+    wait_until(lambda: json.loads(site.path.read_text()).get("site") == "Shop")
+    assert hook(web, "/slow") in (site.folder / ".env").read_text()
