@@ -47,7 +47,7 @@ class WebcronBackend(_DEFAULT_API.BaseTaskBackend):  # type: ignore[misc, name-d
             frame.f_globals.get("__name__") for frame, _ in walk_stack(inspect.currentframe())
         )
         package = next((one for one in callers if one in django_task.PACKAGES), _DEFAULT_PACKAGE)
-        self._api = django_task.api_of_package(package)
+        self._package, self._api = package, django_task.api_of_package(package)
         if self.task_class is _DEFAULT_API.Task:  # Or else a subclass has chosen its own.
             self.task_class = self._api.Task
 
@@ -63,6 +63,7 @@ class WebcronBackend(_DEFAULT_API.BaseTaskBackend):  # type: ignore[misc, name-d
         queue, key = self._queue(), os.urandom(16).hex()
         result = django_task.new_result(task, key, args, kwargs)
         call = {"function": task.module_path, "args": result.args, "kwargs": result.kwargs}
+        call |= {"id": key, "package": self._package}
         using = {
             "backend": self.alias,
             "queue_name": task.queue_name,
@@ -70,7 +71,7 @@ class WebcronBackend(_DEFAULT_API.BaseTaskBackend):  # type: ignore[misc, name-d
         }
         times = {"enqueued_at": result.enqueued_at.timestamp()}
         times |= {"run_after": task.run_after.timestamp()} if task.run_after else {}
-        stored = json.loads(json.dumps({**call, "id": key, "using": using, "times": times}))
+        stored = json.loads(json.dumps({**call, "using": using, "times": times}))
         name = django_project.task_for_queue(task.queue_name, queue.known_state())
         at = task.run_after and task.run_after.astimezone(UTC)
         run = queue.new_run(name, stored, None, at, key, int(task.priority))
@@ -184,6 +185,7 @@ def _stored_result(
     id: str,
     using: dict[str, Any],
     times: dict[str, float],
+    **_: Any,
 ) -> Any:
     task = _load_task(function).using(**using, run_after=_moment(times.get("run_after")))
     django_task.set_fields(
@@ -198,7 +200,7 @@ def run_task(**stored: Any) -> object:
     try:
         result = _stored_result(**stored)
     except Exception:  # With no task there is no `task_finished`, whose receiver logs a failure.
-        log = logging.getLogger(_DEFAULT_PACKAGE)
+        log = logging.getLogger(stored.get("package", _DEFAULT_PACKAGE))
         log.exception("Task id=%s path=%s state=FAILED", stored.get("id"), stored.get("function"))
         raise
     if int(os.environ.get("WEBCRON_ATTEMPT", 1)) > 1:
