@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from unittest.mock import patch
@@ -19,6 +20,8 @@ from msgspec.structs import replace
 import webcron
 from tests.support.harness import Site, blocking_task, task, wait_until
 from webcron.backup.file import make_backup, read_backup
+from webcron.core import fates
+from webcron.core.attempts import HistoryEntry, RunningAttempt
 from webcron.dispatch.hits import new_caller
 from webcron.dispatch.waiting import WaitingLoop
 from webcron.tasks_file import TasksFile
@@ -123,6 +126,39 @@ def test_two_interrupted_runs_of_one_task_are_both_kept(waiting_site, other):
     site.cli("restore", copy)
     assert ran(site) == []
     assert {run["key"] for run in site.json("queue", "--state", "failed")} == {"1", "2"}
+
+
+@pytest.mark.parametrize("backup_has_it", [False, True])
+@pytest.mark.parametrize("kind", ["scheduled", "queued", "skipped"])
+def test_what_a_runner_recorded_just_before_it_died_counts_once(any_site, kind, backup_has_it):
+    site, now = any_site, round(time.time(), 3)
+    site.set(WEBCRON_BACKGROUND="off")
+    site.tasks(QUEUED | {"retries": 1, "retry_delay": 0})
+    site.tick()
+    site.cli("backup", "copy")
+    record = site.status().tasks["q"]
+    claim = RunningAttempt(now, 1, now, now + 1, "tick", 0)
+    entry = HistoryEntry("q", now, 1, now, 0.1, "ok", "", "", "tick")
+    if kind == "scheduled":
+        site.update_state(lambda state: state.tasks.update(q=record.with_last_run(running=claim)))
+    elif kind == "skipped":
+        record = fates.skip(record, [now], "paused", now)
+        site.update_state(lambda state: state.tasks.update(q=record))
+        entry = fates.history_entry(record, *record.position.skips)
+    else:
+        add(site, 1)
+        with site.store() as store:
+            [run] = queue = store.open_queue()
+            assert queue.claim(run, replace(run, token="dead", started=now, deadline=now + 1))
+    with site.store() as store:
+        store.add_history(replace(entry, task=record.id))
+    if backup_has_it:
+        site.cli("backup", "copy")
+    site.cli("restore", "copy")
+    assert ran(site) == [] == site.status().state.all_running()
+    assert site.history() == [entry]
+    [day] = site.json("history", "q", "--by-day")
+    assert day["ok"] + day["failed"] + day["skipped"] == 1
 
 
 def test_going_back_cancels_only_what_the_restore_added(waiting_site, other):

@@ -10,8 +10,10 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
+import msgspec
 from msgspec.structs import replace
 
 from webcron.backup import file as backup_file
@@ -78,6 +80,7 @@ def restore_backup(
     state.meta.store_id = new_store_id()
     _write_user_state(store, backup, live, state)
     _write_totals(store, backup, live, state)
+    store.write(_staged(state, "entries"), [msgspec.json.encode(_open_entries(store, live, state))])
     backup.file.seek(0)
     store.write(_staged(state), iter(lambda: backup.file.read(backup_file.CHUNK_SIZE), b""))
     pending = PendingRestore(now, merges_queue(store, live, backup), backup.restore_at)
@@ -90,6 +93,21 @@ def restore_backup(
     replace_state(store, state)
     finish_restore(store)
     return copies
+
+
+def _open_entries(store: Store, live: State, state: State) -> list[HistoryEntry]:
+    """Return the entries that a dead runner wrote but didn't act on, which must outlast the rest.
+
+    Without them, the next runner would take a success for an interruption, and count it again.
+    """
+    found: list[HistoryEntry] = []
+    for record in state.tasks.values():
+        starts = {skip.noted_at for skip in record.position.skips}
+        if attempt := live.running(record):
+            starts.add(attempt.started)
+        if starts:
+            found += (entry for entry in store.history([record.id]) if entry.started in starts)
+    return found
 
 
 def _check_replaceable(file: TasksFile, raw: bytes) -> None:
@@ -167,7 +185,13 @@ def _write_lists(store: Store, state: State, pending: PendingRestore) -> None:
         if pending.merges_queue and (store.has_queue() or any(backup_file.items_in(file, "queue"))):
             runs, totals = (backup_file.items_in(file, key) for key in ("queue", "queue_totals"))
             store.open_queue().merge(runs, totals, pending.began)
-        store.replace_history(_numbered(backup_file.items_in(file, "history")))
+        raw = store.read(_staged(state, "entries")) or b"[]"
+        newest = msgspec.json.decode(raw, type=list[HistoryEntry])
+        known = {(entry.task, identity(entry)) for entry in newest}
+        rest = (
+            e for e in backup_file.items_in(file, "history") if (e.task, identity(e)) not in known
+        )
+        store.replace_history(_numbered(chain(newest, rest)))
 
 
 def _numbered(entries: Iterator[HistoryEntry]) -> Iterator[tuple[int, HistoryEntry]]:
