@@ -68,10 +68,16 @@ class Ledger:
         status, wrong = self.site.status(), []
         for label, period in PERIODS.items():
             entries, record = self.of(label), status.state.by_id(self.ids[label])
-            run = {one.slot for one in entries if one.outcome != "skipped" and not is_extra(one)}
             first, spare = start, 0
             if label in OF_OLD_RELEASE:  # With no "start", they count from their first hit.
                 first = entries[0].slot - entries[0].missed * period
+            run = {
+                one.slot
+                for one in entries
+                if one.outcome != "skipped"
+                # Run now can take a slot in its very millisecond, and then looks like an extra run.
+                and (not is_extra(one) or round((one.slot - first) * 1000) % (period * 1000) == 0)
+            }
             if label == "slow":
                 spare = sum((second - start) % 2 for second in self.maybe_not_due)
             due = 1 if label in DAILY else round((max(run) - first) / period) + 1
