@@ -59,6 +59,14 @@ def january(time):
             "stays",
         ),
         (
+            {"daily": "22:30", "timezone": "Asia/Tokyo"},
+            None,
+            "01-01 08:00",
+            {"daily": "00:30", "timezone": "Australia/Sydney"},
+            ["01-01 13:29:59", "01-01 13:30", "01-02 13:30"],
+            "stays",
+        ),
+        (
             {"cron": "*/15 9-17 * * mon-fri"},
             "01-04 17:00",
             "01-04 17:10",

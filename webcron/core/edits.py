@@ -154,12 +154,15 @@ def _move_runs(old: TaskState, record: TaskState, period: str, now: float) -> Ta
         elif new_slot <= now:
             kept.append(slot)
     missed = [slot for slot in kept if slot <= now][: -record.task.catch_up]
-    # In two zones, one moment can be a slot of two days. One run then stands for both.
-    missed += [slot for slot in kept if slot > now and schedule.after(slot - 0.001) == slot]
-    kept = sorted({*kept} - {*missed})
-    edit = Edit(period, now, left_out, [(slot, day_of(old, slot).isoformat()) for slot in kept])
+    # In two zones, one moment can be a slot of two days. The kept one then comes a second earlier.
+    shared = {slot for slot in kept if slot > now and schedule.after(slot - 0.001) == slot}
+    days = {
+        slot - 1 if slot in shared else slot: day_of(old, slot).isoformat()
+        for slot in sorted({*kept} - {*missed})
+    }
+    edit = Edit(period, now, left_out, [*days.items()])
     record = _pass_over(old, record, lost, missed, now).with_position(edit=edit, last_day=last_day)
-    return record.with_position(next_slot=unused_slot_after(record, min([now, *kept]) - 0.001))
+    return record.with_position(next_slot=unused_slot_after(record, min([now, *days]) - 0.001))
 
 
 def _pass_over(
