@@ -16,10 +16,6 @@ PERIODS = {one["name"]: int(one["every"][:-1]) for one in TASKS if one.get("ever
 LEADERS = {"follows": "backlog", "follows-too": "backlog"}
 
 
-def is_extra(entry):
-    return entry.source == "manual" and entry.slot == entry.started
-
-
 def slot_in(line):
     return datetime.fromisoformat(line.split()[1]).timestamp()
 
@@ -57,7 +53,7 @@ class Ledger:
 
         def extras(line):
             label = line.split()[0]
-            own = [one.slot for one in self.of(LEADERS.get(label, label)) if is_extra(one)]
+            own = [one.slot for one in self.of(LEADERS.get(label, label)) if one.is_extra]
             return sum(int(slot) == int(slot_in(line)) for slot in own)
 
         lines = Counter(self.site.lines())
@@ -68,16 +64,10 @@ class Ledger:
         status, wrong = self.site.status(), []
         for label, period in PERIODS.items():
             entries, record = self.of(label), status.state.by_id(self.ids[label])
+            run = {one.slot for one in entries if one.outcome != "skipped" and not one.is_extra}
             first, spare = start, 0
             if label in OF_OLD_RELEASE:  # With no "start", they count from their first hit.
                 first = entries[0].slot - entries[0].missed * period
-            run = {
-                one.slot
-                for one in entries
-                if one.outcome != "skipped"
-                # Run now can take a slot in its very millisecond, and then looks like an extra run.
-                and (not is_extra(one) or round((one.slot - first) * 1000) % (period * 1000) == 0)
-            }
             if label == "slow":
                 spare = sum((second - start) % 2 for second in self.maybe_not_due)
             due = 1 if label in DAILY else round((max(run) - first) / period) + 1

@@ -73,3 +73,8 @@ class HistoryEntry(Struct, frozen=True, omit_defaults=True):
     # The missed or skipped slots by the day that they were due, such as "2027-01-03", in the
     # task's zone. Those from before format 4, or over 400 days before the rest, are left out.
     days: dict[str, int] = field(default_factory=dict)
+    takes_slot: bool = False  # As in its claim.
+
+    @property
+    def is_extra(self) -> bool:
+        return self.source == MANUAL and not self.takes_slot

@@ -56,6 +56,7 @@ def history_entry(
     else:
         fields["value"] = None  # Only a queued run has a result to recover.
     fields |= {"source": attempt.source, "missed": attempt.missed, "days": attempt.days}
+    fields["takes_slot"] = attempt.takes_slot
     return HistoryEntry(name, attempt.slot, attempt.attempt, attempt.started, **fields)
 
 

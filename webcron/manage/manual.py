@@ -114,7 +114,7 @@ def request_run(settings: Settings, name: str, request: Request, wait: float) ->
 def what_it_was(status: Status, record: TaskState, entry: HistoryEntry) -> str:
     """Say which slot a manual run took, or when the next scheduled run comes after an extra one."""
     zone, due = record.task.timezone, next_due(status.state, record)
-    if entry.slot != entry.started:
+    if not entry.is_extra:
         return f"That was the run for the slot of {format_time(entry.slot, zone)}."
     if due is None:
         return "That was an extra run. None is scheduled."
