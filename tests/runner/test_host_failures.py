@@ -31,6 +31,28 @@ def test_a_task_whose_process_the_host_refuses_keeps_its_slot(site, monkeypatch)
     assert site.outcomes() == [("job", "ok")] and site.status().problems() == []
 
 
+def test_a_run_is_recorded_though_the_disk_was_full_at_its_end(site, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    site.write(
+        "limits/sitecustomize.py",
+        """
+        import os
+
+        def replace(source, target, real=os.replace, refusals=[1]):
+            if "/history/" in str(target) and refusals and refusals.pop():
+                raise OSError(28, "No space left on device")
+            return real(source, target)
+
+        os.replace = replace
+        """,
+    )
+    site.set(PYTHONPATH=site.folder / "limits")
+    site.tasks(task("job", once="2020-01-01"))
+    assert "No space left" in site.tick().error
+    assert [entry.outcome for entry in site.history()] == ["ok"]
+    assert site.outcomes() == [] and site.lines() == ["job"]
+
+
 @pytest.mark.parametrize("action", ["url", "call"])
 def test_an_upgrade_during_a_pass_loses_no_slot(site, web, tmp_path, action):
     shutil.copytree(REPO / "webcron", tmp_path / "lib/webcron")

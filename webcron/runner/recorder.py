@@ -25,12 +25,14 @@ class Recorder:
         self._state_store, self._store = state_store, state_store.store
         self._server_log = server_log
         self.error: str | None = None  # Why the history can't be written.
+        self._unwritten: list[tuple[str, HistoryEntry]] = []
 
     def add(self, task_id: str, entry: HistoryEntry) -> None:
         try:
             self._append(task_id, entry)
         except StoreError as error:
             self.error = str(error)
+            self._unwritten.append((task_id, entry))
         brief = replace(
             entry, message="", output="", key=None, args="", label="", value=None, error_type=""
         )
@@ -43,6 +45,13 @@ class Recorder:
                 os.write(self._server_log, progress.log.encode())
             progress.log = ""
         progress.send()
+
+    def retry_unwritten(self) -> None:
+        """Call it once the outcomes are saved, since the store then works again."""
+        for task_id, entry in self._unwritten:
+            with suppress(StoreError):
+                if all(one.started != entry.started for one in self._store.history([task_id], 1)):
+                    self._append(task_id, entry)
 
     def add_skips(self, record: TaskState) -> bool:
         """Move the task's skipped slots to its history. Return whether that has worked."""
