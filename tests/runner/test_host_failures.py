@@ -53,6 +53,35 @@ def test_a_run_is_recorded_though_the_disk_was_full_at_its_end(site, monkeypatch
     assert site.outcomes() == [] and site.lines() == ["job"]
 
 
+def test_a_task_never_begins_if_its_runner_and_watchdog_die_at_its_fork(site, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    site.write(
+        "limits/sitecustomize.py",
+        """
+        import contextlib, os
+
+        def stat(pid):
+            with open(f"/proc/{pid}/stat") as file:
+                return file.read().rpartition(")")[2].split()
+
+        def closerange(*limits, real=os.closerange):
+            for pid in (int(stat(os.getppid())[1]), os.getppid()):
+                os.kill(pid, 9)
+                with contextlib.suppress(OSError):
+                    while stat(pid)[0] != "Z":
+                        os.sched_yield()
+            real(*limits)
+
+        os.closerange = closerange
+        """,
+    )
+    site.set(PYTHONPATH=site.folder / "limits")
+    site.tasks(task("job", once="2020-01-01"))
+    site.tick()
+    site.wait_for_runners()
+    assert site.lines() == [] and site.status().tasks["job"].claim
+
+
 @pytest.mark.parametrize("action", ["url", "call"])
 def test_an_upgrade_during_a_pass_loses_no_slot(site, web, tmp_path, action):
     shutil.copytree(REPO / "webcron", tmp_path / "lib/webcron")

@@ -267,3 +267,5 @@ def guard_own_group(timeout: float) -> None:
         fcntl.fcntl(LIVENESS, fcntl.F_SETOWN, -os.getpid())
         fcntl.fcntl(LIVENESS, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(LIVENESS, fcntl.F_SETFL, os.O_ASYNC)
+        if select.select([LIVENESS], [], [], 0)[0]:  # It has closed already, so no signal comes.
+            os.killpg(0, signal.SIGKILL)
