@@ -102,6 +102,7 @@ def test_soak(site, store, seed, release):
         hitter = threading.Thread(target=keep_hitting, args=(owner, stop := threading.Event()))
         hitter.start()
         stack.callback(stop.set)
+        wait_until(lambda: time.time() > owner.start)  # An earlier move would add slots before it.
         done = play(site, owner, faults, ledger, rng)
         settle(site, owner, faults, ledger)
         stop.set()
