@@ -185,7 +185,7 @@ def _stored_result(
     id: str,
     using: dict[str, Any],
     times: dict[str, float],
-    **_: Any,
+    package: str = "",  # Only `run_task` uses it. Runs that 0.3.0 queued have none.
 ) -> Any:
     task = _load_task(function).using(**using, run_after=_moment(times.get("run_after")))
     django_task.set_fields(

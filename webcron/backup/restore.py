@@ -80,7 +80,8 @@ def restore_backup(
     state.meta.store_id = new_store_id()
     _write_user_state(store, backup, live, state)
     _write_totals(store, backup, live, state)
-    store.write(_staged(state, "entries"), [msgspec.json.encode(_open_entries(store, live, state))])
+    entries = _entries_of_dead_runners(store, live, state)
+    store.write(_staged(state, "entries"), [msgspec.json.encode(entries)])
     backup.file.seek(0)
     store.write(_staged(state), iter(lambda: backup.file.read(backup_file.CHUNK_SIZE), b""))
     pending = PendingRestore(now, merges_queue(store, live, backup), backup.restore_at)
@@ -95,10 +96,10 @@ def restore_backup(
     return copies
 
 
-def _open_entries(store: Store, live: State, state: State) -> list[HistoryEntry]:
-    """Return the entries that a dead runner wrote but didn't act on, which must outlast the rest.
+def _entries_of_dead_runners(store: Store, live: State, state: State) -> list[HistoryEntry]:
+    """Return the history entries whose claim or skip is still in the state.
 
-    Without them, the next runner would take a success for an interruption, and count it again.
+    The restore keeps them, or the next runner would record each again: a success as interrupted.
     """
     found: list[HistoryEntry] = []
     for record in state.tasks.values():

@@ -83,7 +83,7 @@ class Pass:
             name = quoted(turns[0].name)
             self._executor.error = f"Task {name} is due, but its start can't be saved."
         self._state_store.flush()
-        self._recorder.retry_unwritten()
+        self._recorder.retry_unwritten()  # The state is saved, so the store works again.
         self._executor.idle_processes.end_all()
         Progress(pending=self._pending).send()
         if self._store.has_queue() and not self._state_store.state.queue.error:

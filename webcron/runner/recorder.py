@@ -47,10 +47,10 @@ class Recorder:
         progress.send()
 
     def retry_unwritten(self) -> None:
-        """Call it once the outcomes are saved, since the store then works again."""
+        """Write the entries that `add` could not. A failed write may still have stored one."""
         for task_id, entry in self._unwritten:
             with suppress(StoreError):
-                if all(one.started != entry.started for one in self._store.history([task_id], 1)):
+                if not self._last_entry(task_id, entry.started):
                     self._append(task_id, entry)
 
     def add_skips(self, record: TaskState) -> bool:
@@ -72,13 +72,17 @@ class Recorder:
             durable=entry.source != QUEUE,  # A queued run's row is its record.
         )
 
+    def _last_entry(self, task_id: str, started: float) -> HistoryEntry | None:
+        """Return the task's newest entry, if it is of the attempt that started then."""
+        newest = self._store.history([task_id], 1)
+        return next((entry for entry in newest if entry.started == started), None)
+
     def result_of_dead_attempt(
         self, record: TaskState, attempt: RunningAttempt, run: QueuedRun | None = None
     ) -> AttemptResult:
         """Return its result from the history, which is written first, or else record it now."""
-        for entry in self._store.history([record.id], 1):
-            if entry.started == attempt.started:
-                return result_in(entry)
+        if entry := self._last_entry(record.id, attempt.started):
+            return result_in(entry)
         result = STOPPED if running_attempt.is_stop_requested(self._store, attempt) else INTERRUPTED
         result = replace(result, output=running_attempt.read_output(self._store, attempt))
         self.add(record.id, history_entry(record.task.name, attempt, result, run))
