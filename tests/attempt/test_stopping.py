@@ -30,6 +30,25 @@ JOBS = """
         (thread := threading.Thread(target=asyncio.run, args=[coroutine()])).start()
         thread.join()
 
+    def cleans_up_after_its_loop():
+        def work():
+            try:
+                asyncio.run(asyncio.sleep(99))
+            finally:
+                time.sleep(0.1)
+                print("cleaned")
+
+        (thread := threading.Thread(target=work)).start()
+        thread.join()  # here
+
+    def leaves_a_thread():
+        threading.Thread(target=time.sleep, args=[99]).start()
+        swallows()
+
+    def clock_is_set_back():
+        time.time = lambda: 0
+        swallows()
+
     def swallows():
         try:
             time.sleep(99)  # here
@@ -48,12 +67,17 @@ JOBS = """
 
 def test_at_a_timeout_cleanup_runs_and_the_traceback_follows(site):
     site.write("jobs.py", JOBS)
-    names = ["plain", "coroutine", "loop_in_thread", "swallows"]
-    for entry in site.run_each({"call": f"jobs:{name}", "timeout": 1} for name in names):
+    names = ["plain", "coroutine", "loop_in_thread", "cleans_up_after_its_loop"]
+    names += ["leaves_a_thread", "clock_is_set_back", "swallows"]
+    site.tasks(*(task(name, call=f"jobs:{name}", timeout=3, lane=name) for name in names))
+    site.tick()
+    for name in names:
+        [entry] = site.history(name)
         before, _, after = entry.output.rpartition("tracked\n")
-        assert entry.outcome == "timeout" and "cleaned" in before and "caught" not in before
-        assert after.startswith("Traceback") and "# here" in after
-    assert site.user_state("row 0") == {"cleaned": True}
+        assert entry.outcome == "timeout" and "cleaned" in before and "caught" not in before, name
+        assert after.startswith("Traceback") and "# here" in after, entry.output
+        assert "CancelledError" not in after, entry.output
+    assert site.user_state("plain") == {"cleaned": True}
 
 
 @pytest.mark.slow

@@ -6,7 +6,6 @@ import io
 import os
 import signal
 import sys
-import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
@@ -23,7 +22,7 @@ from webcron.attempt import functions
 from webcron.attempt.messages import Answer, ChildMessage, Job, Stopped, TaskError, failed
 from webcron.attempt.reuse import ATEXIT_TIMEOUT
 from webcron.attempt.run_parameter import RunParameter
-from webcron.attempt.stopping import StopHandler, end_by_sigterm
+from webcron.attempt.stopping import StopHandler, end_by_sigterm, unfinished_threads
 from webcron.attempt.supervisor import guard_own_group
 from webcron.core.attempts import AttemptResult
 from webcron.core.task import Task
@@ -44,12 +43,10 @@ def serve_jobs(
             return
         _flush_files(files)
         # The process is not reused if threads are left: only its end can stop them.
-        wants_job = task.reuse_process and not Stopped.raised and not _unfinished_threads()
+        wants_job = task.reuse_process and not Stopped.raised and not unfinished_threads()
         # Without a result, the runner says how the attempt ended.
-        message, answer = (
-            ChildMessage(None if Stopped.raised else result, wants_job=wants_job),
-            Answer(),
-        )
+        message = ChildMessage(None if Stopped.raised else result, wants_job=wants_job)
+        answer = Answer()
         with suppress(OSError):  # The runner is gone.
             answer = parameter.report(message, _send) if parameter else _send(message)
         if not answer.job:
@@ -118,7 +115,7 @@ def _run_job(
     args = deepcopy(args) | msgspec.json.decode(job.queued_args or "{}")
     with ExitStack() as scope:
         try:
-            with stop.installed(job.claim.deadline), functions.app_context(get_app()):
+            with stop.installed(job.monotonic_deadline), functions.app_context(get_app()):
                 function, takes_run = get_function()
                 if takes_run:
                     parameter = RunParameter(task, job)
@@ -127,11 +124,11 @@ def _run_job(
                 value = functions.call(function, args, str(task.call))
             is_kept = job.queued_args is not None and value is not None
             stored = functions.value_as_json(value) if is_kept else None
-            result = AttemptResult("ok", _unfinished_threads(), value=stored)
+            result = AttemptResult("ok", _note_on_threads(), value=stored)
         except BaseException as error:
             result = failed("") if Stopped.raised else _result_of(error, task.timezone)
         if Stopped.raised:
-            stop.wait_for_coroutines()
+            stop.wait_for_cleanup()
             if Stopped.raised.is_timeout:
                 _print_traceback(Stopped.raised)
     return result, parameter
@@ -169,7 +166,7 @@ def _result_of(error: BaseException, zone: str) -> AttemptResult:
         case GiveUp() | TaskError():
             return functions.failure_of(error)
         case SystemExit(code=code) if code in (None, 0):
-            return AttemptResult("ok", _unfinished_threads())
+            return AttemptResult("ok", _note_on_threads())
         case SystemExit(code=code):
             return failed(f"exit status {code}" if isinstance(code, int) else str(code))
     _print_traceback(error)
@@ -184,13 +181,6 @@ def _print_traceback(error: BaseException) -> None:
         sys.excepthook(type(error), error.with_traceback(frames), frames)
 
 
-def _unfinished_threads() -> str:
-    own = threading.current_thread()
-    # A ThreadPoolExecutor's idle threads stay alive, waiting in its function `_worker`.
-    busy = {
-        ident for ident, top in sys._current_frames().items() if top.f_code.co_name != "_worker"
-    }
-    names = [
-        t.name for t in threading.enumerate() if t.ident in busy and not (t is own or t.daemon)
-    ]
-    return f"it left threads running, which were ended: {', '.join(names)}" if names else ""
+def _note_on_threads() -> str:
+    names = ", ".join(unfinished_threads())
+    return names and f"it left threads running, which were ended: {names}"

@@ -53,6 +53,7 @@ class Attempt:
 
     def run(self, supervisor: Supervisor) -> AttemptResult:
         mask, group, began = self._environment.mask, self.group, time.monotonic()
+        self._job = replace(self._job, monotonic_deadline=began + self._timeout)
         try:  # Before the fork, so that later tasks don't load the zone or the module again.
             self._job = replace(self._job, variables=task_variables(self._task, self._job))
             self._arguments = command_arguments(self._task) if self._task.command else []

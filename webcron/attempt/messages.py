@@ -35,6 +35,7 @@ class Job(Struct, frozen=True):
     queued_args: str | None  # JSON.
     variables: dict[str, str]
     django_settings: str = ""  # The module that it was queued under.
+    monotonic_deadline: float = 0  # The claim's deadline is by a clock that can be set.
 
 
 class Answer(Struct, omit_defaults=True):
