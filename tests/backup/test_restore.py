@@ -161,6 +161,21 @@ def test_what_a_runner_recorded_just_before_it_died_counts_once(any_site, kind, 
     assert day["ok"] + day["failed"] + day["skipped"] == 1
 
 
+def test_another_sites_backup_repeats_no_run_that_a_dead_runner_had_ended(waiting_site, other):
+    site, now = waiting_site, round(time.time(), 3)
+    site.tasks(QUEUED)
+    site.tick()
+    add(site, 1)
+    with site.store() as store:
+        [run] = queue = store.open_queue()
+        assert queue.claim(run, replace(run, token="dead", started=now, deadline=now + 1))
+        store.add_history(HistoryEntry(run.task, now, 1, now, 0.1, "ok", "", "", "queue"))
+    other.cli("backup", copy := other.folder / "copy")
+    site.cli("restore", copy)
+    assert ran(site) == [] and [entry.outcome for entry in site.history("q")] == ["ok"]
+    assert webcron.get_result("1", tasks=site.path).state == "done"
+
+
 def test_going_back_cancels_only_what_the_restore_added(waiting_site, other):
     site = waiting_site
     site.tasks(QUEUED)

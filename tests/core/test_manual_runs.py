@@ -3,6 +3,8 @@
 import pytest
 
 from tests.support.simulator import Simulator, at
+from webcron.core.attempts import AttemptResult
+from webcron.core.outcomes import history_entry
 
 
 def ask(simulator, now, request):
@@ -27,6 +29,15 @@ def test_it_is_the_run_of_the_slot_that_is_due(keys, slot, missed, then_hit_runs
     assert simulator.hit("03:30", source="manual") == at(slot)
     assert simulator.attempts[-1].missed == missed
     assert simulator.hit("03:31") == (then_hit_runs and at(then_hit_runs))
+
+
+@pytest.mark.parametrize(("now", "is_extra"), [("02:59", True), ("03:00", False), ("03:01", False)])
+def test_it_is_extra_only_before_the_moment_of_the_slot(now, is_extra):
+    simulator = Simulator(daily="03:00")
+    simulator.hit("01:00")
+    simulator.hit(now, source="manual")
+    entry = history_entry("job", attempt := simulator.attempts[-1], AttemptResult("ok"))
+    assert attempt.is_extra == entry.is_extra == is_extra
 
 
 def test_it_has_the_slots_retries_and_alerts():

@@ -97,17 +97,21 @@ def restore_backup(
 
 
 def _entries_of_dead_runners(store: Store, live: State, state: State) -> list[HistoryEntry]:
-    """Return the history entries whose claim or skip is still in the state.
+    """Return the history entries whose claim or skip is still in the state or the queue.
 
     The restore keeps them, or the next runner would record each again: a success as interrupted.
     """
     found: list[HistoryEntry] = []
     for record in state.tasks.values():
         starts = {skip.noted_at for skip in record.position.skips}
-        if attempt := live.running(record):
-            starts.add(attempt.started)
+        if record.claim:
+            starts.add(record.claim.started)
         if starts:
             found += (entry for entry in store.history([record.id]) if entry.started in starts)
+    for run in live.queue.running.values():  # In another site's state, its task has another id.
+        if owner := state.owner(run.task, live.queue.names.get(run.task, ())):
+            own = (entry for entry in store.history([run.task]) if entry.started == run.started)
+            found += (replace(entry, task=owner.id) for entry in own)
     return found
 
 
