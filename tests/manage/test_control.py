@@ -1,6 +1,8 @@
 """Renaming, watching and stopping a task."""
 
+import os
 import signal
+import subprocess
 
 import pytest
 
@@ -78,3 +80,14 @@ def test_stop_reaches_an_attempt_whose_runner_has_died(any_site):
     control.stop(site.settings, "job", 0)
     site.wait_for_runners()
     assert wait_until(site.outcomes) == [("job", "stopped")] and len(site.lines("pid")) == 1
+
+
+@pytest.mark.parametrize(("answer", "ran"), [(b"n\n", []), (b"y\n", ["b"]), (None, ["b"])])
+def test_run_says_that_a_step_was_not_reached_and_asks_at_a_terminal(site, answer, ran):
+    site.tasks(task("a", command="false"), task("b", after="a"))
+    site.tick()
+    keyboard, terminal = os.openpty()
+    with open(keyboard, "wb", buffering=0) as keys, open(terminal, "rb") as stdin:
+        keys.write(answer or b"")
+        done = site.cli("run", "b", stdin=stdin if answer else subprocess.DEVNULL, code=not ran)
+    assert "not reached, because a failed" in done.stderr and site.lines() == ran

@@ -1,5 +1,6 @@
 """The commands that run, stop, pause and resume tasks."""
 
+import os
 import sys
 
 import click
@@ -8,6 +9,7 @@ from webcron.alerts.send_test import send_test_alert
 from webcron.cli import common
 from webcron.core import claims
 from webcron.core.attempts import FAILURES, MANUAL
+from webcron.core.unreached import why_unreached
 from webcron.dispatch.dispatcher import Dispatcher
 from webcron.manage import control, manual
 from webcron.manage.status import Status
@@ -47,6 +49,11 @@ def run(name: str, extra: bool) -> None:
     record = control.find_task((status := Status(settings)).state, name)
     name, zone = record.task.name, record.task.timezone
     slot = None if extra else claims.due_slot(record, status.now)
+    if slot is None and (unreached := why_unreached(status.state, record, status.now)):
+        cause = f"{name} was not reached, because {unreached.step.task.name} {unreached.reason}."
+        click.echo(one_line(f"{cause} It may work on old or unfinished files."), err=True)
+        if os.isatty(0):  # A script can't answer.
+            click.confirm("Run it anyway?", abort=True, err=True)
     request = manual.Request(extra, None if slot is None else record.last_run.scheduled_start or 0)
     try:
         reply = manual.run_now(settings, name, request, common.LOCK_TIMEOUT)
