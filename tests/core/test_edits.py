@@ -131,8 +131,7 @@ def test_an_overdue_slot_with_no_place_in_the_new_schedule_is_skipped_unless_tha
 @pytest.mark.parametrize(
     ("start", "has_run", "skipped", "coming"),
     [
-        ("2027-02-01 00:00", False, 3, "03:00"),
-        ("2027-02-01 00:00", True, 2, "03:00"),
+        ("2027-02-01 00:20", False, 3, "03:20"),
         ("2027-02-01 00:20", True, 2, "03:20"),
         ("2027-03-02 00:20", True, 2, "2027-03-02 00:20"),
     ],
@@ -156,3 +155,59 @@ def test_a_retry_goes_on_after_an_edit(is_running):
     move()
     assert simulator.hit("09:05") == at("09:00") and simulator.attempts[-1].attempt == 2
     assert simulator.next_due == at("2027-04-02 09:00")
+
+
+@pytest.mark.parametrize("is_paused", [False, True])
+@pytest.mark.parametrize(
+    "typo",
+    [
+        {"cron": "* 20 1 * *"},
+        {"cron": "0 9 * * 5"},
+        {"on_demand": True},
+        {"daily": "8:00"} | BERLIN,
+    ],
+)
+@pytest.mark.parametrize(
+    ("old", "hit", "edit_at", "new", "coming"),
+    [
+        (monthly(1), "01-01 09:00", "01-01 09:30", monthly(1, 10), "02-01 10:00"),
+        (monthly(1), "01-01 09:00", "01-10 12:00", monthly(25), "02-25 09:00"),
+        (monthly(1), None, "01-01 08:30", monthly(1, 7), "01-01 09:00"),
+        (monthly(25), None, "01-10 12:00", monthly(1), "01-25 09:00"),
+    ],
+)
+def test_a_typo_that_is_corrected_leaves_no_trace(old, hit, edit_at, new, coming, typo, is_paused):
+    simulator, now = Simulator(january("01-01 00:00"), **old), january(edit_at)
+    assert hit is None or simulator.hit(january(hit))
+    simulator.pause(now - 1, is_paused)
+    for seconds, keys in enumerate([typo, {"cron": "* 21 1 * *"}, new]):
+        simulator.define(now + seconds, **keys)
+    simulator.pause(now + 9, False)
+    assert simulator.next_due == january(coming) and simulator.record.position.skips == []
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "runs", "missed", "skipped"),
+    [
+        ({"daily": ["09:00"]}, {"daily": ["09:00", "21:00"]}, ["09:00"], 0, 0),
+        ({"cron": "0 9,17 * * *"}, {"cron": "0 9,18 * * *"}, ["09:00"], 0, 0),
+        ({"once": "2027-03-01 09:00"}, {"daily": "09:00"}, ["09:00"], 0, 0),
+        ({"daily": "09:00"}, {"once": "2027-03-01 09:00"}, ["09:00"], 0, 0),
+        ({"cron": "@hourly"}, {"cron": "0 */4 * * *"}, ["08:00"], 1, 7),
+        ({"cron": "@hourly"}, {"cron": "0 */4 * * *", "catch_up": 2}, ["04:00", "08:00"], 0, 7),
+        (
+            {"every": "3h", "start": "2027-03-01 03:00"},
+            {"every": "3h", "start": "2027-02-01 00:00"},
+            ["09:00"],
+            2,
+            0,
+        ),
+    ],
+)
+def test_a_due_slot_that_both_schedules_have_stays(old, new, runs, missed, skipped):
+    simulator = Simulator(**old)
+    simulator.define("09:05", **new)
+    assert edits.note(simulator.record, at("09:05")) == ""
+    assert sum(skip.count for skip in simulator.record.position.skips) == skipped
+    assert [simulator.hit("09:05") for _ in range(len(runs) + 1)] == [*map(at, runs), None]
+    assert sum(attempt.missed for attempt in simulator.attempts) == missed

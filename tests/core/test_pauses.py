@@ -12,21 +12,12 @@ from webcron.core.request_state import RequestState
 HOWS = ["paused", "disabled", "removed"]
 
 
-def switch(simulator, how, now, keys, *, on):
-    if how == "paused":
-        simulator.pause(now, not on)
-    elif how == "disabled" or on:
-        simulator.define(now, **keys, enabled=on)
-    else:
-        simulator.load(now, parse())
-
-
 @pytest.mark.parametrize("how", HOWS)
 def test_a_long_time_off_is_one_skip_that_counts_each_days_slots(how):
     simulator = Simulator("21:30", **(keys := {"cron": "@hourly", "timezone": "Europe/Berlin"}))
-    switch(simulator, how, "21:45", keys, on=False)
+    simulator.switch(how, "21:45", keys, on=False)
     [so_far] = pauses.skips_so_far(simulator.record, at("23:30"))
-    switch(simulator, how, "2027-03-03 01:30", keys, on=True)
+    simulator.switch(how, "2027-03-03 01:30", keys, on=True)
     [skip] = simulator.record.position.skips
     assert how in skip.cause and (so_far.count, skip.count) == (2, 28)
     assert skip.days == {"2027-03-01": 1, "2027-03-02": 24, "2027-03-03": 3}
@@ -50,10 +41,10 @@ def test_a_pause_ends_by_itself_and_a_slot_at_its_end_runs():
 def test_a_last_slot_goes_on_if_its_task_was_switched_off_while_it_ran(keys, how, outcome):
     simulator = Simulator(**(keys := keys | {"retries": 2}))
     simulator.hit(
-        "03:00", outcome, meanwhile=lambda: switch(simulator, how, "03:00", keys, on=False)
+        "03:00", outcome, meanwhile=lambda: simulator.switch(how, "03:00", keys, on=False)
     )
     assert simulator.hit("04:00") is None
-    switch(simulator, how, "09:00", keys, on=True)
+    simulator.switch(how, "09:00", keys, on=True)
     assert simulator.hit("09:00") and simulator.hit("10:00") is None
 
 
@@ -65,15 +56,39 @@ def test_retries_that_a_pause_ends_are_a_failure():
     assert "a pause ended its retries" in simulator.problems("03:03")[0]
 
 
-def test_a_follower_that_is_off_skips_its_leaders_slots():
+@pytest.mark.parametrize("how", HOWS)
+def test_work_in_steps_goes_on_afterwards(how):
+    simulator = Simulator(**(keys := {"cron": "0 3 1 * *"}))
+    simulator.hit("03:00", "rescheduled")
+    simulator.switch(how, "03:01", keys, on=False)
+    assert simulator.hit("04:00") is None
+    simulator.switch(how, "09:00", keys, on=True)
+    assert simulator.hit("09:00") and simulator.next_due == at("2027-04-01 03:00")
+
+
+def test_a_second_pause_is_not_blamed_for_the_first_ones_slots():
+    simulator = Simulator(cron="0 3 1 * *")
+    simulator.pause("01:00")
+    simulator.pause("04:00", False)
+    simulator.pause(now := "2027-03-20 00:00")
+    assert simulator.problems(now, "warning") == [] and not pauses.skip_of_pause(simulator.record)
+    simulator.pause("2027-04-02 00:00", False)
+    assert [skip.count for skip in simulator.record.position.skips] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("count", "cause"), [(2, "it was disabled"), (1, "it was removed from the tasks file")]
+)
+def test_a_follower_that_is_off_skips_its_leaders_slots(count, cause):
     simulator, state = (one := Simulator(every="1h")), one.state
     tasks = [{"name": "job", "every": "1h"}, {"name": "next", "after": "job", "enabled": False}]
-    simulator.load("00:00", parse(*(task | {"command": "x"} for task in tasks)))
+    for entries in (tasks, tasks[:count]):
+        simulator.load("00:00", parse(*(task | {"command": "x"} for task in entries)))
     for now in map(at, ("00:00", "01:00")):
         attempt = claims.claim(state, "job", now, PassRules())
         outcomes.finish(state, "job", attempt, AttemptResult("ok"), now)
     position = state.tasks["next"].position
-    assert [(skip.cause, skip.count) for skip in position.skips] == [("it was disabled", 2)]
+    assert [(skip.cause, skip.count) for skip in position.skips] == [(cause, 2)]
     assert position.triggers == [] and position.next_slot is None
 
 

@@ -29,6 +29,11 @@ def load(state, entries, now=1000):
         (["a", "b<a", "b<a a", "b<a"], 1, "b", ["a"]),
         (["a", "b<a", "", "a", "", "b<a"], 1, "b", ["a"]),
         (["a", "b<a", "", "a", "b<a"], 1, "b", ["a"]),
+        (["a", "b<a a"], 1, "b", ["a"]),
+        (["a", "b<a a", "b<a a c<a"], 1, "b", ["a", "c"]),
+        (["a b", "b<a a<b"], 1, "b", ["a"]),
+        (["a b", "b<a a<b", "a b", "b<a a<b"], 1, "b", ["a"]),
+        (["a b", "b<a c<b"], 1, "b", ["c"]),
         (["a", "b<a", "a"], 59, "a", []),
         (["a", "b<a", "a", "b<a"], 59, "b", []),
         (["a", "b<a", "a"], 61, "b", ["a"]),
@@ -42,6 +47,27 @@ def test_a_rename_is_applied_once(files, minutes_between, first_task_is, others)
         load(state, entries, 1000 + number * minutes_between * 60)
     assert state.by_id(first).task.name == first_task_is
     assert [name for name, one in state.tasks.items() if one.id != first] == others
+
+
+@pytest.mark.parametrize(
+    ("entries", "names"), [("b<a a<b", "bac"), ("b<a c<b d<c", "bcd"), ("b<a c<b", "abc")]
+)
+def test_a_task_with_a_past_gives_up_its_name_only_if_it_is_renamed_too(entries, names):
+    state = load(State(), "a b c")
+    state.tasks = {name: one.with_last_run(outcome="ok") for name, one in state.tasks.items()}
+    ids = [one.id for one in state.tasks.values()]
+    assert "".join(map(load(state, entries).name_for_id, ids)) == names
+
+
+@pytest.mark.parametrize(
+    ("files", "owner"), [(["a", "b", "b<a"], "b"), (["a", "b<a", "b<a a", "b<a"], "a")]
+)
+def test_a_removed_tasks_runs_go_to_a_task_that_is_renamed_from_it_afterwards(files, owner):
+    state = State()
+    for number, entries in enumerate(files):
+        load(state, entries, 1000 + number)
+        state.tasks = {name: one.with_last_run(outcome="ok") for name, one in state.tasks.items()}
+    assert state.owner(state.tasks["a"].id, ["a"]).task.name == owner
 
 
 def test_an_id_can_be_foreseen_and_is_never_used_again():

@@ -120,6 +120,15 @@ def test_a_due_slot_goes_before_the_queued_runs_that_would_restart_its_gap(
     assert [turn.kind for turn in next_round(simulator.state, NOW, PassRules())] == kinds.split()
 
 
+def test_a_slot_that_no_hit_has_seen_holds_up_no_queued_run():
+    simulator = Simulator(every="1h", min_gap="2s")
+    simulator.hit("00:00")
+    run = replace(RUN, task=simulator.record.id, due=0)
+    simulator.state.queue = QueueSummary({run.task: [run]})
+    [turn] = next_round(simulator.state, NOW, PassRules(wanted_at=at("00:59")))
+    assert turn.kind == "queued"
+
+
 @pytest.mark.parametrize(
     ("delay", "hit_at", "has_turn"), [(0, 0, False), (0, 1, True), (2, 0, True)]
 )

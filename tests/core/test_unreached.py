@@ -19,7 +19,7 @@ STEPS = [
     ("events", "retries", "expected"),
     [
         ("", 0, None),
-        ("job:ok", 0, None),
+        ("job:ok", 0, "next has not started yet"),
         ("job:ok next:ok", 0, None),
         ("job:failed", 0, "job failed"),
         ("job:failed", 1, "job failed, and will try again"),

@@ -56,9 +56,11 @@ def test_a_pause_with_no_end_that_has_cost_slots_for_a_week(until, now, is_warne
     assert ("since 2027-03-01 09:00" in "".join(simulator.problems(now, "warning"))) == is_warned
 
 
-def test_the_failure_of_a_paused_task_is_a_warning():
+@pytest.mark.parametrize("how", ["paused", "disabled", "removed"])
+def test_the_failure_of_a_task_that_is_off_is_a_warning(how):
     simulator = Simulator(daily="09:00")
     simulator.hit("09:00", "failed", message="exit status 1")
-    simulator.pause("10:00")
+    simulator.switch(how, "10:00", {"daily": "09:00"}, on=False)
     assert simulator.problems("10:00") == []
     assert simulator.problems("10:00", "warning") == ['Task "job" failed: exit status 1']
+    assert bool(simulator.problems("2027-03-09 00:00", "warning")) == (how != "removed")

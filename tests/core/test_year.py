@@ -85,7 +85,7 @@ class Year:
                 self.days_run[day_of(record, attempt.slot).isoformat()] += 1
             self.missed[kind].append(attempt)
             outcome = self.rng.choices(["ok", "failed", "interrupted"], [8, 1, 1])[0]
-            self.due["step"] += kind == "fixed" and outcome == "ok" and "step" not in self.deleted
+            self.due["step"] += kind == "fixed" and outcome == "ok"
             outcomes.finish(self.state, record.task.name, attempt, AttemptResult(outcome), self.now)
 
     def hit(self):

@@ -7,9 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 import pytest
+import requests
 
 import webcron
-from tests.support.harness import Site, blocking_task, send, task, wait_until
+from tests.support.clients import hidden_fields
+from tests.support.harness import PASSWORD, Site, blocking_task, send, task, wait_until
 from tests.support.queues import enqueue, job, queued
 from tests.support.webhooks import hook
 from webcron.dispatch.dispatcher import Dispatcher
@@ -185,6 +187,29 @@ def test_a_servers_hit_during_a_shells_tick_gets_the_servers_environment(any_sit
         assert server.tick().json()["status"] == "busy"
         site.write("go", "")
         assert "later" not in shell.result().stdout
+    assert wait_until(site.lines) == ["server"]
+
+
+@pytest.mark.parametrize("command", [["tick"], ["run", "long"]])
+@pytest.mark.parametrize("asked_by", ["leader", "button"])
+def test_a_shell_leaves_the_servers_follower_or_manual_run_to_it(site, command, asked_by):
+    keys = {"after": "leader", "lane": "b", "command": "echo $KEY > ran"}
+    leader = task("leader", once="2100-01-01", command="true")
+    site.tasks(blocking_task("long", lane="b"), leader, task("x", **keys), budget=60)
+    server = site.gunicorn(env=os.environ | {"KEY": "server"})
+    with ThreadPoolExecutor() as pool, requests.Session() as browser:
+        shell = pool.submit(site.cli, *command, env=os.environ | {"KEY": "shell"})
+        site.task_pid()
+        if asked_by == "leader":
+            site.make_due("leader")
+            server.tick()
+        else:
+            form = hidden_fields(browser.get(f"{server.url}/login"))
+            browser.post(f"{server.url}/login", form | {"password": PASSWORD})
+            form = hidden_fields(browser.get(f"{server.url}/task?name=x"), "/run")
+            browser.post(f"{server.url}/run", form)
+        site.write("go", "")
+        shell.result()
     assert wait_until(site.lines) == ["server"]
 
 

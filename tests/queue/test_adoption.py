@@ -21,6 +21,15 @@ def say_renamed_afterwards(site):
     site.tasks(job("b", renamed_from="a"))
 
 
+def say_renamed_after_the_new_name_has_run(site):
+    site.tasks(job("a"))
+    site.tick()
+    webcron.enqueue("a", [1], key="k", tasks=site.path)
+    site.tasks(job("b", command="true"))
+    site.cli("run", "b")
+    site.tasks(job("b", renamed_from="a"))
+
+
 def restore_under_a_worker(site):
     with Site(site.folder.with_name("other")) as other:
         for entry in (job("a"), job("b", renamed_from="a")):
@@ -35,7 +44,13 @@ def restore_under_a_worker(site):
 
 
 @pytest.mark.parametrize(
-    "story", [rename_before_any_hit, say_renamed_afterwards, restore_under_a_worker]
+    "story",
+    [
+        rename_before_any_hit,
+        say_renamed_afterwards,
+        say_renamed_after_the_new_name_has_run,
+        restore_under_a_worker,
+    ],
 )
 def test_a_run_with_an_unknown_id_goes_to_the_task_of_its_name(waiting_site, story):
     story(site := waiting_site)

@@ -58,6 +58,14 @@ class Simulator:
             self.record, paused, _moment(now), until and at(until)
         )
 
+    def switch(self, how, now, keys, *, on):
+        if how == "paused":
+            self.pause(now, not on)
+        elif how == "disabled" or on:
+            self.define(now, **keys, enabled=on)
+        else:
+            self.load(now, parse())
+
     def hit(self, now, outcome="ok", source="tick", meanwhile=None, **result):
         """Returns the slot that ran, "skipped", or None."""
         now = _moment(now)

@@ -21,7 +21,7 @@ def descendants(state: State, record: TaskState) -> list[TaskState]:
     for leader in found:
         for name in state.meta.followers.get(leader.task.name, ()):
             # While the tasks file is broken, the index can have a circle, or an erased task.
-            if name in state.tasks and name not in seen:
+            if name in state.tasks and name not in seen and not state.tasks[name].is_removed:
                 seen.add(name)
                 found.append(state.tasks[name])
     return found[1:]

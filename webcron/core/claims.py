@@ -28,6 +28,7 @@ class PassRules(Struct, frozen=True):
     no_early_start: bool = False  # "stay_awake" is on, so no hit has to be early.
     wanted_at: float = math.inf  # The pass takes the scheduled work that was due by then.
     hit_at: float = math.inf  # Earlier than that, if "stay_awake" has asked for the work.
+    in_shell: bool = False
 
 
 def due_slot(record: TaskState, now: float) -> float | None:
@@ -75,7 +76,7 @@ def claim(
         record = use_slot(record, slot, now, has_started=True)
         record = record.with_position(dropped_slots=0, dropped_days={}, unseen=False)
         record = record.with_last_run(scheduled_start=now, skips=0)
-    state.tasks[name] = record.with_last_run(running=attempt, started=now)
+    state.tasks[name] = record.with_last_run(running=attempt, started=now, in_shell=rules.in_shell)
     return attempt
 
 

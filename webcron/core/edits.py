@@ -3,11 +3,15 @@
 The *period* is the longest of a month, a week and a day in which both the old and the new schedule
 have one slot at most. If the task has started a slot in a period, the new schedule's slot there is
 left out. If the old slot has not run and the new one has passed, the old one stays, this once.
-With no such period, the task goes on from the new schedule's next slot.
+With no such period, the task goes on from the new schedule's next slot, after any due slot that
+both schedules have.
 """
 
+import math
 from datetime import date, datetime, time, timedelta
 from typing import Any
+
+from msgspec.structs import replace
 
 from webcron.core import fates, pauses
 from webcron.core.schedules import (
@@ -16,6 +20,7 @@ from webcron.core.schedules import (
     Once,
     is_at_most_daily,
     next_slots,
+    slots_between,
     truncate_to_ms,
 )
 from webcron.core.slots import (
@@ -25,7 +30,7 @@ from webcron.core.slots import (
     unrun_slots,
     unused_slot_after,
 )
-from webcron.core.state import Edit, PreviousSchedule, TaskState
+from webcron.core.state import Edit, Position, PreviousSchedule, TaskState
 from webcron.core.task import Task
 from webcron.core.upkeep import used_spans
 from webcron.text import format_time
@@ -35,6 +40,7 @@ from webcron.zones import first_instant, time_zone
 UNDO_WITHIN = 3600
 EDITED = "its schedule was edited"
 SAMPLE = 30  # This many coming slots tell whether a schedule has two in one month or week.
+_POSITION_FIELDS = set(PreviousSchedule.__struct_fields__) & set(Position.__struct_fields__)
 
 
 def redefine(old: TaskState, task: Task, raw_entry: dict[str, Any], now: float) -> TaskState:
@@ -42,10 +48,12 @@ def redefine(old: TaskState, task: Task, raw_entry: dict[str, Any], now: float) 
         return old.with_definition(task=task)  # Equality takes 1 for true.
     if task.max_late != old.task.max_late:
         old = old.with_last_run(skips=0)
+    if task.schedule != old.task.schedule:
+        old = _before_last_edit(old, task, now) or old
     old = pauses.skip_while_off(old, now)
     record = old.with_definition(task=task)
     if task.schedule != old.task.schedule or not old.task.schedule_text:
-        record = _undo(record, now) or _change_schedule(old, record, raw_entry, now)
+        record = _change_schedule(old, record, raw_entry, now)
     elif old.next_slot is None and record.next_slot is not None:  # "until" has moved on.
         record = plan_next_slot(record, now)
     elif task.until and task.until < now and task.until != old.task.until:
@@ -57,35 +65,50 @@ def redefine(old: TaskState, task: Task, raw_entry: dict[str, Any], now: float) 
 def note(record: TaskState, now: float) -> str:
     """Say which coming slot the last edit has left out or kept, if any."""
     edit, zone = record.position.edit, record.task.timezone
-    for slot, _ in edit.kept if edit and record.next_slot else ():
+    for slot, _ in edit.kept if edit and edit.period and record.next_slot else ():
         if edit and slot >= (record.next_slot or 0):
             passed = f"the new schedule's slot of that {edit.period} has passed"
             return f"{format_time(slot, zone)} stays, this once, because {passed}."
     if edit and edit.left_out and edit.left_out > now:
-        ran = f"the task has already run {f'in that {edit.period}' if edit.period else 'once'}"
-        return f"{format_time(edit.left_out, zone)} is left out, because {ran}."
+        done = f"has already run in that {edit.period}" if edit.period else "has had its one slot"
+        return f"{format_time(edit.left_out, zone)} is left out, because the task {done}."
     return ""
 
 
-def _undo(record: TaskState, now: float) -> TaskState | None:
-    """Put the task back where it stood, if this undoes a recent edit and nothing has run since."""
-    previous, position = record.position.previous, record.position
-    if previous is None or previous.schedule != record.task.schedule or position.used:
+def _before_last_edit(old: TaskState, task: Task, now: float) -> TaskState | None:
+    """Return the task as it was before a recent edit, if `task` undoes or corrects that edit.
+
+    The two then count as one, so a mistyped schedule can't hide the period of the first.
+    """
+    previous = old.position.previous
+    if previous is None or old.position.used:
         return None
-    if not (record.last_run.started or 0) <= previous.replaced_at >= now - UNDO_WITHIN:
+    if not (old.last_run.started or 0) <= previous.replaced_at >= now - UNDO_WITHIN:
         return None
-    fields = {name: getattr(previous, name) for name in PreviousSchedule.__struct_fields__[2:]}
-    return record.with_position(**fields, previous=None)
+    earlier = old.with_definition(
+        task=replace(old.task, schedule=previous.schedule, timezone=previous.zone or task.timezone)
+    ).with_position(**{name: getattr(previous, name) for name in _POSITION_FIELDS}, previous=None)
+    has_no_due_slot = (old.next_slot or math.inf) > now
+    is_correction = _is_rare(earlier) and (
+        has_no_due_slot or _is_rare(old.with_definition(task=task))
+    )
+    return earlier if is_correction or previous.schedule == task.schedule else None
+
+
+def _is_rare(record: TaskState) -> bool:
+    """Whether it repeats, and at most once a day."""
+    schedule = record.task.schedule
+    return isinstance(schedule, Cron | Every) and is_at_most_daily(schedule)
 
 
 def _change_schedule(
     old: TaskState, record: TaskState, raw_entry: dict[str, Any], now: float
 ) -> TaskState:
-    fields = {name: getattr(old.position, name) for name in PreviousSchedule.__struct_fields__[2:]}
-    may_undo = old.task.schedule_text and old.is_active
+    fields = {name: getattr(old.position, name) for name in _POSITION_FIELDS}
+    previous = PreviousSchedule(old.task.schedule, now, **fields, zone=old.task.timezone)
     anchor = truncate_to_ms(old.last_run.scheduled_start or now)
     record = record.with_last_run(skips=0, recent=[]).with_position(
-        previous=PreviousSchedule(old.task.schedule, now, **fields) if may_undo else None,
+        previous=previous if old.task.schedule_text else None,
         schedule_since=now,
         planned_at=now,
         anchor=anchor if counts_from_first_run(record) else None,
@@ -99,7 +122,12 @@ def _change_schedule(
     if period := _period(old, record, now):
         return _move_runs(old, record, period, now)
     if not isinstance(old.schedule, Once) or not isinstance(record.schedule, Once):
-        record = _pass_over(old, record, unrun_slots(old, now + 0.001), [], now)
+        due = unrun_slots(old, now + 0.001)
+        if due and not counts_from_first_run(record):
+            shared = set(due).intersection(slots_between(record.schedule, due[0], now + 0.001))
+            if shared:
+                return _keep(old, record, Edit("", now), sorted(shared), sorted({*due} - shared))
+        record = _pass_over(old, record, due, [], now)
     elif old.next_slot is None and old.definition.raw_entry.get("once") == raw_entry.get("once"):
         # Only its zone has changed, and it is done.
         return record.with_position(edit=Edit("", now, record.schedule.at), next_slot=None)
@@ -109,10 +137,7 @@ def _change_schedule(
 
 
 def _period(old: TaskState, new: TaskState, now: float) -> str | None:
-    schedules = (old.schedule, new.schedule)
-    if counts_from_first_run(new) or not all(
-        isinstance(one, Cron | Every) and is_at_most_daily(one) for one in schedules
-    ):
+    if counts_from_first_run(new) or not (_is_rare(old) and _is_rare(new)):
         return None
     samples = [
         [day_of(one, slot) for slot in next_slots(one.schedule, now, SAMPLE)] for one in (old, new)
@@ -136,8 +161,8 @@ def _move_runs(old: TaskState, record: TaskState, period: str, now: float) -> Ta
         return _first_day(day_of(record, new_slot), period)
 
     # Formats 1 to 3 have no `last_day`.
-    used = old.position.used
-    last_day = old.position.last_day or (day_of(old, used[1]).isoformat() if used else "")
+    used = used_spans(old)
+    last_day = old.position.last_day or (day_of(old, used[-1][1]).isoformat() if used else "")
     left_out = None
     while (slot := schedule.after(left_out or now)) and period_of(slot).isoformat() <= last_day:
         left_out = slot
@@ -153,15 +178,24 @@ def _move_runs(old: TaskState, record: TaskState, period: str, now: float) -> Ta
             lost += [slot] if slot <= now else []
         elif new_slot <= now:
             kept.append(slot)
+    record = record.with_position(last_day=last_day)
+    return _keep(old, record, Edit(period, now, left_out), kept, lost)
+
+
+def _keep(
+    old: TaskState, record: TaskState, edit: Edit, kept: list[float], lost: list[float]
+) -> TaskState:
+    """Go on with the `kept` slots of the old schedule, and skip the `lost` ones."""
+    now = edit.at
     missed = [slot for slot in kept if slot <= now][: -record.task.catch_up]
     # In two zones, one moment can be a slot of two days. The kept one then comes a second earlier.
-    shared = {slot for slot in kept if slot > now and schedule.after(slot - 0.001) == slot}
+    shared = {slot for slot in kept if slot > now and record.schedule.after(slot - 0.001) == slot}
     days = {
         slot - 1 if slot in shared else slot: day_of(old, slot).isoformat()
         for slot in sorted({*kept} - {*missed})
     }
-    edit = Edit(period, now, left_out, [*days.items()])
-    record = _pass_over(old, record, lost, missed, now).with_position(edit=edit, last_day=last_day)
+    record = _pass_over(old, record, lost, missed, now)
+    record = record.with_position(edit=replace(edit, kept=[*days.items()]))
     return record.with_position(next_slot=unused_slot_after(record, min([now, *days]) - 0.001))
 
 

@@ -25,7 +25,7 @@ OVERRUN = 5  # An attempt that is this many seconds past its limit has lost its 
 START_TIMEOUT = 30
 UNDELIVERED_AFTER = 3600
 SILENT_AFTER = 600  # Beyond two usual gaps between hits.
-LONG_PAUSE = 7 * 86400
+LONG_PAUSE = REMOVED_FAILURE_SHOWN_FOR = 7 * 86400
 MAX_SKIPS = 3
 OFTEN = 3  # Of a task's recent runs.
 RUNNER_DIED = (
@@ -61,7 +61,9 @@ def assess(
 
     for record in state.tasks.values():
         if record.position.paused and not record.is_removed:
-            problems += _pause_warnings(record, now)
+            problems += _pause_warning(record, now)
+        if record.failure.message and not record.is_active:
+            problems += _failure_warning(record, now)
         if record.is_active:
             problems += _run_problems(record, state.options.stay_awake, usual_gap)
             # Only tasks that are overdue now: a hit finds the others due before they get so.
@@ -129,7 +131,7 @@ def _roughly(seconds: float) -> str:
     return format_duration(round(seconds / 60) * 60 if seconds >= 60 else round(seconds), 2)
 
 
-def _pause_warnings(record: TaskState, now: float) -> Iterator[Problem]:
+def _pause_warning(record: TaskState, now: float) -> Iterator[Problem]:
     name, since = record.task.name, pauses.first_slot_of_pause(record)
     if record.task.enabled and not record.position.paused_until and since + LONG_PAUSE <= now:
         message = (
@@ -137,7 +139,11 @@ def _pause_warnings(record: TaskState, now: float) -> Iterator[Problem]:
             f"{format_time(since, record.task.timezone)}. Resume it, or give the pause an end."
         )
         yield Problem("paused", message, name, level="warning")
-    if record.failure.message:
+
+
+def _failure_warning(record: TaskState, now: float) -> Iterator[Problem]:
+    """For a task that is off. A removed task can't succeed again, so its warning has to end."""
+    if now < (record.definition.removed_at or now) + REMOVED_FAILURE_SHOWN_FOR:
         yield replace(_failure(record), level="warning")
 
 
@@ -303,7 +309,7 @@ def condition(state: State, record: TaskState, causes: set[str], now: float) -> 
         "interrupted": attempt,
         "retrying": record.position.retry_at,
         "ended": record.task.until and next_due(state, record) is None,
-        "waiting": unreached and unreached.step.claim,
+        "waiting": unreached and unreached.is_under_way,
         "unreached": unreached,
         "new": not outcome,
     }.items():

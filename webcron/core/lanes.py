@@ -57,10 +57,22 @@ def turns_in(
     if requests.served.get(lane) == hit.wanted_at:
         turns = [one for one in turns if one.kind != "scheduled" or _is_in_chain(state, one)]
     # The server's runner can't start while a shell's holds the lane, so queued runs wait too.
-    is_left_to_server = not serves(caller, hit) and any(one.needs_hit for one in turns)
-    if is_left_to_server or caller.source == MANUAL:
-        return [one for one in turns if one.kind in ("follower", "manual")]
+    own = [one for one in turns if not (caller.in_shell and _is_for_server(state, one, hit))]
+    if len(own) < len(turns) or caller.source == MANUAL:
+        return [one for one in own if one.kind in ("follower", "manual")]
     return turns
+
+
+def _is_for_server(state: State, turn: Turn, hit: Hit) -> bool:
+    """Whether the server has asked for it, and no hit from a shell has come since."""
+    record = state.tasks[turn.name]
+    if turn.kind == "follower":
+        asker = next(iter(chains.ancestors(state, record)), record).last_run
+        return not (asker.in_shell or (hit.in_shell and hit.at >= asker.ended))
+    if turn.kind == "manual":
+        asker = record.last_run
+        return not (asker.in_shell or (hit.in_shell and hit.at >= (asker.requested_at or 0)))
+    return turn.needs_hit and not hit.in_shell
 
 
 def serves(caller: Caller, hit: Hit) -> bool:
@@ -70,7 +82,9 @@ def serves(caller: Caller, hit: Hit) -> bool:
 
 def pass_rules(lane: str, state: State, hit: Hit, caller: Caller) -> PassRules:
     stays_awake = caller.may_detach and state.options.stay_awake > 0
-    return PassRules(hit.source, lane, math.inf, stays_awake, hit.wanted_at, hit.at)
+    return PassRules(
+        hit.source, lane, math.inf, stays_awake, hit.wanted_at, hit.at, caller.in_shell
+    )
 
 
 def needs_waker(
@@ -80,10 +94,10 @@ def needs_waker(
     if not caller.may_detach or deploys.is_replaced(requests, caller, now):
         return False
     work = lanes_to_start(state, requests, replace(caller, source=TIMER), now)
-    return (
-        bool(work.keys() - _occupied_lanes(state, requests) - {*besides})
-        or next_gap_end(state, now) < math.inf
-    )
+    # An occupied lane's runner may be a shell's, which leaves a follower to the server.
+    with_follower = {lane for lane in work if any(one.kind == "follower" for one in work[lane])}
+    unattended = (work.keys() - _occupied_lanes(state, requests)) | with_follower
+    return bool(unattended - {*besides}) or next_gap_end(state, now) < math.inf
 
 
 def next_gap_end(state: State, now: float) -> float:

@@ -16,7 +16,9 @@ def set_paused(
     if paused == record.position.paused:
         return record.with_position(paused_until=until)
     record = skip_while_off(record, now).with_position(paused=paused, paused_until=until)
-    return reactivate(record, now) if record.is_active else record.with_position(previous=None)
+    if paused:
+        return record.with_position(paused_at=now)
+    return reactivate(record, now) if record.is_active else record
 
 
 def end_timed_pause(record: TaskState, now: float) -> TaskState:
@@ -42,14 +44,21 @@ def skips_so_far(record: TaskState, now: float) -> list[Skip]:
     return skip_while_off(record, now).position.skips
 
 
+def skip_of_pause(record: TaskState) -> Skip | None:
+    """Return the slots that are noted as skipped by the task's last pause."""
+    last, since = record.position.skips[-1:], record.position.paused_at
+    return next((one for one in last if one.cause == PAUSED and one.noted_at >= since), None)
+
+
 def first_slot_of_pause(record: TaskState) -> float:
     """Return when a pause began to cost slots, or will. It counts none, so it is quick."""
-    skipped = [one.first for one in record.position.skips[-1:] if one.cause == PAUSED]
-    return min([*skipped, record.next_slot or math.inf])
+    skip = skip_of_pause(record)
+    return skip.first if skip else record.next_slot or math.inf
 
 
 def reactivate(record: TaskState, now: float) -> TaskState:
     """Go on after being off. If a later slot comes, it takes the place of a waiting retry."""
+    record = record.with_position(previous=None)  # Undoing an edit would revive skipped slots.
     if has_first_run_ahead(record):
         start = truncate_to_ms(now)
         return record.with_position(schedule_since=now, anchor=start, next_slot=start)
@@ -59,5 +68,4 @@ def reactivate(record: TaskState, now: float) -> TaskState:
         cause = record.failure.retry_cause or "it failed"
         message = f"{cause}, and a pause ended its retries"
         record = record.with_failure(message=message, last_line="", excerpt="")
-    due = record.position.reschedule_at
-    return cancel_retries(record).with_position(reschedule_at=due if due and due > now else None)
+    return cancel_retries(record)

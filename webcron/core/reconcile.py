@@ -61,7 +61,7 @@ def apply_file(state: State, parsed: ParsedFile, now: float) -> None:
         state.tasks[name] = record
     state.meta.followers = {}
     for name, record in state.tasks.items():
-        if isinstance(leader := record.task.schedule, After) and not record.is_removed:
+        if isinstance(leader := record.task.schedule, After):
             state.meta.followers.setdefault(leader.task, []).append(name)
 
 
@@ -82,26 +82,47 @@ def _new_rename(parsed: ParsedFile, name: str, record: TaskState | None) -> str:
     return "" if seen == parsed.raw_entries[name].get("renamed_from") else parsed.renamed_from[name]
 
 
-def _apply_renames(state: State, parsed: ParsedFile, now: float) -> dict[str, TaskState]:
-    tasks, renames = dict(state.tasks), {}
+def _renames(state: State, parsed: ParsedFile, now: float) -> dict[str, str]:
+    """Return the new name for each old name that this file renames."""
+    tasks, renames = state.tasks, dict[str, str]()
+    former_names = {record.definition.former_name for record in tasks.values()}
     # During a rolling deploy, an old machine's file finds its task by the former name.
     recent = {
         record.definition.former_name: name
         for name, record in tasks.items()
-        if not record.is_removed and now - (record.definition.renamed_at or now) <= UNDO_WITHIN
+        if not record.is_removed
+        and name not in parsed.raw_entries
+        and now - (record.definition.renamed_at or now) <= UNDO_WITHIN
     }
     for new in parsed.raw_entries:
-        old = _new_rename(parsed, new, present := tasks.get(new))
-        if old not in tasks and present is None:
+        old = _new_rename(parsed, new, tasks.get(new))
+        if old not in tasks and new not in tasks:
             old = recent.get(new, "")
-        if old not in tasks or old in parsed.raw_entries:
+        # The task that has taken over an old name is not the one that was renamed from it.
+        elif old in former_names and old in parsed.raw_entries:
             continue
-        has_own_past = present and not present.is_removed and state.last_run(present).outcome
-        if has_own_past or (present and state.running(present)):
-            continue
-        record, renames[old] = tasks.pop(old), new
-        task = replace(record.task, name=new)
-        tasks[new] = record.with_definition(task=task, former_name=old, renamed_at=now)
+        if old in tasks and old != new:
+            renames.setdefault(old, new)
+    # A task with a past of its own is never replaced, unless it is renamed too.
+    while blocked := [
+        old for old, new in renames.items() if new not in renames and _has_past(state, new)
+    ]:
+        renames = {old: new for old, new in renames.items() if old not in blocked}
+    return renames
+
+
+def _has_past(state: State, name: str) -> bool:
+    if (record := state.tasks.get(name)) is None:
+        return False
+    return bool(state.running(record) or (state.last_run(record).outcome and not record.is_removed))
+
+
+def _apply_renames(state: State, parsed: ParsedFile, now: float) -> dict[str, TaskState]:
+    renames = _renames(state, parsed, now)
+    tasks = {name: record for name, record in state.tasks.items() if name not in renames}
+    for old, new in renames.items():
+        task = replace(state.tasks[old].task, name=new)
+        tasks[new] = state.tasks[old].with_definition(task=task, former_name=old, renamed_at=now)
     for name, record in tasks.items() if renames else ():
         if isinstance(leader := record.task.schedule, After) and leader.task in renames:
             task = replace(record.task, schedule=After(renames[leader.task]))

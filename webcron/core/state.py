@@ -66,6 +66,7 @@ class PreviousSchedule(Struct, frozen=True):
     dropped_days: dict[str, int] = field(default_factory=dict)
     skips: list[Skip] = field(default_factory=list)
     edit: Edit | None = None
+    zone: str = ""  # Empty before format 4.
 
 
 class Position(Struct, frozen=True, omit_defaults=True):
@@ -74,6 +75,7 @@ class Position(Struct, frozen=True, omit_defaults=True):
     schedule_since: float  # When webcron first saw the present schedule.
     unseen: bool = False  # No hit has come since the task was added.
     paused: bool = False
+    paused_at: float = 0  # The start of its last pause.
     paused_until: float | None = None
     anchor: float | None = None  # The start of an `every` that has no "start" key.
     next_slot: float | None = None  # The first slot that has been neither run nor passed over.
@@ -112,6 +114,7 @@ class LastRun(Struct, frozen=True, omit_defaults=True):
     # What it is to run: the slot that is due, an extra run, or whichever of those applies.
     request: Literal["slot", "extra", "either"] = "either"
     request_token: str = ""  # Of the last press, so that a double click counts once.
+    in_shell: bool = False  # Its manual run was asked for, or else it last ran, from a shell.
     skips: int = 0  # Skipped slots in a row.
     # For each of the last runs: the slots that it missed, and the task that held it up, if any.
     # Runs before the first that had either are left out.
@@ -312,12 +315,21 @@ class State(Struct, dict=True):
         """The task of the runs that were queued with this id, and under these names.
 
         If the id is unknown, that is the task of such a name, or else the one renamed from it.
+        A removed task's runs go to a task that has since been renamed from it.
         """
         if record := self._with_id(task_id):
-            return record
+            return self._successor(record) or record
         found = [self.tasks[name] for name in names if name in self.tasks]
         found += [one for one in self.tasks.values() if one.definition.former_name in names]
         return min(found, key=lambda one: one.is_removed, default=None)
+
+    def _successor(self, record: TaskState) -> TaskState | None:
+        removed_at = record.definition.removed_at
+        for one in self.tasks.values() if removed_at else ():
+            is_later = (one.definition.renamed_at or 0) >= (removed_at or 0)
+            if one.definition.former_name == record.task.name and is_later and not one.is_removed:
+                return one
+        return None
 
     def unadopted_runs(self) -> dict[str, TaskState]:
         """For each unknown task id in the queue, the task that its runs belong to, if any."""

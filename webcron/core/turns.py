@@ -6,7 +6,15 @@ from typing import Literal, NamedTuple
 
 from webcron.core import chains
 from webcron.core.claims import PassRules
-from webcron.core.due import MAX_EARLY, gap_end, is_due, next_due, requested_at, waiting_runs
+from webcron.core.due import (
+    MAX_EARLY,
+    due_without_gap,
+    gap_end,
+    is_due,
+    next_due,
+    requested_at,
+    waiting_runs,
+)
 from webcron.core.state import State, TaskState
 from webcron.core.task import Task
 from webcron.queue.models import QueuedRun
@@ -88,18 +96,19 @@ def _queued_turns(state: State, now: float, rules: PassRules) -> list[Turn]:
                 and (not run.waits_for_hit or run.due <= _asked_at(run.due, run.ended, rules))
             ]
             is_held = chains.blocker(state, record, now) or _gives_way(state, record, now, rules)
-            runs += [] if is_held or _slot_goes_first(state, record, now) else due
+            runs += [] if is_held or _slot_goes_first(state, record, now, rules) else due
     runs.sort(key=lambda pair: (-pair[0].priority, pair[0].due, pair[0].id))
     return [Turn("queued", name, run) for run, name in runs]
 
 
-def _slot_goes_first(state: State, record: TaskState, now: float) -> bool:
+def _slot_goes_first(state: State, record: TaskState, now: float, rules: PassRules) -> bool:
     """Whether the task's next start is kept for its due slot, since each restarts its "min_gap".
 
+    That begins with the first hit after the slot.
     If its slots come faster than the gap allows, they take turns with the queue.
     """
     gap, due = record.task.min_gap, next_due(state, record)
-    if not gap or due is None or due > now:
+    if not gap or due is None or due > now or (due_without_gap(record) or 0) > rules.wanted_at:
         return False
     return due > (record.last_run.scheduled_start or 0) + gap
 

@@ -14,11 +14,16 @@ _OUTCOMES = {
     "stopped": "was stopped",
     "rescheduled": "has rescheduled itself",
 }
+_RUNNING, _WAITING = "has not ended yet", "has not started yet"
 
 
 class Unreached(NamedTuple):
     step: TaskState  # The earlier step at which the chain stands.
     reason: str  # The words that follow that step's name.
+
+    @property
+    def is_under_way(self) -> bool:
+        return self.reason in (_RUNNING, _WAITING)
 
 
 def why_unreached(state: State, record: TaskState, now: float) -> Unreached | None:
@@ -41,7 +46,7 @@ def _setback(step: TaskState, now: float) -> tuple[str, float]:
     """Say what has kept a step from succeeding, if anything, and when."""
     position, last_run = step.position, step.last_run
     if step.claim:
-        return "has not ended yet", step.claim.started
+        return _RUNNING, step.claim.started
     if position.skips or (step.next_slot or math.inf) <= now:
         for reason, applies in {
             "is deleted": step.is_removed,
@@ -51,6 +56,8 @@ def _setback(step: TaskState, now: float) -> tuple[str, float]:
         }.items():
             if applies:
                 return reason, now
+    if position.triggers and not (position.retry_at or position.reschedule_at):
+        return _WAITING, position.next_slot or now
     if position.skips:
         return "was skipped", position.skips[-1].last
     if last_run.outcome == "skipped":

@@ -72,8 +72,8 @@ def resume(settings: Settings, names: Sequence[str] | None) -> list[str]:
         if not old.position.paused:
             return record, "" if names is None else f"{record.task.name} was not paused."
         words = [f"Resumed {record.task.name}."]
-        for skip in record.position.skips[-1:]:
-            words += [f"Skipped {fates.in_words(record, skip)}."] * (skip.cause == pauses.PAUSED)
+        if skip := pauses.skip_of_pause(record):
+            words.append(f"Skipped {fates.in_words(record, skip)}.")
         return record, " ".join(words + ['But "enabled" is false.'] * (not record.task.enabled))
 
     return _change_each(settings, names, change)

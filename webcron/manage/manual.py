@@ -59,7 +59,10 @@ def _request(
             raise SlotStarted
         kind = "extra" if request.extra else "either" if request.last_start is None else "slot"
         state.tasks[record.task.name] = record.with_last_run(
-            requested_at=time.time(), request=kind, request_token=token
+            requested_at=time.time(),
+            request=kind,
+            request_token=token,
+            in_shell=loop.caller.in_shell,
         )
 
     loop.state_store.update(edit)
