@@ -468,21 +468,28 @@ def test_a_task_that_times_out_cleans_up_and_is_logged(project, site):
                 await asyncio.sleep(99)
             finally:
                 await sync_to_async(note)("waits cleaned up")  # As the ORM's async methods do.
+
+        @task(queue_name="third")
+        async def blocks():
+            time.sleep(99)
     """
     project.write("mysite/tasks.py", tasks)
     project.log_to_file()
     project.append("mysite/settings.py", "TASKS['default']['QUEUES'] = []")
     queue = json.loads(snippet("django.md", "queue")) | {"timeout": 5, "retries": 0}
-    project.add_tasks(*(queue | {"name": f"django-{n}", "lane": n} for n in ("default", "other")))
+    project.add_tasks(
+        *(queue | {"name": f"django-{n}", "lane": n} for n in ("default", "other", "third"))
+    )
     project.run(
         """
-        for result in map(finished, [hangs.enqueue(), waits.enqueue()]):
+        for result in map(finished, [hangs.enqueue(), waits.enqueue(), blocks.enqueue()]):
             assert result.errors[0].exception_class is TimeoutError
             assert "sleep(99)" in result.errors[0].traceback, result.errors[0].traceback
         """
     )
     events = ("builtins.TimeoutError", "cleaned up")
-    assert sorted(site.lines()) == [f"{n} {event}" for n in ("hangs", "waits") for event in events]
+    cleaned_up = [f"{name} {event}" for name in ("hangs", "waits") for event in events]
+    assert sorted(site.lines()) == ["blocks builtins.TimeoutError", *cleaned_up]
     log = "\n".join(site.lines("log"))
-    assert log.count("TimeoutError: it reached") == 2
+    assert log.count("TimeoutError: it reached") == 3
     assert "time.sleep(99)" in log and "asyncio.sleep(99)" in log

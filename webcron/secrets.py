@@ -81,6 +81,8 @@ def public_url(url: str) -> str:
     url = re.sub(rf"^(\w+://){user}:(?!\d+[/?])[^/?#@]*[/?#].*@", r"\1", url)
     # a:12/b@c is either a port and a path, or a password and a host. Neither reading may leak.
     url = re.sub(rf"^(\w+://{user}):\d+[/?].*@.*", rf"\1:{MASK}", url)
+    # In a:b@c#d@e, a "host" with no dot is more likely a part of the password.
+    url = re.sub(r"^(\w+://)[^/?#]*:[^/?#]*@[^/?#.@:\[]*[/?#].*@.*", rf"\1{MASK}", url)
     scheme, separator, rest = re.split(r"[?#]", url)[0].partition("://")
     host, *parts = re.sub(r"^[^/]*@", "", rest).split("/")
     is_key = re.compile(r"(?=.*\d).{12,}|\w{20,}").fullmatch

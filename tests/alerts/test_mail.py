@@ -21,20 +21,20 @@ def url_of(port, encryption="insecure", password=SECRET, address="me@example.org
 
 @pytest.fixture
 def refusing_server():
-    """It gives each login its `answer`, and hangs up."""
+    """It gives its `answer` to each `verb`, which is a login by default, and hangs up."""
 
     class Handler(socketserver.StreamRequestHandler):
         def handle(self):
             self.wfile.write(b"220 hello\r\n")
             for line in self.rfile:
-                if line.upper().startswith(b"AUTH"):
+                if line.upper().startswith(server.verb):
                     server.logins += 1
-                    self.wfile.write(server.answer.encode() + b"\r\n")
+                    self.wfile.write(f"{server.answer}\r\n".lstrip().encode())
                     break
                 self.wfile.write(b"250-hello\r\n250 AUTH PLAIN LOGIN\r\n")
 
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as server:
-        server.logins, server.port = 0, server.server_address[1]
+        server.logins, server.verb, server.port = 0, b"AUTH", server.server_address[1]
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         yield server
         server.shutdown()
@@ -55,6 +55,27 @@ def test_a_wrong_password_is_tried_once_until_it_is_changed(site, refusing_serve
     site.tick()
     site.wait_for_runners()
     assert server.logins == 2
+
+
+@pytest.mark.slow
+def test_a_hang_up_is_a_refused_login_and_other_encryption_gets_a_new_try(site, refusing_server):
+    server = refusing_server
+    server.answer = ""
+    site.set(ALERT_URL=url_of(server.port))
+    site.tasks(task("job", command="false", notify="ann@example.org"), notify="${ALERT_URL}")
+    for encryption, cause in [("insecure", "hung up")] * 2 + [("starttls", "no STARTTLS")]:
+        site.set(ALERT_URL=url_of(server.port, encryption))
+        site.tick()
+        site.wait_for_runners()
+        site.make_alerts_due()
+        assert server.logins == 1 and cause in site.status().state.alerts[0].error
+
+
+@pytest.mark.slow
+def test_a_refused_greeting_is_shown(site, refusing_server):
+    refusing_server.verb, refusing_server.answer = b"EHLO", "421 Too many connections"
+    site.tasks(notify=url_of(refusing_server.port))
+    assert refusing_server.answer in site.cli("notify-test", code=1).stdout
 
 
 @pytest.mark.slow
@@ -84,7 +105,8 @@ def test_an_alert_arrives_over_tls_with_its_addresses_as_typed(site, monkeypatch
 
 
 @pytest.mark.slow
-def test_a_url_with_a_self_signed_certificate_says_how_to_go_on(site):
+def test_a_url_with_a_self_signed_certificate_says_how_to_go_on(site, monkeypatch):
+    monkeypatch.delenv("REQUESTS_CA_BUNDLE", raising=False)
     certificate = MailServer(site.folder, LOGIN, SECRET).certificate
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     context.load_cert_chain(certificate, site.folder / "mail.key")
@@ -94,5 +116,9 @@ def test_a_url_with_a_self_signed_certificate_says_how_to_go_on(site):
         url, env = f"https://127.0.0.1:{server.server_port}/", {"REQUESTS_CA_BUNDLE": "site.pem"}
         certificate.rename(site.folder / "site.pem")
         refused, trusted = site.run_each([{"url": url}, {"url": url, "env": env}])
+        site.tasks(notify=url.replace("https", "jsons"))
+        assert "certificate" in site.cli("notify-test", code=1).stdout
+        site.set(REQUESTS_CA_BUNDLE=site.folder / "site.pem")
+        assert "HTTP 501" in site.cli("notify-test", code=1).stdout  # The server takes no POST.
         server.shutdown()
     assert json.dumps(env) in refused.message and trusted.outcome == "ok"

@@ -203,3 +203,47 @@ def test_mailto_is_imported_if_the_site_has_mail(site, has_mail):
         None,
     ]
     assert ('"root" is dropped' if has_mail else "set up mail") in done.stderr
+
+
+def test_an_alert_goes_to_the_destinations_of_the_moment_that_it_is_sent(site, mail):
+    site.set(WEBCRON_NOTIFY=mail.url)
+    site.tasks(task("job", command="echo $$ > pid; until [ -e go ]; do sleep 0.05; done; false"))
+    site.tick(wait=0)
+    site.task_pid()
+    site.set(WEBCRON_NOTIFY=mail.url.replace("owner@", "new@"))
+    site.write("go", "")
+    site.wait_for_runners()
+    assert (subjects(mail, "owner"), subjects(mail, "new")) == ([], ["job failed"])
+
+
+def test_a_destination_that_the_app_has_copied_from_the_env_file_follows_it(
+    site, mail, monkeypatch
+):
+    site.set(WEBCRON_NOTIFY=mail.url)
+    monkeypatch.setenv("WEBCRON_NOTIFY", mail.url)
+    site.tasks(task("job", command="false"))
+    site.status()
+    site.set(WEBCRON_NOTIFY=mail.url.replace("owner@", "new@"))
+    site.tick()
+    assert (subjects(mail, "owner"), subjects(mail, "new")) == ([], ["job failed"])
+
+
+def test_the_outputs_of_tasks_that_fail_together_are_whole(site, mail):
+    site.set(WEBCRON_NOTIFY=mail.url)
+    sizes = {"a": 56_000, "b": 1, "c": 38_000}
+    line = "echo begin-$WEBCRON_TASK; yes | head -c {}; false"
+    site.tasks(*(task(n, command=line.format(s), notify_on="output") for n, s in sizes.items()))
+    site.tick()
+    text = "".join(body for _, body in received(mail, "owner"))
+    assert all(f"begin-{name}" in text for name in sizes)
+
+
+def test_an_address_in_the_urls_path_keeps_its_apostrophe(site, mail):
+    site.tasks(notify=mail.url.replace("?", "/o'neil@example.org?"))
+    site.cli("notify-test")
+    assert len(received(mail, "o'neil")) == 1
+
+
+def test_the_answer_to_a_recipient_is_shown(site, mail):
+    site.tasks(notify=mail.url.partition("&")[0] + "&to=full@example.org")
+    assert "552 Mailbox full" in site.cli("notify-test", code=1).stdout

@@ -17,6 +17,8 @@ def test_another_projects_env_file_is_not_overridden(site, monkeypatch):
         ({"cwd": "shop", "env": {"DB": "${DB}"}}, "ours unset kept"),
         ({"cwd": "shop/.."}, "ours server kept"),
         ({"cwd": "linked"}, "ours server kept"),
+        ({"command": f'cd "$SITE"/shop && {SHOW} | cat'}, "unset unset kept"),
+        ({"command": f"cd .; {SHOW} | cat"}, "ours server kept"),
         ({"cwd": "venv"}, "ours server kept"),
     ]
     entries = site.run_each({"command": f"{SHOW} | cat", **keys} for keys, _ in rows)

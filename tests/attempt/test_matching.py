@@ -68,6 +68,10 @@ def test_a_text_is_found_however_the_output_is_cut(output, text, size):
         b"Can't:<BR/>go",
         b"<td>Can't<!-- -->:</td><td>go",
         b"Can't:\xc2\xa0go",
+        b"Can't: <b data-action=\"click->a#b\" x-show='n < 0'>go",
+        b"Can't:<!-- <b>old</b> --> go",
+        b"Can't: g&shy;o",
+        pytest.param(b"Can't: <path d=\"" + b"1 " * 900 + b'"/>go', id="a long tag"),
     ],
 )
 def test_a_text_is_found_as_a_person_sees_it(output):

@@ -5,7 +5,7 @@ import pytest
 from tests.support.harness import task, wait_until
 
 JOBS = """
-    import asyncio, hashlib, multiprocessing, sys, threading, time
+    import asyncio, concurrent.futures, hashlib, multiprocessing, sys, threading, time
 
     sys.excepthook = lambda *error, hook=sys.excepthook: (print("tracked"), hook(*error))
 
@@ -45,6 +45,13 @@ JOBS = """
         threading.Thread(target=time.sleep, args=[99]).start()
         swallows()
 
+    def waits_for_a_pool():
+        try:
+            with concurrent.futures.ThreadPoolExecutor() as workers:
+                workers.submit(time.sleep, 99).result()  # here
+        finally:
+            print("cleaned")
+
     def clock_is_set_back():
         time.time = lambda: 0
         swallows()
@@ -68,7 +75,7 @@ JOBS = """
 def test_at_a_timeout_cleanup_runs_and_the_traceback_follows(site):
     site.write("jobs.py", JOBS)
     names = ["plain", "coroutine", "loop_in_thread", "cleans_up_after_its_loop"]
-    names += ["leaves_a_thread", "clock_is_set_back", "swallows"]
+    names += ["leaves_a_thread", "waits_for_a_pool", "clock_is_set_back", "swallows"]
     site.tasks(*(task(name, call=f"jobs:{name}", timeout=3, lane=name) for name in names))
     site.tick()
     for name in names:

@@ -161,6 +161,11 @@ def test_a_page_is_read_in_the_charset_that_it_names(site, web):
         ('<META http-equiv=Content-Type content="text/html; charset=ISO-8859-1">', "cp1252", "é €"),
         ("<meta charset=utf-16>", "utf-8", "é"),
         ("<meta charset=zlib>", "utf-8", "é"),
+        ("<meta charset=Windows-31J>", "cp932", "①エラー"),
+        ("<meta charset=windows-874>", "cp874", "ผิด"),
+        ("<!-- <meta charset=koi8-r> --><meta charset=windows-1251>", "cp1251", "Ошибка"),
+        ("<meta charset=iso-8859-1>", "utf-8-sig", "é"),
+        ("", "utf-16", "é"),
     ]
     entries = site.run_each(
         {"url": page(web, f"{meta}<p>{text}</p>", charset=charset), "fail_if": text}
@@ -180,6 +185,8 @@ def test_a_page_is_read_in_the_charset_that_it_names(site, web):
         ("me:pa@ss@example.org:81/a?key=1", "example.org:81/a"),
         ("example.org:81/a?to=me@mail.org/secret", "example.org:***"),
         ("me:pass@example.org/a?to=me@mail.org", "example.org/a"),
+        ("me:pa@ss#w@example.org/a", "***"),
+        ("me:p@1234/w@example.org/a", "***"),
         ("[::1]:81/a?to=me@mail.org", "[::1]:81/a"),
     ],
 )

@@ -191,6 +191,21 @@ def test_going_back_cancels_only_what_the_restore_added(waiting_site, other):
     assert ran(site) == [1, 2, 3]
 
 
+def test_going_back_returns_a_run_that_the_restore_replaced(waiting_site, other):
+    site = waiting_site
+    site.tasks(QUEUED)
+    site.tick()
+    site.cli("backup", site.folder / "copy")
+    other.cli("restore", "--with-tasks", site.folder / "copy")
+    add(site, 1, key="digest")
+    add(other, 2, key="digest")
+    other.cli("backup", copy := other.folder / "copy")
+    replaced = site.cli("restore", "--with-tasks", copy).stdout.split()[-1]
+    assert [run["args"] for run in site.json("queue")] == [2]
+    site.cli("restore", "--with-tasks", replaced)
+    assert ran(site) == [1]
+
+
 @pytest.mark.parametrize("background", ["on", "off"])
 def test_the_browser_waits_for_a_busy_site(site, admin, monkeypatch, background):
     monkeypatch.setattr("webcron.web.dashboard.tools.LOCK_TIMEOUT", 0)

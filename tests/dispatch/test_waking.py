@@ -40,6 +40,29 @@ def test_a_hit_during_a_shells_queued_run_runs_its_tasks_in_the_servers_environm
     assert wait_until(site.lines) == ["the server's"]
 
 
+def test_a_shells_pass_leaves_the_runs_that_a_server_queues_to_it(site):
+    site.tasks(blocking_task("long", on_demand=True), job(command="echo $KEY >> ran"), budget=60)
+    site.cli("enqueue", "long", env=os.environ | {"KEY": "shell"})
+    site.task_pid()
+    app = (
+        "import webcron\ndef app(_, start): start('200 OK', []); webcron.enqueue('job'); return []"
+    )
+    site.write("shop.py", app)
+    site.gunicorn(app="shop:app", env=os.environ | {"KEY": "server"}).get("/")
+    site.write("go", "")
+    assert wait_until(site.lines) == ["server"]
+
+
+def test_a_run_that_is_queued_during_a_pass_gets_a_changed_env_file(site):
+    site.tasks(blocking_task("long", on_demand=True), job(command="echo $KEY >> ran"), budget=60)
+    site.cli("enqueue", "long")
+    site.task_pid()
+    site.set(KEY="new")
+    site.cli("enqueue", "job")
+    site.write("go", "")
+    assert wait_until(site.lines) == ["new"]
+
+
 def test_a_one_off_container_only_saves_the_run(site):
     site.tasks(job())
     site.cli("enqueue", "job", "--key", "k", env=os.environ | {"DYNO": "run.4821"})

@@ -60,6 +60,9 @@ def test_an_imported_line_keeps_its_meaning(line, keys, note):
         "job 2>&1 | grep -v 'All done' >> log",
         "cd . && job | grep -v All | egrep -v 'a|b' >>log 2>&1 # Quiet",
         "job | grep Oops | tee log",
+        "(job 2>&1 | grep -v All) >> log",
+        "{ job 2>&1 | grep -v All; } >> log",
+        "! test -e flag && job 2>&1 | grep -v All >> log",
         r"(job) | grep -v All >> log$(true +\%F)",
     ],
 )

@@ -136,12 +136,12 @@ def test_reschedule_min_gap_max_late_and_followers(site):
 @pytest.mark.slow
 def test_a_long_queue_holds_up_a_scheduled_task_by_one_run_and_outlasts_the_budget(site):
     site.set(WEBCRON_BACKGROUND="off")
-    site.tasks(job(command="echo queued >> ran"), task("scheduled"), budget=0.1)
-    for _ in range(30):
+    site.tasks(job(command="sleep 0.1; echo queued >> ran"), task("scheduled"), budget=0.1)
+    for _ in range(8):
         webcron.enqueue("job", tasks=site.path)
     site.set(WEBCRON_BACKGROUND="on")
     site.tick()
-    wait_until(lambda: len(site.lines()) == 31)
+    wait_until(lambda: len(site.lines()) == 9)
     assert site.lines().index("scheduled") == 1
 
 

@@ -208,7 +208,7 @@ def deliver(
         for key, (at, cause) in requests.refused_logins.items()
         if 0 <= time.time() - at < LOGIN_RETRY_DELAY
     }
-    logins = {one.id: mail.login_id(one.service) for one in targets}
+    logins = {one.id: mail.stored_login_id(one.service) for one in targets}
     refusals = {one: refused_logins[key][1] for one, key in logins.items() if key in refused_logins}
     to_try = [one for one in targets if one.id not in refusals]
 

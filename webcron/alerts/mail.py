@@ -12,7 +12,8 @@ from webcron.secrets import MASK
 from webcron.text import utf8
 
 _APOSTROPHE = "-webcron-apostrophe-"
-_smtplib_login = smtplib.SMTP.login
+_FIELDS_WITH_ADDRESSES = ("user", "password", "from_addr", "targets", "cc", "bcc", "reply_to")
+_smtplib_login, _smtplib_ehlo = smtplib.SMTP.login, smtplib.SMTP.ehlo
 _locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 _refusals: dict[str, smtplib.SMTPAuthenticationError] = {}  # By `login_id`, in this process.
 
@@ -35,6 +36,12 @@ def login_id(service: Any) -> str:
     return host and _login_id(host, service.user, service.password)
 
 
+def stored_login_id(service: Any) -> str:
+    """With the port and the encryption, since a change of either can cure a refusal."""
+    key = login_id(service)
+    return key and f"{key} {service.port} {service.secure_mode}"
+
+
 def was_refused(service: Any) -> bool:
     return login_id(service) in _refusals
 
@@ -43,6 +50,15 @@ def change_smtplib() -> None:
     """Call it only in a process that exists to send."""
     smtplib.SMTP.auth_plain = _auth_plain  # type: ignore[method-assign]
     smtplib.SMTP.login = _log_in_once  # type: ignore[method-assign]
+    smtplib.SMTP.ehlo = _ehlo  # type: ignore[method-assign]
+
+
+def _ehlo(self: smtplib.SMTP, name: str = "") -> tuple[int, bytes]:
+    """After a 421 the server hangs up. smtplib would go on, and report only that."""
+    code, answer = _smtplib_ehlo(self, name)
+    if code == 421:
+        raise smtplib.SMTPHeloError(code, answer)
+    return code, answer
 
 
 def _auth_plain(self: smtplib.SMTP, challenge: object = None) -> str:
@@ -62,6 +78,10 @@ def _log_in_once(self: smtplib.SMTP, user: str, password: str, **_: bool) -> tup
         if key not in _refusals:
             try:
                 return _smtplib_login(self, user, password)
+            except smtplib.SMTPServerDisconnected as error:
+                if "timed out" in str(error):
+                    raise
+                _refusals[key] = smtplib.SMTPAuthenticationError(0, b"")
             except smtplib.SMTPAuthenticationError as error:
                 answer = error.smtp_error if isinstance(error.smtp_error, bytes) else b""
                 sent = map(base64.b64encode, (utf8(password), utf8(f"\0{user}\0{password}")))
@@ -73,15 +93,8 @@ def _log_in_once(self: smtplib.SMTP, user: str, password: str, **_: bool) -> tup
 
 def hide_apostrophes(urls: str) -> str:
     """Apprise reads o'neil@ as neil@. `restore_apostrophes` undoes this, once it has read them."""
-
-    def hide(field: re.Match[str]) -> str:
-        return re.sub(r"(?<=\w)(?:'|%27)(?=[\w.+-]*(?:@|%40))", _APOSTROPHE, field[0])
-
-    return re.sub(
-        r"mailtos?://\S+",
-        lambda url: re.sub(r"[?&](?:from|to|cc|bcc|reply)=[^&]*", hide, url[0]),
-        urls,
-    )
+    in_address = re.compile(r"(?<=\w)(?:'|%27)(?=[\w.+-]*(?:@|%40))")
+    return re.sub(r"mailtos?://\S+", lambda url: in_address.sub(_APOSTROPHE, url[0]), urls)
 
 
 def restore_apostrophes(service: Any) -> None:
@@ -90,5 +103,5 @@ def restore_apostrophes(service: Any) -> None:
             return type(value)(map(restored, value))
         return value.replace(_APOSTROPHE, "'") if isinstance(value, str) else value
 
-    for name in ("from_addr", "targets", "cc", "bcc", "reply_to") if login_id(service) else ():
+    for name in _FIELDS_WITH_ADDRESSES if login_id(service) else ():
         setattr(service, name, restored(getattr(service, name)))

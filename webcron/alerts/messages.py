@@ -9,6 +9,7 @@ from urllib.parse import quote
 from msgspec.structs import replace
 
 from webcron.alerts.models import Alert
+from webcron.alerts.rules import MAX_REPORT
 from webcron.core.request_state import RequestState
 from webcron.core.state import State
 from webcron.text import one_line, shorten
@@ -50,23 +51,30 @@ def compose(alerts: list[Alert], max_length: int) -> list[Message]:
     groups: list[list[Alert]] = []
     for has_failed_before in (True, False):
         batch = [alert for alert in alerts if bool(alert.error) == has_failed_before]
-        groups.append([alert for alert in batch if not alert.is_report])
-        groups += _pack([alert for alert in batch if alert.is_report], max_length)
+        others = [alert for alert in batch if not alert.is_report]
+        # A service with a small limit gets one message, since several would be cut too.
+        groups += _pack(others, max_length) if max_length > MAX_REPORT else [others]
+        reports = [alert for alert in batch if alert.is_report]
+        are_many = len(reports) > MAX_SEPARATE_REPORTS
+        groups += _pack(reports, max_length) if are_many else [[one] for one in reports]
     return [_message(group, max_length) for group in groups if group]
 
 
-def _pack(reports: list[Alert], max_length: int) -> list[list[Alert]]:
-    """Group reports. They share a message only if there are many, and all their output fits."""
+def _pack(alerts: list[Alert], max_length: int) -> list[list[Alert]]:
+    """Group alerts, in their order, so that each group fits whole into one message."""
     groups: list[list[Alert]] = []
     room = 0
-    for report in reports:
-        size = len(report.title) + len(_whole_text(report)) + 4
-        if size > room or len(reports) <= MAX_SEPARATE_REPORTS:
+    for alert in alerts:
+        if _size(alert) > room:
             groups.append([])
             room = max_length
-        groups[-1].append(report)
-        room -= size
+        groups[-1].append(alert)
+        room -= _size(alert)
     return groups
+
+
+def _size(alert: Alert) -> int:
+    return len(alert.title) + len(_whole_text(alert)) + 4
 
 
 def _message(alerts: list[Alert], max_length: int) -> Message:
@@ -81,6 +89,7 @@ def _message(alerts: list[Alert], max_length: int) -> Message:
     kinds = Counter(map(_kind, latest))
     title = ", ".join(kind.format(n, "" if n == 1 else "s") for kind, n in kinds.items())
     share = max((max_length - len(names)) // len(alerts) - 2, 100)
+    share = max_length if sum(map(_size, alerts)) <= max_length else share
     body = "\n\n".join([names, *(_fit(alert, share) for alert in alerts)])
     summary = _summary(names, max_length)
     is_good = all(alert.good_news for alert in latest)

@@ -9,6 +9,7 @@ from contextlib import suppress
 from webcron.alerts import rules as alert_rules
 from webcron.alerts.models import Alert
 from webcron.alerts.url_check import check_notify, is_checked, url_checksums
+from webcron.attempt.environment import current_variables
 from webcron.attempt.supervisor import KILL_DELAY, Supervisor
 from webcron.core import health, lanes
 from webcron.core.forecast import forecast
@@ -62,7 +63,7 @@ class Sender:
         def edit(state: State) -> list[Alert]:
             # A shell may lack the variables that the server has.
             if lanes.serves(self._caller, requests.hit):
-                check_notify(state, os.environ)
+                check_notify(state, current_variables(self._caller))
             now = time.time()
             if self._store.has_queue():
                 from webcron.queue.health import add_due_alerts
@@ -83,7 +84,7 @@ class Sender:
 
             limit = time.time() + (TIMEOUT if self._background else FOREGROUND_TIMEOUT)
             with suppress(StoreError):
-                targets = route(self._state_store.state, due, os.environ)
+                targets = route(self._state_store.state, due, current_variables(self._caller))
                 deliver(due, targets, self._state_store, supervisor, min(limit, self._deadline()))
                 self._state_store.compact()
 

@@ -3,11 +3,13 @@
 import os
 import pwd
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 
 from webcron import secrets
 from webcron.attempt import interpreter
 from webcron.attempt.messages import Job
+from webcron.core.request_state import Caller
 from webcron.core.task import Options, Task
 from webcron.queue.models import is_large
 from webcron.secrets import SAVED_NOTIFY, Masker
@@ -16,6 +18,7 @@ from webcron.text import iso
 
 # With these, the server's environment could change what a shell line means.
 _BASH_SETTINGS = ("BASH_ENV", "SHELLOPTS", "BASHOPTS")
+_LEADING_CD = r"""[\s(]*(?:set \+o pipefail; )?cd\s+((?:"[^"]*"|'[^']*'|[^\s"';&|])+)"""
 
 
 class RunEnvironment:
@@ -50,18 +53,45 @@ class RunEnvironment:
             self.added["PYTHONUNBUFFERED"] = "1"
 
     def remove_other_projects_names(self, task: Task, job: Job) -> None:
-        """Unset the names that the working folder's .env has, if that is not our own.
+        """Unset the names in the .env of the working folder, or of the one that it goes to first.
 
         Programs prefer the environment to their .env, so that project would get our database.
         Call it once in a process: later, the task may have loaded that file.
         """
-        ours = os.path.join(self.folder, ".env")
-        with suppress(OSError), open(".env", encoding="utf-8-sig", errors="replace") as file:
-            if not (os.path.exists(ours) and os.path.samefile(".env", ours)):
-                # Only the names are read, since each language has its own rules for the values.
-                names = re.findall(r"(?m)^[ \t]*(?:export[ \t]+)?(\w+)[ \t]*=", file.read())
-                for name in set(names).difference(task.env, job.variables, self.added):
-                    os.environ.pop(name, None)
+        ours, theirs = os.path.join(self.folder, ".env"), ".env"
+        if cd := isinstance(task.command, str) and re.match(_LEADING_CD, task.command):
+            folder = os.path.expanduser(os.path.expandvars(re.sub("[\"']", "", cd[1])))
+            theirs = os.path.join(folder, theirs)
+        for path in {".env", theirs}:
+            with suppress(OSError), open(path, encoding="utf-8-sig", errors="replace") as file:
+                if not (os.path.exists(ours) and os.path.samefile(path, ours)):
+                    # Only the names are read, since each language has its own rules for the values.
+                    names = re.findall(r"(?m)^[ \t]*(?:export[ \t]+)?(\w+)[ \t]*=", file.read())
+                    for name in set(names).difference(task.env, job.variables, self.added):
+                        os.environ.pop(name, None)
+
+
+def env_file_has_changed(caller: Caller) -> bool:
+    """Whether a runner's variables are older than .env."""
+    with suppress(OSError):
+        return os.stat(_env_file(caller)).st_ctime > caller.called_at
+    return False
+
+
+def current_variables(caller: Caller) -> Mapping[str, str]:
+    """Return the runner's variables, with .env as it is now."""
+    if not env_file_has_changed(caller):
+        return os.environ
+    from pathlib import Path
+
+    from webcron.settings.environment import read_environment
+
+    variables, _, _, error = read_environment(Path(_env_file(caller)))
+    return os.environ if error else variables
+
+
+def _env_file(caller: Caller) -> str:
+    return os.path.join(os.path.dirname(caller.tasks), ".env")
 
 
 def masker_for(options: Options, variables: dict[str, str], store: str) -> Masker:

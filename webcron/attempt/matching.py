@@ -9,7 +9,8 @@ from webcron.secrets import Masker
 from webcron.text import one_line, quoted, shorten
 
 _MARKUP = (
-    r"</?(?P<tag>[A-Za-z]\w*+)[^<>]{0,999}+>|<![^<>]{0,999}+>|(?P<entity>&#?\w{1,10};)"
+    r"""</?(?P<tag>[A-Za-z]\w*+)(?:=\s*+"[^"]{0,4000}+"|=\s*+'[^']{0,4000}+'|[^<>=]++|=){0,99}+>"""
+    r"|<!--(?:(?!<!--|-->)[\s\S]){0,4000}+-->|<![^<>]{0,999}+>|(?P<entity>&#?\w{1,10};)"
     r"|\x1b\[[\d;]{0,99}+[A-Za-z]"  # A terminal's colour code.
 )
 _BLOCK_TAGS = r"br|hr|p|div|li|d[dt]|tr|h[1-6]|pre|title|body|section|header|footer|main"
@@ -18,7 +19,7 @@ _ROOM_FOR_MARKUP = 4096  # Markup and white space inside a text make it this muc
 
 def _without_markup(text: str) -> str:
     """People copy a text from what they see, where "<b>Warning</b>:" is "Warning:"."""
-    return re.sub(_MARKUP, _as_shown, text)
+    return re.sub(_MARKUP, _as_shown, text).replace("\xad", "")  # A soft hyphen.
 
 
 def _as_shown(markup: re.Match[str]) -> str:

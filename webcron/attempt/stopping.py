@@ -16,7 +16,8 @@ from typing import Any
 from webcron.attempt.messages import Stopped
 from webcron.attempt.supervisor import DUMP_STACK, KILL_DELAY
 
-THREAD_WAIT = KILL_DELAY / 2  # The rest is for the traceback, saved state and exit handlers.
+THREAD_WAIT = KILL_DELAY - 0.7  # The rest is for the traceback, saved state and exit handlers.
+MAX_THREADS_SHOWN, MAX_FRAMES_SHOWN = 2, 8  # A queued run keeps 4 KB of output.
 
 
 class StopHandler:
@@ -39,25 +40,45 @@ class StopHandler:
 
     def _uninstall(self) -> None:
         if signal.getsignal(signal.SIGTERM) == self._raise:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.signal(signal.SIGTERM, (lambda *_: None) if Stopped.raised else signal.SIG_DFL)
 
-    def _raise(self, _number: int, _frame: FrameType | None) -> None:
-        signal.signal(signal.SIGTERM, lambda *_: None)  # Some hosts send it several times.
+    def _raise(self, _number: int, frame: FrameType | None) -> None:
+        if Stopped.raised:  # From the timer below, or from a host that sends it several times.
+            is_waiting = frame and frame.f_globals.get("__name__") in ("threading", "selectors")
+            if is_waiting and unfinished_threads() and not self._may_go_on():
+                raise Stopped.raised
+            return
         self._stopped_at = time.monotonic()
         Stopped.raised = Stopped(is_timeout=self._stopped_at >= self._deadline)
-        self._coroutines = _unfinished_coroutines()
+        self._coroutines, threads = _unfinished_coroutines(), unfinished_threads()
+        for name, top in [*threads.items()][:MAX_THREADS_SHOWN]:
+            stack = "".join(traceback.format_stack(top, MAX_FRAMES_SHOWN)).rstrip()
+            Stopped.raised.add_note(f"{name} was at:\n{stack}")
         for task in self._coroutines:
             Stopped.raised.add_note(f"{task.get_name()} was waiting at:\n{_await_chain(task)}")
             # Django runs an async task's loop in another thread, which no signal reaches.
             with suppress(RuntimeError):
                 task.get_loop().call_soon_threadsafe(task.cancel)
+        if threads:
+            # A pool's `with` waits for a thread that hangs, so that wait is interrupted too.
+            own = threading.get_ident()
+            timer = threading.Timer(THREAD_WAIT, signal.pthread_kill, [own, signal.SIGTERM])
+            timer.daemon = True
+            with suppress(RuntimeError):  # The host's process limit counts threads too.
+                timer.start()
         raise Stopped.raised
 
+    def _may_go_on(self) -> bool:
+        """Whether a coroutine is cleaning up, or other threads still have time to end."""
+        running = [
+            one for one in self._coroutines if not one.done() and one.get_loop().is_running()
+        ]
+        if time.monotonic() < self._stopped_at + THREAD_WAIT:
+            return bool(running or unfinished_threads())
+        return any(task.cancelling() for task in running)  # The others' loops are blocked.
+
     def wait_for_cleanup(self) -> None:
-        """Let the cancelled coroutines end, and then the function's other threads."""
-        while any(not task.done() and task.get_loop().is_running() for task in self._coroutines):
-            time.sleep(0.01)
-        while unfinished_threads() and time.monotonic() < self._stopped_at + THREAD_WAIT:
+        while self._may_go_on():
             time.sleep(0.01)
 
 
@@ -66,14 +87,16 @@ def end_by_sigterm() -> None:
     signal.raise_signal(signal.SIGTERM)
 
 
-def unfinished_threads() -> list[str]:
-    """Return the names of the other threads that are at work, except daemon threads."""
-    own = threading.current_thread()
+def unfinished_threads() -> dict[str, FrameType]:
+    """Return the name and top frame of each other thread that is at work, except daemon threads."""
+    own, frames = threading.current_thread(), sys._current_frames()
+    others = (one for one in threading.enumerate() if not (one is own or one.daemon))
     # A ThreadPoolExecutor's idle threads stay alive, waiting in its function `_worker`.
-    busy = {
-        ident for ident, top in sys._current_frames().items() if top.f_code.co_name != "_worker"
+    return {
+        one.name: top
+        for one in others
+        if (top := frames.get(one.ident or 0)) and top.f_code.co_name != "_worker"
     }
-    return [t.name for t in threading.enumerate() if t.ident in busy and not (t is own or t.daemon)]
 
 
 def _unfinished_coroutines() -> list[Any]:

@@ -1,6 +1,5 @@
 """The `url` action. It sets no timeout, because that of requests applies to each read."""
 
-import codecs
 import json
 import os
 import re
@@ -13,6 +12,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import requests
+import webencodings
 from msgspec.structs import replace
 from requests.structures import CaseInsensitiveDict
 
@@ -168,30 +168,18 @@ def _print_body(response: requests.Response) -> str:
 def _decoded(response: requests.Response) -> Iterator[str]:
     """The reply's text, in the charset that its header names, or else the page itself."""
     content_type = response.headers.get("Content-Type", "").lower()
-    declared = _decoder(response.encoding) if "charset=" in content_type else None
-    decoder, head = declared or codecs.getincrementaldecoder("utf-8")("replace"), b""
+    declared = webencodings.lookup(response.encoding or "") if "charset=" in content_type else None
+    decoder, head = webencodings.IncrementalDecoder(declared or "utf-8", "replace"), b""
     for chunk in response.iter_content(4096):
         if not declared and len(head) < 4096 and re.search("html|xml", content_type):
             head += chunk
-            found = _CHARSET_IN_PAGE.search(head)
+            found = _CHARSET_IN_PAGE.search(re.sub(rb"(?s)<!--.*?(?:-->|$)", b"", head))
             # A page whose tag can be read as ASCII is not in UTF-16, whatever the tag says.
             if found and not found[1].lower().startswith(b"utf"):
-                declared = _decoder(found[1].decode())
-                decoder = declared or decoder
+                declared = webencodings.lookup(found[1].decode())
+                decoder = webencodings.IncrementalDecoder(declared or "utf-8", "replace")
         yield decoder.decode(chunk)
     yield decoder.decode(b"", final=True)
-
-
-def _decoder(charset: str | None) -> codecs.IncrementalDecoder | None:
-    try:
-        b"a".decode(charset or "", "replace")  # This refuses codecs such as zlib.
-        name = codecs.lookup(charset or "").name
-    except (LookupError, ValueError):
-        return None
-    # Browsers read these two as Windows-1252, so pages rely on it for the euro sign and quotes.
-    return codecs.getincrementaldecoder("cp1252" if name in ("iso8859-1", "ascii") else name)(
-        "replace"
-    )
 
 
 def _page_of(url: str) -> tuple[str, str, str]:

@@ -10,7 +10,7 @@ _REDIRECTION = r"(?:\s++\d|\s*+)(?:&>>?|[<>]++&?)\s*+[^\s|;&<>]++"
 # The group is a grep after a pipe, less its redirections. No && or || tests its status.
 _GREP = re.compile(
     r"(?<!\|)\|&?\s*+((?:\w+=[^\s|;&]*+\s++)*+(?:[\w./-]*/)?[ef]?grep\s[^|;&<>()]*?[^\s|;&<>()])"
-    rf"(?=(?:{_REDIRECTION})*+\s*+(?:$|;|\|(?!\|)))"
+    rf"(?=(?:{_REDIRECTION})*+\s*+(?:$|[;)]|\|(?!\|)))"
 )
 _STOPS_READING = r"\s(?:-[A-Za-z]*[qmlL]|--(?:quiet|silent|max-count|files-with))"
 
@@ -22,7 +22,9 @@ def _filters(script: str) -> list[slice]:
     for found in _GREP.finditer(plain) if "$?" not in script else ():
         before = plain[: found.start()]
         is_nested = sum(map(before.count, "({")) > sum(map(before.count, ")}"))
-        if not is_nested and not re.search(_STOPS_READING, found[1]):
+        # The status of a group, as in (a | grep b) && c, may be the grep's answer.
+        is_tested = re.search(r"&&|\|\|", plain[found.end() :]) or re.search(r"[$<>]\(", before)
+        if not (is_nested and is_tested) and not re.search(_STOPS_READING, found[1]):
             places.append(slice(*found.span(1)))
     return places
 

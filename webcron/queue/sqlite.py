@@ -168,6 +168,7 @@ class SQLiteDatabase:
             check_same_thread=False,
             factory=_Connection,
         )
+        connection.create_function("lower", 1, str.lower)  # SQLite's own knows only ASCII.
         # With a write-ahead log, `sync_queue` makes a commit durable. Without one, only EXTRA does.
         [mode] = connection.execute("PRAGMA journal_mode").fetchone()
         connection.execute(f"PRAGMA synchronous = {'NORMAL' if mode == 'wal' else 'EXTRA'}")

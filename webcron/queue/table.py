@@ -442,15 +442,16 @@ class Queue:
                     yield run
                 elif run.queued_at >= queued_at:  # As in `add`, the newer run replaces the older.
                     if state == "waiting":
-                        self.cancel(RunFilter(["waiting"], id=run_id, queued_by=queued_at), now, "")
+                        older = RunFilter(["waiting"], id=run_id, queued_by=queued_at)
+                        self.cancel(older, now, _mark_of_restore(now))
                     yield run
 
         serial = self.last_serial() + 1
         added = (replace(run, serial=serial, restored_at=now) for run in new_runs())
         self._insert("webcron_queue", _STORED, (tuple(_values_of(r).values())[1:] for r in added))
         for some in totals:
-            older = "DELETE FROM webcron_queue_totals WHERE task = :task AND ended < :ended"
-            self._change(older, durable=False, task=some.task, ended=some.ended)
+            sql = "DELETE FROM webcron_queue_totals WHERE task = :task AND ended < :ended"
+            self._change(sql, durable=False, task=some.task, ended=some.ended)
             self._insert("webcron_queue_totals", _TOTALS_FIELDS, [astuple(some)])
         self.sync()
 
@@ -465,13 +466,19 @@ class Queue:
     def cancel_restored(self, since: float, now: float) -> None:
         """Cancel the waiting runs that restores added from `since` until before `now`.
 
-        They get another uid, so that a further restore can add them again.
+        They get another uid, so that a further restore can add them again. The runs that they
+        replaced wait again.
         """
         sql = """SELECT id FROM webcron_queue
             WHERE state = 'waiting' AND restored_at >= :since AND restored_at < :now"""
         ids = [row[0] for row in self._query(sql, since=since, now=now)]
         change = "state = 'cancelled', ended = :now, uid = :uid || CAST(id AS text)"
         self._change_all(ids, "waiting", change, now=now, uid=new_token())
+        sql = f"""SELECT DISTINCT ended FROM webcron_queue
+            WHERE {CLOSED} AND ended >= :since AND ended < :now
+            AND substr(token, 1, 8) = 'restore '"""
+        for (began,) in self._query(sql, since=since, now=now):
+            self.uncancel(_mark_of_restore(began))
 
     def _insert(self, table: str, fields: Sequence[str], items: Iterable[tuple[Any, ...]]) -> None:
         for page in _pages(items, MAX_PARAMETERS // len(fields)):
@@ -479,6 +486,10 @@ class Queue:
             values = {f"{f}{n}": row[i] for n, row in enumerate(page) for i, f in enumerate(fields)}
             sql = f"INSERT INTO {table} ({', '.join(fields)}) VALUES {rows} ON CONFLICT DO NOTHING"
             self._change(sql, durable=False, **values)
+
+
+def _mark_of_restore(began: float) -> str:
+    return f"restore {began} "
 
 
 def _values_of(run: QueuedRun) -> dict[str, Any]:

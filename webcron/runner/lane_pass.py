@@ -1,6 +1,7 @@
 """One lane's pass: its turns, one at a time, within the budget."""
 
 import gc
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from webcron.alerts.sender import Sender
+from webcron.attempt.environment import env_file_has_changed
 from webcron.attempt.supervisor import Supervisor
 from webcron.core import chains, claims, deploys, fates, lanes, outcomes
 from webcron.core.attempts import MANUAL, TIMER, AttemptResult, HistoryEntry, RunningAttempt
@@ -49,7 +51,7 @@ class Pass:
         if len({record.task.lane for record in state_store.state.tasks.values()}) > 1:
             self._executor.on_heartbeat = self._check_other_lanes
         self._left_out: set[tuple[bool, str]] = set()  # The turns that this pass can't take.
-        self._pending = 0
+        self._pending, self._has_run_scheduled = 0, False
         self._read_requests()
         self._first_hit = self._requests.hit
 
@@ -205,8 +207,12 @@ class Pass:
             return False
         if record.id in self._executor.unstartable:
             return False
-        if self._is_first():
+        # The queue goes on without a hit, so it must not use up a scheduled task's only turn.
+        is_first_scheduled = turn.kind == "scheduled" and not self._has_run_scheduled
+        if self._is_first() or (is_first_scheduled and self._caller.background):
             return True
+        if turn.run and self._has_outdated_variables():
+            return False
         return not self._caller.has_waiting_visitor and fits_budget(
             turn,
             record.task,
@@ -219,6 +225,16 @@ class Pass:
             ),
         )
 
+    def _has_outdated_variables(self) -> bool:
+        """Whether the waker is to give the rest of the queue a pass with other variables."""
+        caller = self._caller
+        if caller.may_detach and caller.in_shell:
+            from webcron.spawn import waker
+
+            if waker.was_called_by_server(os.environ["WEBCRON_STORE"], caller.called_at):
+                return True
+        return caller.may_detach and env_file_has_changed(caller)
+
     def _take(self, turn: Turn, record: TaskState) -> bool:
         """Returns whether it could claim the turn."""
         self._sender.send_beside_pass(self._supervisor)
@@ -228,6 +244,7 @@ class Pass:
                 is_claimed = self._queued.run(turn.run, record.task, self._rules())
         else:
             is_claimed = self._run_task(turn.name, self._source_of(turn, record))
+            self._has_run_scheduled = True
         self._read_requests()
         self._executor.on_heartbeat()
         return is_claimed

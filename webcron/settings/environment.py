@@ -14,6 +14,8 @@ from dotenv.variables import Variable, parse_variables
 from webcron.secrets import FROM_ENV_FILE, SAVED_NOTIFY
 
 _CGI_REQUEST = ("HTTP_", "REDIRECT_", "REQUEST_", "REMOTE_", "QUERY_STRING", "GATEWAY_INTERFACE")
+# WEBCRON_NOTIFY, if the app has copied it from .env into its environment. It then follows .env.
+_saved_notify_values = set[str]()
 
 
 class Environment(NamedTuple):
@@ -27,6 +29,8 @@ def inherited_variables() -> dict[str, str]:
     environment = dict(os.environ)
     for name in environment.pop(FROM_ENV_FILE, "").split("="):
         environment.pop(name, None)
+    if environment.get("WEBCRON_NOTIFY") in _saved_notify_values:
+        del environment["WEBCRON_NOTIFY"]
     if "GATEWAY_INTERFACE" in environment:
         # CGI puts the request there: the token, cookies, and a visitor's "Proxy" header.
         return {k: v for k, v in environment.items() if not k.startswith(_CGI_REQUEST)}
@@ -62,6 +66,8 @@ def read_environment(env_file: Path, ignoring: Collection[str] = ()) -> Environm
     if values["WEBCRON_STORE"] and not environment.get("WEBCRON_STORE"):
         environment.pop("WEBCRON_STORE", None)
     values[SAVED_NOTIFY] = values.get("WEBCRON_NOTIFY")
+    if (saved := values[SAVED_NOTIFY]) and saved == os.environ.get("WEBCRON_NOTIFY"):
+        _saved_notify_values.add(saved)
     found = {name: value for name, value in values.items() if value is not None} | environment
     warnings = [f".env, line {_line_number(line)}: write it as NAME=value" for line in bad]
     store_errors = (

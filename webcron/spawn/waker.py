@@ -49,6 +49,14 @@ def keep_alive(settings: Settings, caller: Caller) -> None:
                 os.close(lock)
 
 
+def was_called_by_server(store: str, since: float) -> bool:
+    """Whether the waker is a server's, and has been told of a change since then."""
+    path = os.path.join(local_path(store), LOCK_FILE)
+    with suppress(OSError):
+        return " server " in _read(path) and os.stat(path).st_mtime > since
+    return False
+
+
 def _owner(settings: Settings, caller: Caller) -> str:
     """Hits can keep a waker alive for ever, so the hour is part of it: then no code stays old."""
     folder = zlib.crc32(utf8(f"{caller.deploy.path} {webcron.__version__}"))

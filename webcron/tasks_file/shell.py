@@ -12,7 +12,7 @@ _COMMAND_START = (
     r"\s*+(?:\w+=[^\s|;&(]*+\s+)*+(?:[\w./-]*/)?"
 )
 _PIPELINE = re.compile(r"(?:[^;&|\n]|(?<!\|)\|(?!\|)|(?<=[<>|])&|&>)+")
-_COMPOUND = re.compile(r"[(`]|(?<!\S)(?:[{!]|if|while|until|for|case)\s|<<")
+_COMPOUND = re.compile(r"[(`]|(?<!\S)(?:\{|if|while|until|for|case)\s|<<")
 _TESTS_STATUS = r"\|\||(?:^|[\s;(])(?:if|elif|while|until|!)\s"
 _BASH_ONLY = r"(?:^|[\s;&(])(?:source|\[\[|shopt|declare|pushd)\s|<\(|<<<|\$RANDOM|\(RANDOM"
 

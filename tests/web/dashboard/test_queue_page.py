@@ -25,7 +25,7 @@ def test_a_search_finds_part_of_a_key_an_argument_or_a_function(any_site):
     queue.add(replace(queue.new_run("job", {}, 3600, None, "call", 0), label="shop.send_invoice"))
     admin = DashboardClient(any_site).log_in()
     for wanted, texts in {
-        "1": ["251", "MAIL-", "zoë@", '"to":"Zo'],
+        "1": ["251", "MAIL-", "zoë@", " 251 ", '"to":"Zo'],
         "2": ["%", "%_!", "C:\\a", '"b"'],
         "3": ["needle"],
         "4": ["send_invoice"],
@@ -36,6 +36,12 @@ def test_a_search_finds_part_of_a_key_an_argument_or_a_function(any_site):
             assert page.status_code == 200 and "x" * 100 not in page.text
             assert re.findall(r'id="run-(\d+)', page.text) == list(wanted), text
     assert admin.get("/queue", q="x" * 501).status_code == 400
+
+
+def test_a_search_ignores_the_case_of_any_letter(site, admin):
+    site.tasks(job())
+    webcron.enqueue("job", {"to": "Émile"}, key="the-key", after=3600, tasks=site.path)
+    assert "the-key" in admin.get("/queue", q="émile").text
 
 
 def test_neither_a_search_nor_a_notice_shows_a_secret(site, admin):

@@ -52,7 +52,8 @@ def _filter(status: Status) -> RunFilter:
     state = search.get("state", "")
     states = STATES if state == "all" else [state] if state in STATES else OPEN_STATES
     return replace(
-        manage_queue.runs_of(status.state, search.get("task"), states), text=search.get("q", "")
+        manage_queue.runs_of(status.state, search.get("task"), states),
+        text=search.get("q", "").strip(),
     )
 
 
