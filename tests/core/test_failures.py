@@ -385,3 +385,13 @@ def test_a_full_queue_of_reports_that_nobody_could_send_is_a_problem():
         len(simulator.state.alerts) < 250
         and "not delivered" in simulator.problems("01:02", delivered=False)[0]
     )
+
+
+def test_a_sites_first_destination_hears_of_a_failure_that_a_client_knows():
+    simulator = Simulator(**(keys := {"every": "1h", "notify": "json://client"}))
+    simulator.load("00:00", parse({"name": "job", "command": "true", **keys}))
+    simulator.hit("00:00", "failed")
+    simulator.define("00:30", **keys)
+    for now in ("01:00", "02:00"):
+        simulator.hit(now, "failed")
+    assert [one.created for one in simulator.state.alerts if one.is_for_site] == [at("01:00")]

@@ -10,6 +10,7 @@ class AlertState(Struct, frozen=True, omit_defaults=True):
     began_at: float | None = None  # When the trouble last began.
     quiet_until: float = 0  # While the trouble comes and goes, its recovery notice waits.
     recovery: tuple[str, str] | None = None  # The title and body of that notice.
+    site_missed_it: bool = False  # The site had no destination, so only the task's own got it.
 
 
 class QueueAlertState(Struct, frozen=True, omit_defaults=True):

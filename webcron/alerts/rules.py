@@ -52,14 +52,15 @@ def add_last_message(state: State, removed: list[str], now: float) -> None:
     state.alerts = [*others, Alert("", "alerts are off", body, now, now, last_for=removed)]
 
 
-def _went_wrong(told: AlertState, now: float) -> tuple[AlertState, bool]:
+def _went_wrong(state: State, told: AlertState, now: float) -> tuple[AlertState, bool]:
     """Note a failure, and say whether to alert. Flapping delays only the recovery notice."""
     if told.alerted_at is None or told.recovery:
         is_flapping = told.began_at is not None and 0 <= now - told.began_at < FLAPPING_WITHIN
         told = AlertState(told.alerted_at, now, now + FLAPPING_WITHIN if is_flapping else 0)
-    if told.alerted_at is not None and abs(now - told.alerted_at) < REPEAT_AFTER:
+    is_recent = told.alerted_at is not None and abs(now - told.alerted_at) < REPEAT_AFTER
+    if is_recent and not (told.site_missed_it and state.has_destinations):
         return told, False
-    return replace(told, alerted_at=now), True
+    return replace(told, alerted_at=now, site_missed_it=not state.has_destinations), True
 
 
 def _recovery_due(told: AlertState, now: float) -> float | None:
@@ -92,7 +93,7 @@ def after_attempt(
         return record
     name, when, is_alerted = task.name, format_time(attempt.started, task.timezone), False
     if is_final:
-        told, is_alerted = _went_wrong(told, now)
+        told, is_alerted = _went_wrong(state, told, now)
     elif result.outcome not in FAILURES and told.alerted_at is not None:
         told = replace(told, recovery=_recovery_text(name, when, result))
         told = _send_recovery(state, name, told, now)
@@ -111,7 +112,7 @@ def after_retries_ended(
 ) -> TaskState:
     if not has_readers(state, record.task):
         return record
-    told, is_alerted = _went_wrong(record.failure.alert, now)
+    told, is_alerted = _went_wrong(state, record.failure.alert, now)
     if is_alerted:
         _add_failure(state, record, attempts, cause, now)
     return record.with_failure(alert=told)
@@ -213,7 +214,7 @@ def add_due(state: State, problems: list[Problem], now: float) -> None:
     meta, current = state.meta, _alertable(state, problems, now)
     told = meta.problems_alert
     if current:
-        told, is_due = _went_wrong(told, now)
+        told, is_due = _went_wrong(state, told, now)
         if is_due or not current.keys() <= set(meta.problems_alerted):
             meta.problems_alerted = sorted({*current, *([] if is_due else meta.problems_alerted)})
             lines = list(dict.fromkeys(current.values()))
