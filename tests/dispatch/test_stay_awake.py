@@ -7,8 +7,9 @@ import time
 
 import pytest
 
-from tests.support.harness import alive, send, task, wait_until
+from tests.support.harness import Site, alive, send, task, wait_until
 from webcron.dispatch.dispatcher import Dispatcher
+from webcron.store.state import StateStore
 
 pytestmark = pytest.mark.slow
 
@@ -115,3 +116,16 @@ def test_a_task_that_a_shell_resumes_runs_on_time_in_the_servers_environment(sit
     assert site.gunicorn(env=os.environ | {"KEY": "server"}).tick().json()["status"] == "idle"
     site.cli("resume", "job", env=os.environ | {"KEY": "shell"})
     assert wait_until(site.lines)[0] == "server"
+
+
+def test_a_deploy_that_drops_the_key_ends_the_old_folders_waker(site, tmp_path):
+    site.tasks(task("job", every="2s"), stay_awake="1h")
+    site.tick()
+    wait_until(site.wakers)
+    with Site(tmp_path / "new") as new:
+        new.set(WEBCRON_STORE=site.settings.store)
+        new.tasks(task("job", once="2100-01-01"))
+        new.tick()
+        site.wait_for_runners()
+    with site.store() as store:
+        assert StateStore(store).state.options.stay_awake == 0

@@ -23,7 +23,7 @@ from webcron.dispatch.idle_cache import IdleCache, file_signature, new_cache, wa
 from webcron.dispatch.loop import POLL_EVERY, Loop, Work
 from webcron.runner.protocol import is_in_place
 from webcron.settings import Settings
-from webcron.spawn.waker import awake_until, stay_awake
+from webcron.spawn.waker import awake_until, last_hit, stay_awake
 from webcron.store import StoreError
 from webcron.store.base import LaneBusy
 from webcron.store.request_state import update_request_state
@@ -116,7 +116,9 @@ class Waker(Loop):
         if page_hit := relay.take_hit(settings):
             self._page_hit = now, file.digest
         self.read()
-        heard_at = max(self._notified_at, awake_until(settings) - self._options().stay_awake)
+        # If another folder has taken over, this machine's hits may have been that one's.
+        is_own_folder = (self.requests.deploy or self.caller.deploy).path == self.caller.deploy.path
+        heard_at = max(self._notified_at, last_hit(settings) if is_own_folder else 0)
         if page_hit:
             caller = replace(self.caller, source=page_hit[0])
             self.requests = take_hit(settings, self.state_store, file, caller, page_hit[1])

@@ -18,7 +18,8 @@ from webcron.text import utf8
 # The waker holds this file's lock, and ends if the file is replaced. The text says whose waker it
 # is. The file's time is that of the last change that it was told of.
 LOCK_FILE = "waker.lock"
-AWAKE_FILE = "awake-until"  # The file's time is the end of "stay_awake".
+# Its modification time is the end of "stay_awake", and its access time that of the last hit.
+AWAKE_FILE = "awake-until"
 
 
 def notify(settings: Settings, caller: Caller) -> None:
@@ -84,7 +85,14 @@ def stay_awake(settings: Settings, until: float) -> None:
     with suppress(OSError):
         path = os.path.join(local_folder(settings.store), AWAKE_FILE)
         os.close(files.open_private(path, os.O_WRONLY | os.O_CREAT))
-        os.utime(path, (until, until))
+        os.utime(path, (time.time(), until))
+
+
+def last_hit(settings: Settings) -> float:
+    """Return when this machine last had a hit with "stay_awake" on, even an idle one."""
+    with suppress(OSError):
+        return os.stat(os.path.join(local_path(settings.store), AWAKE_FILE)).st_atime
+    return 0
 
 
 def awake_until(settings: Settings) -> float:
