@@ -165,6 +165,7 @@ def test_a_page_is_read_in_the_charset_that_it_names(site, web):
         ("<meta charset=windows-874>", "cp874", "ผิด"),
         ("<!-- <meta charset=koi8-r> --><meta charset=windows-1251>", "cp1251", "Ошибка"),
         ("<meta charset=iso-8859-1>", "utf-8-sig", "é"),
+        ("<meta charset=latin-1>", "latin-1", "é"),
         ("", "utf-16", "é"),
     ]
     entries = site.run_each(

@@ -182,6 +182,8 @@ def test_a_typo_that_is_corrected_leaves_no_trace(old, hit, edit_at, new, coming
     simulator.pause(now - 1, is_paused)
     for seconds, keys in enumerate([typo, {"cron": "* 21 1 * *"}, new]):
         simulator.define(now + seconds, **keys)
+        for paused in (not is_paused, is_paused):
+            simulator.pause(now + seconds, paused)
     simulator.pause(now + 9, False)
     assert simulator.next_due == january(coming) and simulator.record.position.skips == []
 
@@ -195,6 +197,13 @@ def test_a_typo_that_is_corrected_leaves_no_trace(old, hit, edit_at, new, coming
         ({"daily": "09:00"}, {"once": "2027-03-01 09:00"}, ["09:00"], 0, 0),
         ({"cron": "@hourly"}, {"cron": "0 */4 * * *"}, ["08:00"], 1, 7),
         ({"cron": "@hourly"}, {"cron": "0 */4 * * *", "catch_up": 2}, ["04:00", "08:00"], 0, 7),
+        (
+            {"cron": "@hourly"},
+            {"cron": "*/30 * * * *", "until": "2027-03-01 7:30"},
+            ["07:00"],
+            6,
+            2,
+        ),
         (
             {"every": "3h", "start": "2027-03-01 03:00"},
             {"every": "3h", "start": "2027-02-01 00:00"},

@@ -33,6 +33,8 @@ def load(state, entries, now=1000):
         (["a", "b<a a", "b<a a c<a"], 1, "b", ["a", "c"]),
         (["a b", "b<a a<b"], 1, "b", ["a"]),
         (["a b", "b<a a<b", "a b", "b<a a<b"], 1, "b", ["a"]),
+        (["a", "b<a a", "c<b a", "b<a a", "c<b a"], 1, "c", ["a"]),
+        (["a", "b<a", "a c<b"], 1, "c", ["a"]),
         (["a b", "b<a c<b"], 1, "b", ["c"]),
         (["a", "b<a", "a"], 59, "a", []),
         (["a", "b<a", "a", "b<a"], 59, "b", []),
@@ -68,6 +70,14 @@ def test_a_removed_tasks_runs_go_to_a_task_that_is_renamed_from_it_afterwards(fi
         load(state, entries, 1000 + number)
         state.tasks = {name: one.with_last_run(outcome="ok") for name, one in state.tasks.items()}
     assert state.owner(state.tasks["a"].id, ["a"]).task.name == owner
+
+
+def test_an_old_name_can_be_given_up_a_second_time():
+    state = State()
+    for day, entries in enumerate(["a", "b<a", "b a"]):
+        load(state, entries, 1000 + day * 86400)
+    second = state.tasks["a"].id
+    assert load(state, "b c<a a", 10**6).name_for_id(second) == "c"
 
 
 def test_an_id_can_be_foreseen_and_is_never_used_again():

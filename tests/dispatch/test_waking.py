@@ -15,6 +15,7 @@ from tests.support.harness import PASSWORD, Site, blocking_task, send, task, wai
 from tests.support.queues import enqueue, job, queued
 from tests.support.webhooks import hook
 from webcron.dispatch.dispatcher import Dispatcher
+from webcron.manage import manual
 from webcron.settings import Settings
 from webcron.store.state import StateStore
 
@@ -234,6 +235,32 @@ def test_a_shell_leaves_the_servers_follower_or_manual_run_to_it(site, command, 
         site.write("go", "")
         shell.result()
     assert wait_until(site.lines) == ["server"]
+
+
+def test_a_manual_run_of_a_leader_waits_for_the_servers_chain(site):
+    show = "echo $WEBCRON_TASK $KEY >> ran"
+    steps = [blocking_task("b", after="a"), task("c", after="b", command=show)]
+    site.tasks(task("a", command=show), *steps, budget=60)
+    site.gunicorn(env=os.environ | {"KEY": "server"}).tick(wait=0)
+    site.task_pid()
+    with ThreadPoolExecutor() as pool:
+        shell = pool.submit(site.cli, "run", "a", env=os.environ | {"KEY": "shell"})
+        wait_until(lambda: site.status().requests.reserved)
+        site.write("go", "")
+        shell.result()
+    assert site.lines() == ["a server", "c server", "a shell", "c shell"]
+
+
+def test_run_now_is_not_withdrawn_by_a_shells_run_of_the_same_task(site, monkeypatch):
+    site.tasks(blocking_task("long", on_demand=True))
+    monkeypatch.setattr("webcron.dispatch.server_log.is_in_server", lambda _: True)
+    with ThreadPoolExecutor() as pool:
+        shell = pool.submit(site.cli, "run", "long")
+        site.task_pid()
+        assert manual.request_run(site.settings, "long", manual.Request(), 0).status == "busy"
+        site.write("go", "")
+        shell.result()
+    wait_until(lambda: len(site.history()) == 2)
 
 
 def test_a_manual_run_goes_next_in_a_backlog_and_keeps_its_environment(any_site):

@@ -10,13 +10,14 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import islice
 from types import FrameType
 from typing import Any
 
 from webcron.attempt.messages import Stopped
 from webcron.attempt.supervisor import DUMP_STACK, KILL_DELAY
 
-THREAD_WAIT = KILL_DELAY - 0.7  # The rest is for the traceback, saved state and exit handlers.
+THREAD_WAIT = KILL_DELAY - 0.5  # The rest is for the traceback, saved state and exit handlers.
 MAX_THREADS_SHOWN, MAX_FRAMES_SHOWN = 2, 8  # A queued run keeps 4 KB of output.
 
 
@@ -44,8 +45,7 @@ class StopHandler:
 
     def _raise(self, _number: int, frame: FrameType | None) -> None:
         if Stopped.raised:  # From the timer below, or from a host that sends it several times.
-            is_waiting = frame and frame.f_globals.get("__name__") in ("threading", "selectors")
-            if is_waiting and unfinished_threads() and not self._may_go_on():
+            if _waits_for_thread(frame) and not self._may_go_on(THREAD_WAIT):
                 raise Stopped.raised
             return
         self._stopped_at = time.monotonic()
@@ -68,17 +68,17 @@ class StopHandler:
                 timer.start()
         raise Stopped.raised
 
-    def _may_go_on(self) -> bool:
+    def _may_go_on(self, seconds: float) -> bool:
         """Whether a coroutine is cleaning up, or other threads still have time to end."""
         running = [
             one for one in self._coroutines if not one.done() and one.get_loop().is_running()
         ]
-        if time.monotonic() < self._stopped_at + THREAD_WAIT:
+        if time.monotonic() < self._stopped_at + seconds:
             return bool(running or unfinished_threads())
         return any(task.cancelling() for task in running)  # The others' loops are blocked.
 
     def wait_for_cleanup(self) -> None:
-        while self._may_go_on():
+        while self._may_go_on(KILL_DELAY / 2):
             time.sleep(0.01)
 
 
@@ -97,6 +97,12 @@ def unfinished_threads() -> dict[str, FrameType]:
         for one in others
         if (top := frames.get(one.ident or 0)) and top.f_code.co_name != "_worker"
     }
+
+
+def _waits_for_thread(frame: FrameType | None) -> bool:
+    """Whether it is in `threading`, or in an event loop, as for `asyncio.to_thread`."""
+    modules = [one.f_globals.get("__name__") for one, _ in islice(traceback.walk_stack(frame), 2)]
+    return modules[:1] == ["threading"] or modules == ["selectors", "asyncio.base_events"]
 
 
 def _unfinished_coroutines() -> list[Any]:

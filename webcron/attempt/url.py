@@ -1,5 +1,6 @@
 """The `url` action. It sets no timeout, because that of requests applies to each read."""
 
+import codecs
 import json
 import os
 import re
@@ -168,7 +169,7 @@ def _print_body(response: requests.Response) -> str:
 def _decoded(response: requests.Response) -> Iterator[str]:
     """The reply's text, in the charset that its header names, or else the page itself."""
     content_type = response.headers.get("Content-Type", "").lower()
-    declared = webencodings.lookup(response.encoding or "") if "charset=" in content_type else None
+    declared = _encoding(response.encoding or "") if "charset=" in content_type else None
     decoder, head = webencodings.IncrementalDecoder(declared or "utf-8", "replace"), b""
     for chunk in response.iter_content(4096):
         if not declared and len(head) < 4096 and re.search("html|xml", content_type):
@@ -176,10 +177,20 @@ def _decoded(response: requests.Response) -> Iterator[str]:
             found = _CHARSET_IN_PAGE.search(re.sub(rb"(?s)<!--.*?(?:-->|$)", b"", head))
             # A page whose tag can be read as ASCII is not in UTF-16, whatever the tag says.
             if found and not found[1].lower().startswith(b"utf"):
-                declared = webencodings.lookup(found[1].decode())
+                declared = _encoding(found[1].decode())
                 decoder = webencodings.IncrementalDecoder(declared or "utf-8", "replace")
         yield decoder.decode(chunk)
     yield decoder.decode(b"", final=True)
+
+
+def _encoding(label: str) -> Any:
+    """Browsers' labels come first, since they read iso-8859-1 as Windows-1252, for example."""
+    if known := webencodings.lookup(label):
+        return known
+    with suppress(LookupError, ValueError):
+        b"a".decode(label, "replace")  # This refuses codecs such as zlib.
+        return webencodings.Encoding(label, codecs.lookup(label))
+    return None
 
 
 def _page_of(url: str) -> tuple[str, str, str]:

@@ -186,7 +186,9 @@ def _keep(
     old: TaskState, record: TaskState, edit: Edit, kept: list[float], lost: list[float]
 ) -> TaskState:
     """Go on with the `kept` slots of the old schedule, and skip the `lost` ones."""
-    now = edit.at
+    now, until = edit.at, record.task.until or math.inf
+    lost = [*lost, *(slot for slot in kept if until < slot <= now)]
+    kept = [slot for slot in kept if not until < slot <= now]
     missed = [slot for slot in kept if slot <= now][: -record.task.catch_up]
     # In two zones, one moment can be a slot of two days. The kept one then comes a second earlier.
     shared = {slot for slot in kept if slot > now and record.schedule.after(slot - 0.001) == slot}

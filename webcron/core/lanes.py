@@ -57,22 +57,26 @@ def turns_in(
     if requests.served.get(lane) == hit.wanted_at:
         turns = [one for one in turns if one.kind != "scheduled" or _is_in_chain(state, one)]
     # The server's runner can't start while a shell's holds the lane, so queued runs wait too.
-    own = [one for one in turns if not (caller.in_shell and _is_for_server(state, one, hit))]
+    own = [
+        one for one in turns if not (caller.in_shell and _is_for_server(state, one, hit, caller))
+    ]
     if len(own) < len(turns) or caller.source == MANUAL:
         return [one for one in own if one.kind in ("follower", "manual")]
     return turns
 
 
-def _is_for_server(state: State, turn: Turn, hit: Hit) -> bool:
+def _is_for_server(state: State, turn: Turn, hit: Hit, caller: Caller) -> bool:
     """Whether the server has asked for it, and no hit from a shell has come since."""
     record = state.tasks[turn.name]
     if turn.kind == "follower":
-        asker = next(iter(chains.ancestors(state, record)), record).last_run
-        return not (asker.in_shell or (hit.in_shell and hit.at >= asker.ended))
-    if turn.kind == "manual":
-        asker = record.last_run
-        return not (asker.in_shell or (hit.in_shell and hit.at >= (asker.requested_at or 0)))
-    return turn.needs_hit and not hit.in_shell
+        leader = next(iter(chains.ancestors(state, record)), record).last_run
+        in_shell, asked_at = leader.in_shell, leader.ended
+    elif turn.kind == "manual":
+        in_shell, asked_at = record.last_run.requested_in_shell, record.last_run.requested_at or 0
+    else:
+        return turn.needs_hit and not hit.in_shell
+    # With no waker, nobody else would start it.
+    return caller.may_detach and not (in_shell or (hit.in_shell and hit.at >= asked_at))
 
 
 def serves(caller: Caller, hit: Hit) -> bool:

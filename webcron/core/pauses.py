@@ -58,7 +58,8 @@ def first_slot_of_pause(record: TaskState) -> float:
 
 def reactivate(record: TaskState, now: float) -> TaskState:
     """Go on after being off. If a later slot comes, it takes the place of a waiting retry."""
-    record = record.with_position(previous=None)  # Undoing an edit would revive skipped slots.
+    if (previous := record.position.previous) and (previous.next_slot or math.inf) <= now:
+        record = record.with_position(previous=None)  # Undoing the edit would revive that slot.
     if has_first_run_ahead(record):
         start = truncate_to_ms(now)
         return record.with_position(schedule_since=now, anchor=start, next_slot=start)

@@ -85,24 +85,25 @@ def _new_rename(parsed: ParsedFile, name: str, record: TaskState | None) -> str:
 def _renames(state: State, parsed: ParsedFile, now: float) -> dict[str, str]:
     """Return the new name for each old name that this file renames."""
     tasks, renames = state.tasks, dict[str, str]()
-    former_names = {record.definition.former_name for record in tasks.values()}
     # During a rolling deploy, an old machine's file finds its task by the former name.
     recent = {
         record.definition.former_name: name
         for name, record in tasks.items()
-        if not record.is_removed
-        and name not in parsed.raw_entries
-        and now - (record.definition.renamed_at or now) <= UNDO_WITHIN
+        if not record.is_removed and now - (record.definition.renamed_at or now) <= UNDO_WITHIN
+    }
+    # A task that has taken over such a name is not the one that a leftover key means.
+    given_up = {
+        *recent,
+        *(str(one.definition.raw_entry.get("renamed_from")) for one in tasks.values()),
     }
     for new in parsed.raw_entries:
         old = _new_rename(parsed, new, tasks.get(new))
-        if old not in tasks and new not in tasks:
-            old = recent.get(new, "")
-        # The task that has taken over an old name is not the one that was renamed from it.
-        elif old in former_names and old in parsed.raw_entries:
-            continue
-        if old in tasks and old != new:
-            renames.setdefault(old, new)
+        is_old_file = new not in tasks and recent.get(new, new) not in parsed.raw_entries
+        is_leftover = old in parsed.raw_entries and (is_old_file or old in given_up or old == new)
+        if old in tasks and not is_leftover:
+            renames[old] = new
+        elif is_old_file:
+            renames.setdefault(recent[new], new)
     # A task with a past of its own is never replaced, unless it is renamed too.
     while blocked := [
         old for old, new in renames.items() if new not in renames and _has_past(state, new)

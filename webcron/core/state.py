@@ -114,7 +114,8 @@ class LastRun(Struct, frozen=True, omit_defaults=True):
     # What it is to run: the slot that is due, an extra run, or whichever of those applies.
     request: Literal["slot", "extra", "either"] = "either"
     request_token: str = ""  # Of the last press, so that a double click counts once.
-    in_shell: bool = False  # Its manual run was asked for, or else it last ran, from a shell.
+    requested_in_shell: bool = False
+    in_shell: bool = False  # Its last scheduled or manual attempt had a shell's environment.
     skips: int = 0  # Skipped slots in a row.
     # For each of the last runs: the slots that it missed, and the task that held it up, if any.
     # Runs before the first that had either are left out.

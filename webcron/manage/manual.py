@@ -1,5 +1,6 @@
 """Manual runs: `webcron run`, and Run now."""
 
+import os
 import time
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from webcron.core.attempts import MANUAL, HistoryEntry
 from webcron.core.due import next_due
 from webcron.core.state import State, TaskState
 from webcron.dispatch.hits import new_caller, sync_without_hit
+from webcron.dispatch.loop import POLL_EVERY
 from webcron.dispatch.reply import Reply
 from webcron.dispatch.waiting import WaitingLoop
 from webcron.manage.control import find_task
@@ -62,7 +64,7 @@ def _request(
             requested_at=time.time(),
             request=kind,
             request_token=token,
-            in_shell=loop.caller.in_shell,
+            requested_in_shell=loop.caller.in_shell,
         )
 
     loop.state_store.update(edit)
@@ -70,11 +72,13 @@ def _request(
     return loop
 
 
-def withdraw_request(settings: Settings, name: str) -> bool:
-    """Returns whether a manual run was still waiting."""
+def withdraw_request(settings: Settings, name: str, token: str | None = None) -> bool:
+    """Returns whether a manual run was still waiting. With `token`, any other request stays."""
 
     def edit(state: State) -> bool:
         record = find_task(state, name, removed_too=True)
+        if token not in (None, record.last_run.request_token):
+            return False
         state.tasks[record.task.name] = record.with_last_run(requested_at=None, request="either")
         return record.last_run.requested_at is not None
 
@@ -88,6 +92,21 @@ def run_now(settings: Settings, name: str, request: Request, timeout: float) -> 
     It goes after the attempts that are under way in its lane and in its chain.
     """
     record = _runnable_task(settings, name)
+    deadline = time.monotonic() + timeout
+    while True:
+        own = request._replace(token=os.urandom(8).hex())
+        reply, first = _try_to_run(settings, record, own, deadline - time.monotonic())
+        if first is None:
+            return reply
+        if time.monotonic() > deadline:
+            raise StoreError(f"{quoted(first.task.name)} has to end first. Try again then.")
+        time.sleep(2 * POLL_EVERY)  # The lanes are free, so the waker can start that step.
+
+
+def _try_to_run(
+    settings: Settings, record: TaskState, request: Request, timeout: float
+) -> tuple[Reply, TaskState | None]:
+    """Also returns the step of its chain that has kept it from starting, if any."""
     name, lane = record.task.name, record.task.lane
     with settings.open_store() as store:
         state = StateStore(store).state
@@ -98,11 +117,9 @@ def run_now(settings: Settings, name: str, request: Request, timeout: float) -> 
             loop.begin(lock.lane for lock in locks)
             reply = loop.finish()
         finally:
-            is_left = withdraw_request(settings, name)
+            is_left = withdraw_request(settings, name, request.token)
             signal_change(settings.store)
-    if is_left and (first := chains.blocker(loop.state_store.state, record, time.time())):
-        raise StoreError(f"{quoted(first.task.name)} has to end first. Try again then.")
-    return reply
+    return reply, chains.blocker(loop.state_store.state, record, time.time()) if is_left else None
 
 
 def request_run(settings: Settings, name: str, request: Request, wait: float) -> Reply:
