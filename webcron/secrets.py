@@ -110,7 +110,8 @@ def secret_parts(value: str) -> list[str]:
 
 class Masker:
     def __init__(self, secrets: Iterable[str]) -> None:
-        self._secrets = {s.strip() or s for s in secrets if len(s) >= MIN_MASKED_LENGTH}
+        forms = (form for secret in secrets for form in _as_printed(secret))
+        self._secrets = {s.strip() or s for s in forms if len(s) >= MIN_MASKED_LENGTH}
         self._compiled: re.Pattern[str] | None = None
         # The longest text that can match: escaping can turn each byte into a dozen.
         self.max_length = 12 * max((len(utf8(secret)) for secret in self._secrets), default=0)
@@ -151,6 +152,12 @@ class Masker:
             patterns = ("".join(map(_character_pattern, form)) for form in longest_first)
             self._compiled = re.compile("|".join(patterns))
         return self._compiled
+
+
+def _as_printed(secret: str) -> list[str]:
+    """A shell joins an unquoted variable's words with spaces, and a filter passes single lines."""
+    lines = [line for line in secret.splitlines() if len(line.strip()) >= 2 * MIN_MASKED_LENGTH]
+    return [secret, " ".join(secret.split()), *lines]
 
 
 def _encodings(secret: str) -> list[str]:

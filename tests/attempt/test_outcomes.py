@@ -180,6 +180,12 @@ def test_home_is_set_where_the_server_has_none(site):
     assert site.lines() == [" ".join([pwd.getpwuid(os.getuid()).pw_dir] * 2)]
 
 
+def test_a_secret_of_several_lines_is_masked_when_a_shell_joins_or_splits_them(site):
+    site.set(API_KEY="begin\nMIIEvQIBADANBgkqhkiG9w0B\nBKcwggSj\nend")
+    entry = site.run_one(command='echo $API_KEY; echo "$API_KEY" | sed -n 2p')
+    assert entry.output == "***\n***\n"
+
+
 def test_a_variable_of_a_shell_line_is_masked_if_it_is_a_secret(site):
     site.set(API_KEY="abcdefgh12345678", PLACE="/srv/some/folder")
     assert site.run_one(command="echo $API_KEY $PLACE").output == "*** /srv/some/folder\n"

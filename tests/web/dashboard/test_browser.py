@@ -215,3 +215,15 @@ def test_the_overview_refreshes_and_agrees_with_its_rows(site, owner):
     page.mouse.move(0, 0)
     expect(totals).to_have_css("opacity", "1")
     expect(totals).to_contain_text("1 failed")
+
+
+def test_a_fields_error_goes_when_it_is_retyped(site, owner):
+    site.tasks(task("a", daily="10:00"))
+    page = owner.open()
+    page.goto(f"{owner.url}/edit?name=a")
+    (field := page.get_by_role("textbox", name="Daily")).fill("25:00")
+    page.keyboard.press("Enter")
+    expect(page.locator("#daily-help")).to_contain_text("is not a time of day")
+    field.fill("23:00")
+    expect(page.locator("#daily-help")).to_have_class("quiet")
+    assert field.get_attribute("aria-invalid") is None

@@ -65,3 +65,10 @@ def test_a_page_from_before_the_first_sync_still_works(site, admin):
     site.tick()
     admin.post("/pause", **form)
     assert site.status().tasks["a"].position.paused
+
+
+def test_the_coming_slots_say_whether_they_leave_out_a_pause(site, admin):
+    site.tasks(task("a", daily="4:00"))
+    for options, heading in [([], "if it were on"), (["--until", "3 days"], "after its pause")]:
+        site.cli("pause", "a", *options)
+        assert f"Coming slots, {heading}" in admin.get("/task", name="a").text

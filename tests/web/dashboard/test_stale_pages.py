@@ -88,6 +88,14 @@ def test_the_pages_of_a_purged_task_do_nothing_and_say_so(site, admin, tasks):
     assert tasks_in(site) == tasks and not site.history()
 
 
+def test_undelete_follows_a_leader_that_was_renamed_meanwhile(site, admin):
+    site.tasks(NEW, task("step", after="t"))
+    admin.post("/delete", **hidden_fields(admin.get("/delete", name="step")))
+    site.tasks(RENAMED)
+    admin.post("/undelete", **hidden_fields(admin.get("/task", name="step"), "/undelete"))
+    assert tasks_in(site) == [RENAMED, task("step", after="t1")]
+
+
 def test_undelete_claims_nothing_if_the_name_is_in_the_file_again(site, admin):
     site.tasks()
     button = hidden_fields(admin.get("/task", name="t"), "/undelete")

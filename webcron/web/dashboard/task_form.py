@@ -9,7 +9,7 @@ from flask import Blueprint, abort, flash, g, redirect, render_template, request
 from flask.typing import ResponseReturnValue
 
 from webcron.core import edits, reconcile
-from webcron.core.schedules import Once
+from webcron.core.schedules import After, Once
 from webcron.manage import control, file_sync
 from webcron.manage.status import Status
 from webcron.store import StoreError
@@ -301,6 +301,11 @@ def undelete() -> ResponseReturnValue:
     editor.put_back(
         *definition.deleted_text or (len(editor.entries), to_json(definition.raw_entry))
     )
+    leader, index = definition.task.schedule, editor.index_of(name)
+    if isinstance(leader, After) and index is not None:  # Its leader may have been renamed since.
+        entry = editor.entries[index]
+        if name_of(entry, "after") not in (None, leader.task):
+            editor.change(index, entry | {"after": leader.task})
     file_sync.sync_tasks_file(g.settings)
     try:
         editor.save()

@@ -98,6 +98,12 @@ const form = document.querySelector("[data-preview]");
 form?.addEventListener("input", ({ target }) => {
   const { edited } = form.elements;
   edited.value = [...new Set([...edited.value.split(" "), target.name])].join(" ");
+  if (target.getAttribute("aria-invalid")) {
+    // The error was about the text that is now being replaced.
+    const help = document.getElementById(target.getAttribute("aria-describedby"));
+    Object.assign(help, { textContent: help.dataset.help, className: "quiet" });
+    target.removeAttribute("aria-invalid");
+  }
 });
 let latest;
 form?.querySelector("fieldset").addEventListener("input", () => {
