@@ -99,6 +99,7 @@ def test_calls_are_checked_and_runs_happen_in_this_process(site, in_test_run):
     assert result("bad") is None
 
 
+@pytest.mark.slow
 def test_the_manuals_test_passes(site, in_test_run):
     for name, label in (("mails.py",) * 2, ("shop.py", "flask"), ("test_shop.py",) * 2):
         site.write(name, snippet("queue.md", label))

@@ -114,6 +114,7 @@ def test_a_notify_url_that_cannot_work_is_a_problem_before_any_failure(site, web
     assert site.status().problems() == [] and titles(web)[-1] == "recovered"
 
 
+@pytest.mark.slow
 def test_twenty_failures_are_one_message_and_so_are_their_recoveries(site, web):
     names = [f"job{number}" for number in range(20)]
     site.tasks(*(task(name, command="test -e fine") for name in names), notify=hook(web))
@@ -171,6 +172,7 @@ def test_a_redirect_is_no_delivery(site, web):
     assert "HTTP 302" in site.status().warnings()[0]
 
 
+@pytest.mark.slow
 def test_slow_urls_hold_up_no_other(site, web):
     slow = [hook(web, "/hang")] * 33  # Python's default pool has 32 threads at most.
     site.tasks(task("job", command="false"), notify=[", ".join([*slow, hook(web, "/live")])])

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.harness import REPO
 from tests.support.webhooks import hook, titles
 
@@ -33,6 +35,7 @@ assert log.getvalue() == "WARNING:apprise:the host's own line\\n", log.getvalue(
 """
 
 
+@pytest.mark.slow
 def test_smtplib_and_the_apprise_logger_stay_as_they_were(site, web):
     site.set(WEBCRON_EDIT="on")
     site.tasks(notify=[hook(web), "nonsense://hidden"])

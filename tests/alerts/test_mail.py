@@ -40,6 +40,7 @@ def refusing_server():
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_a_wrong_password_is_tried_once_until_it_is_changed(site, refusing_server):
     server = refusing_server
     server.answer = f"535 5.7.8 No such password as {SECRET}"

@@ -198,6 +198,7 @@ def test_shared_keys_can_be_removed_and_can_change_their_type(site):
     assert repr(site.user_state(None)) == "{'b': 2.0, 'c': 3, 'd': None}"
 
 
+@pytest.mark.slow
 def test_an_error_trackers_hook_and_exit_handler_run(site):
     site.write(
         "shop.py",

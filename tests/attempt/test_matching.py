@@ -99,6 +99,7 @@ def test_a_matching_line_is_masked(secret):
     assert check.matching_line(Masker([secret]), "") == "Fatal error: Uncaught *** here"
 
 
+@pytest.mark.slow
 def test_a_failure_is_shown_with_the_line_that_says_most(site, web):
     site.set(API_KEY="a-long-secret")
     page = "<title>Not here</title><p>Sorry<p><a href=/>Home</a>"

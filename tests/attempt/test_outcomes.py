@@ -101,6 +101,7 @@ def test_contained(site, action):
     site.wait_for_runners()
 
 
+@pytest.mark.slow
 def test_a_child_gets_its_two_seconds_although_the_shell_dies_at_once(site):
     child = "trap 'sleep 0.5; echo tidied; exit' TERM; while :; do sleep 0.1; done"
     assert "tidied" in site.run_one(command=f'sh -c "{child}" & wait', timeout=1).output

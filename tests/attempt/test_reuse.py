@@ -58,6 +58,7 @@ def test_runs_share_a_process_and_trouble_costs_one_run(site, trouble, outcome, 
     site.wait_for_runners()
 
 
+@pytest.mark.slow
 def test_each_run_gets_its_own_time(waiting_site):
     site = waiting_site
     site.write("jobs.py", "import time\ndef job(number): time.sleep(0.6)")

@@ -72,6 +72,7 @@ JOBS = """
 """
 
 
+@pytest.mark.slow
 def test_at_a_timeout_cleanup_runs_and_the_traceback_follows(site):
     site.write("jobs.py", JOBS)
     names = ["plain", "coroutine", "loop_in_thread", "cleans_up_after_its_loop"]

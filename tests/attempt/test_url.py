@@ -41,6 +41,7 @@ REDIRECTS = [
 ]
 
 
+@pytest.mark.slow
 def test_a_redirect_is_named_and_one_to_a_login_fails(site, web):
     urls = [f"{web.url}/cron.php?{urlencode({'to': target})}" for target, _ in REDIRECTS]
     entries = site.run_each({"url": url} for url in urls)
@@ -130,6 +131,7 @@ def test_a_text_body_gets_the_type_that_fits(site, web):
     )
 
 
+@pytest.mark.slow
 def test_a_task_that_asks_its_own_busy_site_gets_a_hint(site):
     site.set(WEBCRON_BACKGROUND="off")
     server = site.gunicorn("--threads=1")
@@ -155,6 +157,7 @@ def test_a_redirects_cookies_join_the_tasks_own(site, web):
     ]
 
 
+@pytest.mark.slow
 def test_a_page_is_read_in_the_charset_that_it_names(site, web):
     rows = [
         ('<meta charset="windows-1251">', "cp1251", "Ошибка"),

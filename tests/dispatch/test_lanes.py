@@ -119,6 +119,7 @@ def test_with_background_off_an_alert_with_no_time_left_goes_first_at_the_next_h
     assert site.outcomes()[0][0] == "next" and web.requests[0].path == "/"
 
 
+@pytest.mark.slow
 def test_runners_do_not_keep_starting_each_other_without_hits(site):
     slow = {"every": "1s", "command": "echo >> ran; sleep 1.2"}
     site.tasks(task("a", **slow), task("b", lane="b", **slow | {"command": "sleep 1.7"}))
@@ -129,6 +130,7 @@ def test_runners_do_not_keep_starting_each_other_without_hits(site):
     assert len(site.lines()) <= 2
 
 
+@pytest.mark.slow
 def test_a_lane_that_a_running_pass_has_synced_starts_at_its_first_hit(site):
     site.run_one()
     worker = Dispatcher(site.settings)

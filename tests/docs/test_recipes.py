@@ -91,6 +91,7 @@ def test_a_php_app_that_prints_an_error_fails(site, recipe, label, error):
     assert error in recipe(label, **places)
 
 
+@pytest.mark.slow
 def test_a_page_without_its_text_fails(recipe, web):
     assert recipe("page", **{"https://example.org/": f"{web.url}/?html=Add+to+basket"}) is None
     assert "Add to basket" in recipe("page", **{"https://example.org/": f"{web.url}/?html=Oops"})

@@ -2,10 +2,13 @@
 
 import tracemalloc
 
+import pytest
+
 from tests.support.harness import task
 from webcron.core.attempts import HistoryEntry
 
 
+@pytest.mark.slow
 def test_listing_all_history_holds_little_of_it(any_site):
     any_site.tasks(*(task(f"t{k}", on_demand=True) for k in range(20)))
     any_site.tick()

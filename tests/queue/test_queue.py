@@ -381,6 +381,7 @@ def test_with_no_folder_for_signals_each_hit_asks_the_database(site, postgres):
     assert status == "ran"
 
 
+@pytest.mark.slow
 def test_with_background_off_quick_runs_use_half_the_budget_and_the_rest_is_counted(site):
     site.set(WEBCRON_BACKGROUND="off")
     site.tasks(job(command="sleep 0.1", timeout="5m"), budget=4)
@@ -400,6 +401,7 @@ def test_with_background_off_what_a_task_queues_runs_or_is_counted(site):
     assert ([run.task for run in reply.runs], reply.pending) == (["job", "own"], 1)
 
 
+@pytest.mark.slow
 def test_stop_and_live_output_reach_a_queued_run(any_site):
     site = any_site
     site.tasks(blocking_task("job", on_demand=True, retries=1, retry_delay=0))

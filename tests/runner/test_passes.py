@@ -113,6 +113,7 @@ def test_a_store_that_cannot_be_written_runs_nothing(site, file_size):
     assert site.outcomes() == [("job", "ok")]
 
 
+@pytest.mark.slow
 def test_a_task_that_fills_the_budget_starves_no_other(site):
     site.write(
         "jobs.py", "import time, webcron\ndef hog(): time.sleep(1); raise webcron.Reschedule()"
@@ -137,6 +138,7 @@ def test_a_slot_beyond_max_late_is_recorded_and_not_run(site):
     assert entry.outcome == "skipped" and "max_late" in entry.message and not site.lines()
 
 
+@pytest.mark.slow
 def test_with_background_off_all_ends_before_the_reply(site):
     site.set(WEBCRON_BACKGROUND="off")
     tasks = (

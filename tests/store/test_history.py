@@ -123,6 +123,7 @@ def test_history_leaves_out_unknown_tasks(site):
     assert [entry["task"] for entry in site.json("history")] == ["one"]
 
 
+@pytest.mark.slow
 def test_the_last_failure_is_known_after_a_success(any_site):
     site = any_site
     names = ("manual", "queued", "good")

@@ -128,6 +128,7 @@ def test_with_background_off_one_visitor_waits_for_the_task_and_the_others_do_no
     assert [entry.outcome for entry in site.history()] == ["ok"]
 
 
+@pytest.mark.slow
 def test_the_dashboard_under_a_root_path_and_a_prefix_in_any_alphabet(site):
     site.set(WEBCRON_EDIT="on")
     site.tasks(task("job"))

@@ -206,6 +206,7 @@ def test_overlapping_hits_share_a_look_at_the_files_but_not_for_long(site, path,
             assert len(looks) == total
 
 
+@pytest.mark.slow
 def test_the_last_line_is_shown_to_people_and_not_to_monitors(site, web):
     failing = task("a", command="echo first; echo 'no such database'; exit 1")
     site.tasks(failing, notify=f"json://127.0.0.1:{web.server_port}/hook")

@@ -104,6 +104,7 @@ def test_a_waiting_manual_run_can_be_withdrawn(site, admin, path):
     assert site.lines() == []
 
 
+@pytest.mark.slow
 def test_stopping_a_task_that_is_due_again_offers_pause(site, admin):
     site.tasks(blocking_task("long", every="1s"))
     site.tick(0)

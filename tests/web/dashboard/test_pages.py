@@ -107,6 +107,7 @@ def test_the_overview_leads_with_set_up_and_then_with_trouble(site, admin):
     assert "webcron restore" in admin.get("/").text
 
 
+@pytest.mark.slow
 def test_run_now_does_not_hold_the_page(site, admin):
     site.tasks(blocking_task("long"))
     assert admin.post("/run", name="long").status_code == 302 and site.task_pid()

@@ -73,6 +73,7 @@ def test_with_editing_off_nothing_is_saved_or_linked(site):
     assert "is not set" in viewer.get("/").text and LINK not in viewer.get("/").text
 
 
+@pytest.mark.slow
 def test_each_message_that_one_is_not_set_links_there(site, admin):
     site.tasks(NEEDY, task("q", on_demand=True, url="${API_KEY}"), notify="${ALERTS}")
     webcron.enqueue("q", tasks=site.path)

@@ -163,6 +163,7 @@ def test_saved_alerts_outlast_an_upload_of_the_tasks_file(site, admin, web):
     assert "No alerts are set up" not in admin.get("/").text
 
 
+@pytest.mark.slow
 def test_a_removed_destination_holds_back_no_alert(site, admin, web):
     site.tasks(task("first"))
     for path in ("/old", "/new"):
