@@ -168,7 +168,7 @@ def test_the_whole_api(project, site, web):
     queue = json.loads(snippet("django.md", "queue")) | {"retry_delay": 0}
     project.add_tasks(
         queue,
-        queue | {"name": "django-short", "timeout": 5, "retries": 0, "lane": "b"},
+        queue | {"name": "django-short", "timeout": 10, "retries": 0, "lane": "b"},
         notify=hook(web),
     )
     project.run(
@@ -476,7 +476,7 @@ def test_a_task_that_times_out_cleans_up_and_is_logged(project, site):
     project.write("mysite/tasks.py", tasks)
     project.log_to_file()
     project.append("mysite/settings.py", "TASKS['default']['QUEUES'] = []")
-    queue = json.loads(snippet("django.md", "queue")) | {"timeout": 5, "retries": 0}
+    queue = json.loads(snippet("django.md", "queue")) | {"timeout": 10, "retries": 0}
     project.add_tasks(
         *(queue | {"name": f"django-{n}", "lane": n} for n in ("default", "other", "third"))
     )

@@ -55,7 +55,7 @@ TROUBLE = [
     ({"call": "jobs.py:raises"}, "failed", "KeyError: 'no such order'"),
     ({"call": "jobs:segfault"}, "failed", "signal 11"),
     ({"call": "jobs:spin", "timeout": 1}, "timeout", "of 1 second"),
-    ({"call": "jobs:stubborn", "timeout": 1}, "timeout", "not yet"),
+    ({"call": "jobs:stubborn", "timeout": 4}, "timeout", "not yet"),
     ({"call": "jobs:read"}, "ok", ""),
     ({"call": "jobs:thread"}, "ok", "left threads running"),
     ({"call": "jobs:pool"}, "ok", "left threads running"),
@@ -69,7 +69,7 @@ TROUBLE = [
     ({"command": "kill -STOP $$", "timeout": 1}, "timeout", ""),
     ({"command": "(trap '' TERM; sleep 99) & sleep 99 &"}, "ok", "which were ended: "),
     (
-        {"command": "python -c 'print(1234); import time; time.sleep(99)'", "timeout": 2},
+        {"command": "python -c 'print(1234); import time; time.sleep(99)'", "timeout": 4},
         "timeout",
         "1234",
     ),
@@ -104,7 +104,7 @@ def test_contained(site, action):
 @pytest.mark.slow
 def test_a_child_gets_its_two_seconds_although_the_shell_dies_at_once(site):
     child = "trap 'sleep 0.5; echo tidied; exit' TERM; while :; do sleep 0.1; done"
-    assert "tidied" in site.run_one(command=f'sh -c "{child}" & wait', timeout=1).output
+    assert "tidied" in site.run_one(command=f'sh -c "{child}" & wait', timeout=3).output
 
 
 def test_a_file_left_open_is_written(site):

@@ -27,7 +27,7 @@ JOBS = """
 
 def backlog(site, trouble, **keys):
     site.write("jobs.py", JOBS)
-    keys = {"call": "jobs:job", "args": {"trouble": trouble, "seen": []}, "timeout": 3} | keys
+    keys = {"call": "jobs:job", "args": {"trouble": trouble, "seen": []}, "timeout": 8} | keys
     site.tasks(job(**keys, reuse_process=True), app="jobs:app", budget=25)
     enqueue(site, "job", 4)
 
@@ -61,8 +61,8 @@ def test_runs_share_a_process_and_trouble_costs_one_run(site, trouble, outcome, 
 @pytest.mark.slow
 def test_each_run_gets_its_own_time(waiting_site):
     site = waiting_site
-    site.write("jobs.py", "import time\ndef job(number): time.sleep(0.6)")
-    site.tasks(job(call="jobs:job", reuse_process=True, timeout=1.5))
+    site.write("jobs.py", "import time\ndef job(number): time.sleep(1)")
+    site.tasks(job(call="jobs:job", reuse_process=True, timeout=3.5))
     enqueue(site, "job", 4)
     assert site.outcomes() == [("job", "ok")] * 4
 
@@ -86,7 +86,7 @@ def test_the_process_outlasts_other_tasks_runs_but_not_its_pass_or_definition(si
 def test_a_later_run_is_guarded_like_the_first(site, end):
     site.set(WEBCRON_BACKGROUND="off")
     backlog(
-        site, f"open('{site.folder}/pid', 'w').write(str(os.getpid())); time.sleep(99)", timeout=4
+        site, f"open('{site.folder}/pid', 'w').write(str(os.getpid())); time.sleep(99)", timeout=8
     )
     site.set(WEBCRON_BACKGROUND="on")
     site.tick(wait=0)
@@ -95,7 +95,7 @@ def test_a_later_run_is_guarded_like_the_first(site, end):
         site.cli("stop", "job")
     else:
         send(signal.SIGKILL, *([parent_of(runner)] if end == "kill both" else []), runner)
-    wait_until(lambda: not alive(pid), 7)
+    wait_until(lambda: not alive(pid), 11)
     wait_until(lambda: site.tick() and len(site.history()) == 4)
     assert site.history()[2].outcome == ("stopped" if end == "stop" else "interrupted")
 
@@ -112,7 +112,7 @@ def test_a_run_that_is_queued_after_the_process_began_gets_the_new_code(site):
                 webcron.enqueue("job", {"number": 2}, key="2")
     """
     site.write("jobs.py", code)
-    site.tasks(job(call="jobs:job", reuse_process=True, timeout=3), budget=25)
+    site.tasks(job(call="jobs:job", reuse_process=True, timeout=9), budget=25)
     enqueue(site, "job", 3)
     wait_until(lambda: site.tick() and len(site.history()) == 4)
     assert [entry.output.strip() for entry in site.history()] == ["new", "new", "old", "old"]

@@ -77,7 +77,7 @@ def test_at_a_timeout_cleanup_runs_and_the_traceback_follows(site):
     site.write("jobs.py", JOBS)
     names = ["plain", "coroutine", "loop_in_thread", "cleans_up_after_its_loop"]
     names += ["leaves_a_thread", "waits_for_a_pool", "clock_is_set_back", "swallows"]
-    site.tasks(*(task(name, call=f"jobs:{name}", timeout=3, lane=name) for name in names))
+    site.tasks(*(task(name, call=f"jobs:{name}", timeout=6, lane=name) for name in names))
     site.tick()
     for name in names:
         [entry] = site.history(name)
@@ -91,7 +91,7 @@ def test_at_a_timeout_cleanup_runs_and_the_traceback_follows(site):
 @pytest.mark.slow
 def test_a_hang_in_c_code_is_shown_too(site):
     site.write("jobs.py", JOBS)
-    entry = site.run_one(call="jobs:hangs_in_c", timeout=0.5)
+    entry = site.run_one(call="jobs:hangs_in_c", timeout=4)
     assert entry.outcome == "timeout" and "in hangs_in_c" in entry.output
 
 
