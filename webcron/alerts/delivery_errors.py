@@ -51,7 +51,8 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
-def _answer(code: int, raw: bytes | str) -> str:
+def _answer(error: smtplib.SMTPResponseException) -> str:
+    code, raw = error.smtp_code, error.smtp_error
     text = " ".join((raw.decode(errors="replace") if isinstance(raw, bytes) else raw).split())
     return f'it answered "{code} {one_line(shorten(text, 300))}"' if code else "it hung up"
 
@@ -60,7 +61,7 @@ def _explain(error: BaseException) -> str | None:
     match error:
         case smtplib.SMTPAuthenticationError():
             hint = ", as for a wrong login or password" * (error.smtp_code == 535)
-            return f"the mail server refused the login{hint}: {_answer(*error.args[:2])}"
+            return f"the mail server refused the login{hint}: {_answer(error)}"
         case smtplib.SMTPNotSupportedError() if "STARTTLS" in str(error):
             return "TLS mismatch: the mail server offers no STARTTLS on this port"
         case smtplib.SMTPNotSupportedError() if "AUTH" in str(error):
@@ -70,15 +71,15 @@ def _explain(error: BaseException) -> str | None:
         case smtplib.SMTPServerDisconnected():
             return f"TLS mismatch, probably: the mail server closed the connection. {_USE_SSL}"
         case smtplib.SMTPRecipientsRefused():
-            answer = _answer(*next(iter(error.recipients.values()), (0, b"")))
-            return f"the mail server refused the recipient: {answer}"
+            first = smtplib.SMTPResponseException(*next(iter(error.recipients.values()), (0, b"")))
+            return f"the mail server refused the recipient: {_answer(first)}"
         case smtplib.SMTPSenderRefused():
             return (
-                f"the mail server refused the sender ({_answer(*error.args[:2])}): check the "
+                f"the mail server refused the sender ({_answer(error)}): check the "
                 "From address, the login and the encryption"
             )
         case smtplib.SMTPResponseException():
-            return f"the mail server refused the message: {_answer(*error.args[:2])}"
+            return f"the mail server refused the message: {_answer(error)}"
         case ssl.SSLCertVerificationError():
             return (
                 "the server's TLS certificate is expired, self-signed or for another name. Use "

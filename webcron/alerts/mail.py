@@ -37,7 +37,7 @@ def login_id(service: Any) -> str:
 
 
 def stored_login_id(service: Any) -> str:
-    """With the port and the encryption, since a change of either can cure a refusal."""
+    """Return `login_id` with the port and encryption, so that a change of either is tried."""
     key = login_id(service)
     return key and f"{key} {service.port} {service.secure_mode}"
 
@@ -54,7 +54,7 @@ def change_smtplib() -> None:
 
 
 def _ehlo(self: smtplib.SMTP, name: str = "") -> tuple[int, bytes]:
-    """After a 421 the server hangs up. smtplib would go on, and report only that."""
+    """Raise a 421 answer. smtplib would go on, and report only the hang-up that follows it."""
     code, answer = _smtplib_ehlo(self, name)
     if code == 421:
         raise smtplib.SMTPHeloError(code, answer)
@@ -81,7 +81,7 @@ def _log_in_once(self: smtplib.SMTP, user: str, password: str, **_: bool) -> tup
             except smtplib.SMTPServerDisconnected as error:
                 if "timed out" in str(error):
                     raise
-                _refusals[key] = smtplib.SMTPAuthenticationError(0, b"")
+                _refusals[key] = smtplib.SMTPAuthenticationError(0, b"")  # No answer came.
             except smtplib.SMTPAuthenticationError as error:
                 answer = error.smtp_error if isinstance(error.smtp_error, bytes) else b""
                 sent = map(base64.b64encode, (utf8(password), utf8(f"\0{user}\0{password}")))

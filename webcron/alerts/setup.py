@@ -52,12 +52,14 @@ def url_from_mail_fields(fields: Mapping[str, str]) -> str:
             "To: write addresses such as you@example.org, with commas between.",
         ),
         (not re.search(_ADDRESS, sender), "From: write an address, or leave it empty."),
+        (
+            not sender.rpartition("@")[2].isascii(),
+            "From: write its domain in the form that begins with xn--.",
+        ),
     ):
         if is_wrong:
             raise EditRefused(message)
     url = alert_urls.mail_url(server, port, encryption, login, password, sender, to)
-    if not sender.rpartition("@")[2].isascii():
-        raise EditRefused("From: write its domain in the form that begins with xn--.")
     if unread := misread_recipients(url, re.findall(_ADDRESS, to)):
         raise EditRefused(f"To: mail can't be sent to {unread[0]}. Check it, or use another.")
     return readable(url)

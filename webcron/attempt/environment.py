@@ -53,7 +53,7 @@ class RunEnvironment:
             self.added["PYTHONUNBUFFERED"] = "1"
 
     def remove_other_projects_names(self, task: Task, job: Job) -> None:
-        """Unset the names in the .env of the working folder, or of the one that it goes to first.
+        """Unset the names in the .env of the working folder, and of a leading `cd`'s folder.
 
         Programs prefer the environment to their .env, so that project would get our database.
         Call it once in a process: later, the task may have loaded that file.

@@ -45,7 +45,7 @@ class StopHandler:
 
     def _raise(self, _number: int, frame: FrameType | None) -> None:
         if Stopped.raised:  # From the timer below, or from a host that sends it several times.
-            if _waits_for_thread(frame) and not self._may_go_on(THREAD_WAIT):
+            if _waits_for_thread(frame) and not self._is_cleaning_up(THREAD_WAIT):
                 raise Stopped.raised
             return
         self._stopped_at = time.monotonic()
@@ -68,7 +68,7 @@ class StopHandler:
                 timer.start()
         raise Stopped.raised
 
-    def _may_go_on(self, seconds: float) -> bool:
+    def _is_cleaning_up(self, seconds: float) -> bool:
         """Whether a coroutine is cleaning up, or other threads still have time to end."""
         running = [
             one for one in self._coroutines if not one.done() and one.get_loop().is_running()
@@ -78,7 +78,7 @@ class StopHandler:
         return any(task.cancelling() for task in running)  # The others' loops are blocked.
 
     def wait_for_cleanup(self) -> None:
-        while self._may_go_on(KILL_DELAY / 2):
+        while self._is_cleaning_up(KILL_DELAY / 2):
             time.sleep(0.01)
 
 

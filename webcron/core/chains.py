@@ -46,8 +46,12 @@ def is_in_chain(state: State, record: TaskState) -> bool:
 
 def is_next_step(state: State, record: TaskState, now: float) -> bool:
     """Whether it is due for its first attempt after its leader's success."""
-    has_trigger = record.position.triggers and not _is_unfinished(record)
-    return bool(has_trigger) and (next_due(state, record) or math.inf) <= now
+    return awaits_first_attempt(record) and (next_due(state, record) or math.inf) <= now
+
+
+def awaits_first_attempt(record: TaskState) -> bool:
+    """Whether its leader has succeeded, and it has yet to start for that."""
+    return bool(record.position.triggers) and not _is_unfinished(record)
 
 
 def _is_unfinished(record: TaskState) -> bool:

@@ -32,17 +32,17 @@ def skip(record: TaskState, slots: list[float], cause: str, now: float) -> TaskS
     if not slots:
         return record
     skips, old = record.position.skips, Skip(cause, min(slots), 0, 0, {}, 0)
-    if skips and skips[-1].cause == cause and not _is_closed(record, skips[-1]):
+    if skips and skips[-1].cause == cause and _may_grow(record, skips[-1]):
         *skips, old = skips
     days = _add_days(old.days, record, slots)
     new = Skip(cause, old.first, max(old.last, *slots), old.count + len(slots), days, now)
     return record.with_position(skips=[*skips, new])
 
 
-def _is_closed(record: TaskState, skip: Skip) -> bool:
-    """Whether a new pause has come since then, or a turn, which copies skips to the history."""
+def _may_grow(record: TaskState, skip: Skip) -> bool:
+    """Whether further slots may join it. A turn copies it to the history, and a pause ends it."""
     started, slot = record.last_run.started or 0, record.position.slot or 0
-    return max(started, record.position.paused_at) > skip.noted_at or slot >= skip.last
+    return max(started, record.position.paused_at) <= skip.noted_at and slot < skip.last
 
 
 def _add_days(days: dict[str, int], record: TaskState, slots: list[float]) -> dict[str, int]:

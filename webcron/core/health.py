@@ -25,7 +25,8 @@ OVERRUN = 5  # An attempt that is this many seconds past its limit has lost its 
 START_TIMEOUT = 30
 UNDELIVERED_AFTER = 3600
 SILENT_AFTER = 600  # Beyond two usual gaps between hits.
-LONG_PAUSE = REMOVED_FAILURE_SHOWN_FOR = 7 * 86400
+LONG_PAUSE = 7 * 86400
+REMOVED_FAILURE_SHOWN_FOR = 7 * 86400
 MAX_SKIPS = 3
 OFTEN = 3  # Of a task's recent runs.
 RUNNER_DIED = (

@@ -91,7 +91,7 @@ def _renames(state: State, parsed: ParsedFile, now: float) -> dict[str, str]:
         for name, record in tasks.items()
         if not record.is_removed and now - (record.definition.renamed_at or now) <= UNDO_WITHIN
     }
-    # A task that has taken over such a name is not the one that a leftover key means.
+    # Names that were renamed before. If a new task has one, a leftover "renamed_from" spares it.
     given_up = {
         *recent,
         *(str(one.definition.raw_entry.get("renamed_from")) for one in tasks.values()),

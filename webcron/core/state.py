@@ -319,12 +319,13 @@ class State(Struct, dict=True):
         A removed task's runs go to a task that has since been renamed from it.
         """
         if record := self._with_id(task_id):
-            return self._successor(record) or record
+            return self._renamed_after_removal(record) or record
         found = [self.tasks[name] for name in names if name in self.tasks]
         found += [one for one in self.tasks.values() if one.definition.former_name in names]
         return min(found, key=lambda one: one.is_removed, default=None)
 
-    def _successor(self, record: TaskState) -> TaskState | None:
+    def _renamed_after_removal(self, record: TaskState) -> TaskState | None:
+        """Return the task whose "renamed_from" has named this one since it was removed."""
         removed_at = record.definition.removed_at
         for one in self.tasks.values() if removed_at else ():
             is_later = (one.definition.renamed_at or 0) >= (removed_at or 0)

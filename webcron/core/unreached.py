@@ -14,7 +14,6 @@ _OUTCOMES = {
     "stopped": "was stopped",
     "rescheduled": "has rescheduled itself",
 }
-_RUNNING, _WAITING = "has not ended yet", "has not started yet"
 
 
 class Unreached(NamedTuple):
@@ -23,7 +22,9 @@ class Unreached(NamedTuple):
 
     @property
     def is_under_way(self) -> bool:
-        return self.reason in (_RUNNING, _WAITING)
+        """Whether the chain goes on by itself, since that step is running or is still to start."""
+        can_start = self.step.is_active and not self.step.definition.broken
+        return bool(self.step.claim) or (can_start and chains.awaits_first_attempt(self.step))
 
 
 def why_unreached(state: State, record: TaskState, now: float) -> Unreached | None:
@@ -46,7 +47,7 @@ def _setback(step: TaskState, now: float) -> tuple[str, float]:
     """Say what has kept a step from succeeding, if anything, and when."""
     position, last_run = step.position, step.last_run
     if step.claim:
-        return _RUNNING, step.claim.started
+        return "has not ended yet", step.claim.started
     if position.skips or (step.next_slot or math.inf) <= now:
         for reason, applies in {
             "is deleted": step.is_removed,
@@ -56,8 +57,8 @@ def _setback(step: TaskState, now: float) -> tuple[str, float]:
         }.items():
             if applies:
                 return reason, now
-    if position.triggers and not (position.retry_at or position.reschedule_at):
-        return _WAITING, position.next_slot or now
+    if chains.awaits_first_attempt(step):
+        return "has not started yet", position.next_slot or now
     if position.skips:
         return "was skipped", position.skips[-1].last
     if last_run.outcome == "skipped":

@@ -116,7 +116,7 @@ class Waker(Loop):
         if page_hit := relay.take_hit(settings):
             self._page_hit = now, file.digest
         self.read()
-        # If another folder has taken over, this machine's hits may have been that one's.
+        # A deploy in another folder shares this machine's record of hits, so then it is ignored.
         is_own_folder = (self.requests.deploy or self.caller.deploy).path == self.caller.deploy.path
         heard_at = max(self._notified_at, last_hit(settings) if is_own_folder else 0)
         if page_hit:

@@ -33,6 +33,7 @@ NEWEST_FAILURES = 5
 MAX_PARAMETERS = 999  # In one statement, in old versions of SQLite.
 MAX_INSERT_SIZE = 2**20  # A statement ends with the row that passes it.
 
+_RESTORE_MARK = "restore "  # Begins the token of a run that a restore has replaced.
 _FIELDS = QueuedRun.__struct_fields__[1:]
 _TOTALS_FIELDS = QueueTotals.__struct_fields__
 _COLUMNS = ", ".join(_FIELDS)
@@ -476,7 +477,7 @@ class Queue:
         self._change_all(ids, "waiting", change, now=now, uid=new_token())
         sql = f"""SELECT DISTINCT ended FROM webcron_queue
             WHERE {CLOSED} AND ended >= :since AND ended < :now
-            AND substr(token, 1, 8) = 'restore '"""
+            AND substr(token, 1, {len(_RESTORE_MARK)}) = '{_RESTORE_MARK}'"""
         for (began,) in self._query(sql, since=since, now=now):
             self.uncancel(_mark_of_restore(began))
 
@@ -489,7 +490,7 @@ class Queue:
 
 
 def _mark_of_restore(began: float) -> str:
-    return f"restore {began} "
+    return f"{_RESTORE_MARK}{began} "
 
 
 def _values_of(run: QueuedRun) -> dict[str, Any]:

@@ -226,14 +226,16 @@ class Pass:
         )
 
     def _has_outdated_variables(self) -> bool:
-        """Whether the waker is to give the rest of the queue a pass with other variables."""
+        """Whether the queue needs a new pass: .env has changed, or a server has queued a run."""
         caller = self._caller
-        if caller.may_detach and caller.in_shell:
+        if not caller.may_detach:
+            return False
+        if caller.in_shell:
             from webcron.spawn import waker
 
             if waker.was_called_by_server(os.environ["WEBCRON_STORE"], caller.called_at):
                 return True
-        return caller.may_detach and env_file_has_changed(caller)
+        return env_file_has_changed(caller)
 
     def _take(self, turn: Turn, record: TaskState) -> bool:
         """Returns whether it could claim the turn."""

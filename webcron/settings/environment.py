@@ -14,8 +14,9 @@ from dotenv.variables import Variable, parse_variables
 from webcron.secrets import FROM_ENV_FILE, SAVED_NOTIFY
 
 _CGI_REQUEST = ("HTTP_", "REDIRECT_", "REQUEST_", "REMOTE_", "QUERY_STRING", "GATEWAY_INTERFACE")
-# WEBCRON_NOTIFY, if the app has copied it from .env into its environment. It then follows .env.
-_saved_notify_values = set[str]()
+# Values of WEBCRON_NOTIFY that the app has copied from .env into its environment. They are not
+# inherited, so that a change of .env counts.
+_copied_notify_values = set[str]()
 
 
 class Environment(NamedTuple):
@@ -29,7 +30,7 @@ def inherited_variables() -> dict[str, str]:
     environment = dict(os.environ)
     for name in environment.pop(FROM_ENV_FILE, "").split("="):
         environment.pop(name, None)
-    if environment.get("WEBCRON_NOTIFY") in _saved_notify_values:
+    if environment.get("WEBCRON_NOTIFY") in _copied_notify_values:
         del environment["WEBCRON_NOTIFY"]
     if "GATEWAY_INTERFACE" in environment:
         # CGI puts the request there: the token, cookies, and a visitor's "Proxy" header.
@@ -67,7 +68,7 @@ def read_environment(env_file: Path, ignoring: Collection[str] = ()) -> Environm
         environment.pop("WEBCRON_STORE", None)
     values[SAVED_NOTIFY] = values.get("WEBCRON_NOTIFY")
     if (saved := values[SAVED_NOTIFY]) and saved == os.environ.get("WEBCRON_NOTIFY"):
-        _saved_notify_values.add(saved)
+        _copied_notify_values.add(saved)
     found = {name: value for name, value in values.items() if value is not None} | environment
     warnings = [f".env, line {_line_number(line)}: write it as NAME=value" for line in bad]
     store_errors = (
